@@ -1,0 +1,163 @@
+"""Every setting, with its range. A setting left at None or "auto" is chosen when a run starts."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+_MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+
+
+def _count(value: Any) -> Any:
+    """Accept 2B, 1.5M or 1e6 where a whole number is wanted."""
+    try:
+        if isinstance(value, str):
+            multiple = _MULTIPLES.get(value[-1:].lower())
+            return round(float(value[:-1]) * multiple) if multiple else _count(float(value))
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+    except (ValueError, OverflowError):
+        return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Positive = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_count)]
+Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_count)]
+Rate = Annotated[float, Field(gt=0)]
+Amount = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Sources = Annotated[list[str], BeforeValidator(_listed)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
+
+
+class DataSettings(Section):
+    train: Sources = []
+    valid: Sources = []
+    weights: list[Rate] = []
+    field: str | None = None
+    encoding: str | None = None
+    document: Literal["file", "paragraph", "line"] = "file"
+    max_documents: Positive | None = None
+    max_bytes: Positive | None = None
+
+    @model_validator(mode="after")
+    def _one_weight_each(self) -> Self:
+        if self.weights and len(self.weights) != len(self.train):
+            raise ValueError(
+                f"data.weights has {len(self.weights)} values for {len(self.train)} training "
+                "sources. Give one each, and quote a glob to make it one source"
+            )
+        return self
+
+
+class TokenizerSettings(Section):
+    kind: Literal["bpe", "unigram", "char", "whitespace", "imported"] = "bpe"
+    vocab_size: Annotated[Positive, Field(le=2**24)] | None = None
+    min_count: Positive = 1
+    lowercase: bool = False
+    nfkc: bool = False
+    source: str | None = None
+
+
+class TaskSettings(Section):
+    kind: Literal["causal"] = "causal"
+
+
+class ModelSettings(Section):
+    kind: Literal["transformer"] = "transformer"
+    layers: Positive | None = None
+    width: Positive | None = None
+    heads: Positive | None = None
+    kv_heads: Positive | None = None
+    head_width: Positive | None = None
+    ffn_width: Positive | None = None
+    context: Positive | None = None
+    dropout: Share | None = None
+    tied: bool = False
+    qk_norm: bool = True
+    rope_base: Rate = 10000.0
+    norm_eps: Rate = 1e-6
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.heads and self.kv_heads and self.heads % self.kv_heads:
+            raise ValueError(
+                f"model.kv_heads ({self.kv_heads}) must divide model.heads ({self.heads})"
+            )
+        if self.head_width and self.head_width % 2:
+            raise ValueError("model.head_width must be even, since rotary positions turn pairs")
+        if self.width and self.heads and not self.head_width and self.width % (2 * self.heads):
+            raise ValueError(
+                f"model.width ({self.width}) must be a multiple of twice model.heads "
+                f"({self.heads}), unless model.head_width is set"
+            )
+        return self
+
+
+class OptimSettings(Section):
+    kind: Literal["muon", "adamw", "adam", "sgd"] = "muon"
+    lr: Rate | None = None
+    embedding_lr_scale: Amount | None = None
+    head_lr_scale: Amount | None = None
+    vector_lr_scale: Amount | None = None
+    betas: Annotated[list[Share], Field(min_length=2, max_length=2)] = [0.9, 0.95]
+    eps: Rate = 1e-10
+    momentum: Share | None = None
+    weight_decay: Amount | None = None
+    bias_correction: bool = True
+    clip: Amount = 1.0
+
+
+class ScheduleSettings(Section):
+    kind: Literal["constant", "linear", "square", "cosine", "inverse-sqrt", "multistep", "wsd"] = (
+        "wsd"
+    )
+    warmup_steps: Count | None = None
+    warmup_ratio: Share | None = None
+    warmup_epochs: Amount | None = None
+    start_lr: Amount | None = None
+    min_lr: Amount | None = None
+    decay_ratio: Fraction | None = None
+    decay_start: Count | None = None
+    decay_interval: Positive | None = None
+    decay_count: Positive = 4
+    decay_factor: Annotated[float, Field(gt=0, le=1)] = 0.5
+
+
+class TrainSettings(Section):
+    steps: Positive | None = None
+    epochs: Rate | None = None
+    tokens: Positive | None = None
+    seed: Count = 0
+    batch_size: Positive | None = None
+    batch_tokens: Positive | None = None
+    micro_batch_size: Positive | None = None
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    compile: bool | Literal["auto"] = "auto"
+    kernels: bool | Literal["auto"] = "auto"
+    recompute: bool = False
+    average_ratio: Fraction = 0.0
+    patience: Positive | None = None
+    init_from: str | None = None
+    branch_from: str | None = None
+    log_every: Positive | None = None
+    eval_every: Positive | None = None
+    eval_tokens: Count | None = None
+    save_every: Positive | None = None
+    keep: Positive = 3
+
+
+class Settings(Section):
+    data: DataSettings = Field(default_factory=DataSettings)
+    tokenizer: TokenizerSettings = Field(default_factory=TokenizerSettings)
+    task: TaskSettings = Field(default_factory=TaskSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    optim: OptimSettings = Field(default_factory=OptimSettings)
+    schedule: ScheduleSettings = Field(default_factory=ScheduleSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)

@@ -1,0 +1,111 @@
+"""Writing that survives a crash: write aside, flush, rename. Also where things are kept."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from lmp.errors import InputError, RunError
+
+PARTIAL = ".partial-"
+
+
+def experiments_root() -> Path:
+    return Path(os.environ.get("LMP_EXP_DIR") or "exp")
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("LMP_CACHE_DIR") or "data/cache")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write, such as a full disk, into an error that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Could not write {path}: {error.strerror or error}. "
+            "Check the free space and permissions there, then run the same command again."
+        ) from error
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yield a place to build a file or folder, which becomes `path` only when it is complete."""
+    aside = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            remove(aside)
+            yield aside
+            for part in (*aside.rglob("*"), aside) if aside.is_dir() else (aside,):
+                _flush(part)
+            aside.replace(path)
+            _flush(path.parent)
+    finally:
+        with suppress(OSError):
+            remove(aside)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder. A folder first loses its name, so no half of it is ever found."""
+    if path.is_dir() and not path.is_symlink():
+        if not path.name.startswith(PARTIAL):
+            path = path.replace(path.with_name(f"{PARTIAL}{os.getpid()}-old-{path.name}"))
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as aside:
+        aside.write_bytes(text.encode())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Read a JSON object whose `format` must be a version that this release knows."""
+    try:
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is missing or damaged ({error}).") from error
+    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+        raise InputError(f"{path} is damaged: it has no format version.")
+    if stored["format"] > newest:
+        raise NewerFormat(
+            f"{path} has format version {stored['format']}, and this lmp reads up to {newest}. "
+            "Upgrade lmp to open it."
+        )
+    return stored
+
+
+class NewerFormat(InputError):
+    """Stored by a later release: sound, so never to be treated as damage and replaced."""
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(*parts: Any) -> str:
+    """A SHA-256 of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def _flush(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

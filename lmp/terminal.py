@@ -1,0 +1,94 @@
+"""Notices and progress on standard error. Users' text is shown as text, never obeyed."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from logging import Handler, LogRecord, getLogger
+
+log = getLogger("lmp")
+
+# Control characters but tab and newline, direction overrides, and undecodable bytes of file names.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PLAIN_LINE_SECONDS = 10
+
+
+def printable(text: str) -> str:
+    """`text` with whatever a terminal would act on spelled out as an escape."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def human(number: float, unit: str = "") -> str:
+    """1234567 as 1.23M, or as 1.23 MB."""
+    for prefix in ("", "k", "M", "G" if unit else "B", "T"):
+        if abs(number) < 999.5 or prefix == "T":
+            break
+        number /= 1000
+    return f"{number:.3g} {prefix}{unit}" if unit else f"{number:.3g}{prefix}"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return (
+        f"{hours}h{minutes:02}m"
+        if hours
+        else f"{minutes}m{seconds:02}s"
+        if minutes
+        else f"{seconds}s"
+    )
+
+
+class Notices(Handler):
+    """Prints the log for people, to whatever standard error is at the moment."""
+
+    def emit(self, record: LogRecord) -> None:
+        prefix = "Warning: " if record.levelname == "WARNING" else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(title: str, total: float, done: float = 0) -> Iterator[Callable[[float, str], None]]:
+    """Yield `report(done, detail)`: a live bar on a terminal, else a plain line now and then."""
+    if not any(isinstance(handler, Notices) for handler in log.handlers):
+        yield lambda done, detail: None
+    elif sys.stderr.isatty():
+        with _live_bar(title, total, done) as report:
+            yield report
+    else:
+        yield _plain_lines(title, total, done)
+
+
+@contextmanager
+def _live_bar(title: str, total: float, done: float) -> Iterator[Callable[[float, str], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=None),
+        TextColumn("{task.fields[detail]}", markup=False),
+        TimeRemainingColumn(compact=True),
+        TextColumn("left"),
+        console=Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=False),
+        refresh_per_second=4,
+        redirect_stdout=False,
+        transient=True,
+        expand=True,
+    ) as bar:
+        task = bar.add_task(printable(title), total=total, completed=done, detail="")
+        yield lambda done, detail: bar.update(task, completed=done, detail=printable(detail))
+
+
+def _plain_lines(title: str, total: float, start: float) -> Callable[[float, str], None]:
+    began = shown = time.monotonic()
+
+    def report(done: float, detail: str) -> None:
+        nonlocal shown
+        if (now := time.monotonic()) - shown >= _PLAIN_LINE_SECONDS and done > start:
+            shown = now
+            left = (now - began) * max(0, total - done) / (done - start)
+            log.info(f"{title}: {detail}, {duration(left)} left")
+
+    return report
