@@ -1,0 +1,225 @@
+"""The causal Transformer: stock Qwen3, or stock Llama when `qk_norm` is off."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lmp.config.schema import ModelSettings
+from lmp.models import head
+from lmp.models.base import Role
+from lmp.models.cache import KeyValueCache
+from lmp.models.recompute import recomputed
+from lmp.models.shape import Shape
+from lmp.seeding import derive_seed
+
+VOCAB_MULTIPLE = 64
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def _parameter(*size: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(size))
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.to(gain.dtype), gain.shape, gain, eps)
+
+
+def rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """Turn each pair (i, i + half) of a head by the angle whose cosine and sine are in `turns`."""
+    (first, second), (cos, sin) = x.chunk(2, -1), turns.chunk(2, -1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
+
+
+class Rotary:
+    """Cosines, then sines, of every position. Not a buffer, so no wrapper casts or syncs it."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.table = self._compute(0)
+
+    def __call__(self, length: int, device: torch.device) -> Tensor:
+        if len(self.table) < length or self.table.device != device:
+            # A table made while generating must still be usable for training.
+            with torch.inference_mode(False):
+                self.table = self._compute(length).to(device)
+        return self.table[:length]
+
+    def _compute(self, length: int) -> Tensor:
+        width = self.shape.head_width
+        rates = 1 / self.shape.rope_base ** (torch.arange(0, width, 2) / width)
+        angles = torch.arange(length)[:, None] * rates
+        return torch.cat((angles.cos(), angles.sin()), -1)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    causal = mask is None and q.shape[2] > 1
+    return F.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
+    )
+
+
+class Block(nn.Module):
+    """Attention, then a SwiGLU feed-forward layer, each normalised first and added to its input."""
+
+    def __init__(self, shape: Shape, rotary: Rotary) -> None:
+        super().__init__()
+        self.shape, self.rotary = shape, rotary
+        self.recompute = self.kernels = False
+        self.attention_norm = _parameter(shape.width)
+        self.qkv = _parameter(sum(shape.qkv_heads) * shape.head_width, shape.width)
+        self.q_norm = _parameter(shape.head_width) if shape.qk_norm else None
+        self.k_norm = _parameter(shape.head_width) if shape.qk_norm else None
+        self.attention_out = _parameter(shape.width, shape.heads * shape.head_width)
+        self.ffn_norm = _parameter(shape.width)
+        self.gate_up = _parameter(2 * shape.ffn_width, shape.width)
+        self.ffn_out = _parameter(shape.width, shape.ffn_width)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        turns = self.rotary(hidden.shape[1], hidden.device)
+        if self.recompute and torch.is_grad_enabled():
+            return recomputed(self.transform, hidden, turns, causal_attention)
+        return self.transform(hidden, turns, causal_attention)
+
+    def transform(self, hidden: Tensor, turns: Tensor, attend: Attend) -> Tensor:
+        dropout = self.shape.dropout
+        hidden = hidden + F.dropout(self.attention(hidden, turns, attend), dropout, self.training)
+        return hidden + F.dropout(self.feed_forward(hidden), dropout, self.training)
+
+    def attention(self, hidden: Tensor, turns: Tensor, attend: Attend) -> Tensor:
+        shape, eps = self.shape, self.shape.norm_eps
+        qkv = F.linear(rms_norm(hidden, self.attention_norm, eps), self.qkv)
+        q, k, v = qkv.unflatten(-1, (-1, shape.head_width)).split(shape.qkv_heads, 2)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = rms_norm(q, self.q_norm, eps), rms_norm(k, self.k_norm, eps)
+        q, k = (rotate(x, turns.unsqueeze(-2)).to(v.dtype) for x in (q, k))
+        mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        return F.linear(mixed.transpose(1, 2).flatten(2), self.attention_out)
+
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        normed = rms_norm(hidden, self.ffn_norm, self.shape.norm_eps)
+        gate, up = F.linear(normed, self.gate_up).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, self.ffn_out)
+
+
+class Transformer(nn.Module):
+    """Parameters start undefined: load them, or fill each from `initial_value`."""
+
+    def __init__(self, settings: ModelSettings, vocab_size: int) -> None:
+        super().__init__()
+        self.shape = shape = Shape.of(settings)
+        self.vocab_size = vocab_size
+        rows = -(-vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+        self.rotary = Rotary(shape)
+        self.embedding = _parameter(rows, shape.width)
+        self.blocks = nn.ModuleList(Block(shape, self.rotary) for _ in range(shape.layers))
+        self.final_norm = _parameter(shape.width)
+        self.head = None if shape.tied else _parameter(rows, shape.width)
+        self._sizes = {name: value.shape for name, value in self.named_parameters()}
+        self._recompute = self._kernels = False
+
+    @property
+    def recompute(self) -> bool:
+        """Whether blocks repeat their forward pass, instead of keeping its results for backward."""
+        return self._recompute
+
+    @recompute.setter
+    def recompute(self, value: bool) -> None:
+        self._recompute = value
+        for block in self._blocks():
+            block.recompute = value
+
+    @property
+    def kernels(self) -> bool:
+        """Whether to use the compiled CPU kernels wherever they apply."""
+        return self._kernels
+
+    @kernels.setter
+    def kernels(self, value: bool) -> None:
+        self._kernels = value
+        for block in self._blocks():
+            block.kernels = value
+
+    @property
+    def output_table(self) -> Tensor:
+        return self.embedding if self.head is None else self.head
+
+    def _blocks(self) -> list[Block]:
+        return [block for block in self.blocks if isinstance(block, Block)]
+
+    def roles(self) -> dict[str, Role]:
+        tables: dict[str, Role] = {
+            "embedding": "head" if self.shape.tied else "embedding",
+            "head": "head",
+        }
+        return {
+            name: tables.get(name, "matrix" if len(size) == 2 else "vector")
+            for name, size in self._sizes.items()
+        }
+
+    def initial_value(self, name: str, seed: int) -> Tensor:
+        """The start value of one parameter, which depends on no other."""
+        size, kind = self._sizes[name], name.rpartition(".")[2]
+        if len(size) == 1:
+            return torch.ones(size)
+        if kind in ("attention_out", "ffn_out"):
+            # Every block starts as the identity.
+            return torch.zeros(size)
+        # A token's own logit starts near width × std in a tied table, so that must stay small.
+        embedding_std = min(0.02, 4 / self.shape.width) if self.shape.tied else 0.8
+        std = {"embedding": embedding_std, "head": 0.001}.get(kind, self.shape.width**-0.5)
+        generator = torch.Generator().manual_seed(derive_seed(seed, "init", name))
+        value = torch.empty(size).normal_(0, std, generator=generator)
+        if kind in ("embedding", "head"):
+            value[self.vocab_size :] = 0
+        return value
+
+    def flops_per_token(self) -> int:
+        """Of one forward and backward pass, counting attention over the whole context."""
+        shape, roles = self.shape, self.roles()
+        matrices = sum(self._sizes[name].numel() for name in roles if roles[name] == "matrix")
+        attention = shape.layers * shape.heads * shape.head_width * shape.context
+        return 6 * (matrices + self.vocab_size * shape.width) + 12 * attention
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return F.dropout(F.embedding(ids, self.embedding), self.shape.dropout, self.training)
+
+    def finish(self, hidden: Tensor) -> Tensor:
+        return rms_norm(hidden, self.final_norm, self.shape.norm_eps)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        hidden = self.embed(ids)
+        for block in self.blocks:
+            hidden = block(hidden)
+        return self.finish(hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.output_table)[..., : self.vocab_size].float()
+
+    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Cross-entropy summed over the targets that are not `IGNORED`."""
+        hidden, targets = hidden.flatten(0, -2), targets.flatten()
+        return head.cross_entropy(hidden, self.output_table, targets, self.vocab_size)
+
+    def start(self, padding: Tensor, capacity: int) -> KeyValueCache:
+        like = self.embedding.new_empty(0, dtype=head.compute_dtype(self.embedding))
+        return KeyValueCache(self.shape, padding, capacity, like)
+
+    @torch.no_grad()
+    def step(self, ids: Tensor, state: KeyValueCache) -> Tensor:
+        state.check_room(ids)
+        count = ids.shape[1]
+        turns = self.rotary(state.capacity, ids.device)[state.positions(count)]
+        mask = state.visible(count)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return causal_attention(q, *state.extend(layer, k, v), mask)
+
+        hidden = self.embed(ids)
+        for layer, block in enumerate(self._blocks()):
+            hidden = block.transform(hidden, turns, partial(attend, layer))
+        state.length += count
+        return self.logits(self.finish(hidden[:, -1]))
