@@ -1,0 +1,27 @@
+"""From whatever the user names to a stream of documents. See docs/data-formats.md.
+
+listing → streams → decoding → plain                            → fragments of documents
+                             → json_records, delimited → fields →
+        → columnar, hub                                → fields →
+"""
+
+from lmp.config.schema import DataSettings
+from lmp.data.readers.builtin import PythonSource
+from lmp.data.readers.decoding import codec_name
+from lmp.data.readers.hub import HubSource
+from lmp.data.readers.local import LocalSource
+from lmp.data.readers.source import Source
+from lmp.data.readers.tally import Tally
+
+__all__ = ["Source", "Tally", "open_source"]
+
+
+def open_source(spec: str, settings: DataSettings) -> Source:
+    """Find the data that `spec` names, without reading it yet."""
+    if settings.encoding is not None:
+        settings = settings.model_copy(update={"encoding": codec_name(settings.encoding)})
+    if spec.startswith("builtin:"):
+        return PythonSource(spec, settings)
+    if spec.startswith("hf:"):
+        return HubSource(spec, settings)
+    return LocalSource(spec, settings)

@@ -1,0 +1,73 @@
+"""Parquet and Arrow files to records, a few rows at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lmp.data.readers.listing import File
+from lmp.data.readers.records import Record
+from lmp.data.readers.tally import Tally
+from lmp.errors import InputError
+
+# Rows may be whole books, so a batch is sized in bytes.
+_BATCH_BYTES = 2**22
+_BATCH_ROWS = 1024
+
+
+def records(file: File, tally: Tally, columns: list[str] | None = None) -> Iterator[Record]:
+    """Every row, with only `columns` if they are given."""
+    import pyarrow
+
+    start, number = tally.position, 0
+    batches = _parquet_batches if file.format == "parquet" else _arrow_batches
+    try:
+        # Opened by Python, since Arrow takes only paths that are valid UTF-8.
+        with open(file.path, "rb") as stored:  # noqa: PTH123
+            for batch, share_read in batches(stored, file.size, columns):
+                tally.position = start + int(file.size * share_read)
+                batch.validate(full=True)  # Arrow trusts the offsets in a file unless asked.
+                yield from enumerate(batch.to_pylist(), number + 1)
+                number += batch.num_rows
+    except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"{file.name} cannot be read as {file.format.title()} ({reason}). "
+            "Download or save it again, and do not compress it as a whole."
+        ) from error
+
+
+def _parquet_batches(
+    stored: Any, size: int, columns: list[str] | None
+) -> Iterator[tuple[Any, float]]:
+    from pyarrow.parquet import ParquetFile
+
+    # With a buffer, a row group is read page by page however large it is.
+    table = ParquetFile(stored, buffer_size=2**20, pre_buffer=False)
+    done = 0
+    for index in range(table.num_row_groups):
+        group = table.metadata.row_group(index)
+        rows = _batch_rows(group.num_rows, group.total_byte_size)
+        for batch in table.iter_batches(rows, [index], columns, use_threads=False):
+            done += batch.num_rows
+            yield batch, done / table.metadata.num_rows
+
+
+def _arrow_batches(
+    stored: Any, size: int, columns: list[str] | None
+) -> Iterator[tuple[Any, float]]:
+    from pyarrow import ipc
+
+    # Feather files have an index at the end; `datasets` saves bare streams.
+    if stored.peek(6).startswith(b"ARROW1"):
+        table = ipc.open_file(stored)
+        batches = map(table.get_batch, range(table.num_record_batches))
+    else:
+        batches = ipc.open_stream(stored)
+    for batch in batches:
+        batch = batch if columns is None else batch.select(columns)
+        rows = _batch_rows(batch.num_rows, batch.nbytes)
+        for offset in range(0, batch.num_rows, rows):
+            yield batch.slice(offset, rows), stored.tell() / size
+
+
+def _batch_rows(rows: int, size: int) -> int:
+    return max(1, min(_BATCH_ROWS, _BATCH_BYTES * rows // max(1, size)))

@@ -1,0 +1,110 @@
+"""CSV and TSV to records. Every cell stays the text it is: no types, no missing-value words."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+
+from lmp.data.readers import limits
+from lmp.data.readers.decoding import lines
+from lmp.data.readers.layout import Layout, find_layout, split_rows
+from lmp.data.readers.listing import File
+from lmp.data.readers.records import Record
+from lmp.data.readers.tally import Tally
+from lmp.errors import InputError
+
+_WINDOW_LINES = 2000
+_WINDOW_CHARACTERS = 2**20
+_ENCLOSED = re.compile(r'"(?:[^"]++|"")*+"')
+
+
+def records(
+    chunks: Iterable[str], file: File, wanted: str | None, tally: Tally
+) -> Iterator[Record]:
+    """Rows by the names in the header. The column name `wanted` helps to find that."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
+    rest = lines(chunks, file)
+    head = _window(rest)
+    layout = find_layout(head, "\t" if file.format == "tsv" else ",", wanted)
+    tally.titles += layout.titles
+    names, width = layout.names, len(layout.names)
+    body = chain(islice(head, layout.start, None), rest)
+    for number, cells in _rows(body, layout, file):
+        if len(cells) > width and any(map(str.strip, cells[width:])):
+            raise InputError(
+                f"{file.name}, line {number} has {len(cells)} cells where the table has {width}. "
+                f"Put double quotes around text that contains {layout.delimiter!r}."
+            )
+        if not any(cells):
+            yield number, None
+        elif width == 1 or cells != layout.header:  # Joined files repeat their header.
+            yield number, dict(zip(names, cells, strict=False))
+
+
+def _rows(body: Iterator[str], layout: Layout, file: File) -> Iterator[tuple[int, list[str]]]:
+    """The first quotes in a file show whether it uses them to enclose cells or as mere text."""
+    numbered = enumerate(body, layout.start + 1)
+    for number, line in numbered:
+        if '"' in line:
+            window = [line, *_window(body)]
+            body = chain(window, body)
+            if _encloses_cells(window, layout):
+                yield from _quoted_rows(body, number, layout, file)
+            else:
+                yield from enumerate(map(layout.split, body), number)
+            return
+        yield number, layout.split(line)
+
+
+def _quoted_rows(
+    body: Iterator[str], first: int, layout: Layout, file: File
+) -> Iterator[tuple[int, list[str]]]:
+    reader = split_rows(body, layout.delimiter, layout.padded, strict=True)
+    number = first
+    try:
+        for cells in reader:
+            yield number, cells
+            number = first + reader.line_num
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise limits.record_too_long(f"{file.name}, line {number}") from error
+        raise InputError(
+            f"{file.name}, line {number} has a stray quote or line end ({error}). Put double "
+            'quotes around the cell, and write each quote inside it twice ("").'
+        ) from error
+
+
+def _encloses_cells(window: list[str], layout: Layout) -> bool:
+    filled = [layout.split(line) for line in window if line.strip()]
+    width = len(layout.names)
+    if any(len(cells) < layout.width or any(cells[width:]) for cells in filled):
+        # Read as mere text, quotes leave the table ragged. That is fine if none begins a cell.
+        return layout.delimiter != "\t" or any(c.startswith('"') for row in filled for c in row)
+    if layout.header_is_quoted:
+        return True
+    if width == 1:
+        return _is_well_quoted("\n".join(window), layout.delimiter)
+    # Each line is a whole row, so a quote that is not closed within its cell is text.
+    cells = [cell for row in filled for cell in row if '"' in cell]
+    enclosed = [cell for cell in cells if _ENCLOSED.fullmatch(cell)]
+    if layout.delimiter != "\t":
+        return len(enclosed) == sum(cell.startswith('"') for cell in cells)
+    # Many TSV files know no quoting, and the writers that do seldom quote without need.
+    needed = len(cells) >= len(filled) > 1 or any('"' in c[1:-1] or "," in c for c in cells)
+    return needed and len(enclosed) == len(cells)
+
+
+def _is_well_quoted(text: str, delimiter: str) -> bool:
+    """Whether each line of a single column that opens a quote also ends on the closing one."""
+    openings = re.finditer(r'^"(?:[^"]++|"")*+(?:"(.*)|\Z)', text, re.MULTILINE)
+    return not any((match[1] or "").strip(delimiter) for match in openings)
+
+
+def _window(source: Iterator[str]) -> list[str]:
+    window, size = [], 0
+    for line in source:
+        window.append(line)
+        size += len(line)
+        if len(window) == _WINDOW_LINES or size > _WINDOW_CHARACTERS:
+            break
+    return window

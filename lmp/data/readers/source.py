@@ -1,0 +1,36 @@
+"""What every kind of source offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+from lmp.config.schema import DataSettings
+from lmp.data.readers.tally import Tally
+from lmp.storage import digest
+
+# Raise this whenever the same files would give other documents, so that caches are rebuilt.
+READER_VERSION = 1
+
+# Some text, and whether it ends its document.
+Fragment = tuple[str, bool]
+
+
+class Source(ABC):
+    spec: str
+    """Opens the same data again, from any working directory."""
+    size: int = 0
+    """Stored bytes, or 0 if unknown."""
+    settings: DataSettings
+
+    @abstractmethod
+    def read(self, tally: Tally) -> Iterator[Fragment]:
+        """Stream the documents, none of them blank, and keep `tally` up to date."""
+
+    @abstractmethod
+    def content(self) -> Any:
+        """A JSON value that differs whenever the stored data does."""
+
+    def fingerprint(self) -> str:
+        """Equal fingerprints mean equal documents, wherever the data is kept."""
+        reading = self.settings.field, self.settings.encoding, self.settings.document
+        return digest(READER_VERSION, reading, self.content())
