@@ -13,6 +13,10 @@ class InputError(LmpError):
     exit_status = 2
 
 
+class NewerFormat(InputError):
+    """Stored by a later release: sound, so never to be treated as damage and replaced."""
+
+
 class RunError(LmpError):
     """A failure while running, such as a full disk or a loss that is not finite."""
 

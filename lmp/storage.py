@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from lmp.errors import InputError, RunError
+from lmp.errors import InputError, NewerFormat, RunError
 
 PARTIAL = ".partial-"
 
@@ -44,9 +44,9 @@ def staged(path: Path) -> Iterator[Path]:
             remove(aside)
             yield aside
             for part in (*aside.rglob("*"), aside) if aside.is_dir() else (aside,):
-                _flush(part)
+                flush(part)
             aside.replace(path)
-            _flush(path.parent)
+            flush(path.parent)
     finally:
         with suppress(OSError):
             remove(aside)
@@ -87,8 +87,36 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     return stored
 
 
-class NewerFormat(InputError):
-    """Stored by a later release: sound, so never to be treated as damage and replaced."""
+def write_sealed(path: Path, value: dict[str, Any]) -> None:
+    """Write a JSON object with a checksum of itself, so that any later change is noticed."""
+    write_json(path, value | {"seal": digest(value)})
+
+
+def read_sealed(path: Path, newest: int) -> dict[str, Any]:
+    stored = read_versioned(path, newest)
+    if stored.pop("seal", None) != digest(stored):
+        raise InputError(f"{path} is damaged or was edited: it does not match its checksum.")
+    return stored
+
+
+@contextmanager
+def lock(path: Path, wait: bool) -> Iterator[None]:
+    """Hold the right to write `path`. The system takes it back when its holder dies."""
+    from filelock import FileLock, Timeout
+
+    held = FileLock(path.parent / ".locks" / path.name, timeout=-1 if wait else 0)
+    with writing(path):
+        try:
+            Path(held.lock_file).parent.mkdir(parents=True, exist_ok=True)
+            held.acquire()
+        except Timeout:
+            raise InputError(
+                f"{path} is in use by another lmp process. Wait for it, or choose another name."
+            ) from None
+    try:
+        yield
+    finally:
+        held.release()
 
 
 def file_sha256(path: Path) -> str:
@@ -101,7 +129,7 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)

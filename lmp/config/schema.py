@@ -57,7 +57,7 @@ class DataSettings(Section):
 
 class TokenizerSettings(Section):
     kind: Literal["bpe", "unigram", "char", "whitespace", "imported"] = "bpe"
-    vocab_size: Annotated[Positive, Field(le=2**24)] | None = None
+    vocab_size: Annotated[int, Field(ge=1, le=2**24), BeforeValidator(_count)] | None = None
     min_count: Positive = 1
     lowercase: bool = False
     nfkc: bool = False
@@ -137,7 +137,9 @@ class TrainSettings(Section):
     batch_size: Positive | None = None
     batch_tokens: Positive | None = None
     micro_batch_size: Positive | None = None
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    device: str = Field(
+        "auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="auto, cpu, mps, cuda or cuda:N"
+    )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool | Literal["auto"] = "auto"
     kernels: bool | Literal["auto"] = "auto"

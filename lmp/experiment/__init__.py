@@ -1,0 +1,1 @@
+"""Internal: the experiment folder, its checkpoints and its records."""

@@ -1,5 +1,7 @@
 """The keys and values that attention keeps between decoding steps."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,8 @@ from lmp.models.shape import Shape
 
 class KeyValueCache:
     def __init__(self, shape: Shape, padding: Tensor, capacity: int, like: Tensor) -> None:
+        if padding.ndim != 1 or (padding < 0).any():
+            raise ValueError("Padding must be one count for each row, and none negative")
         self.padding = padding.to(like.device, torch.int64).contiguous()
         self.padded = bool(padding.any())
         self.capacity = capacity
@@ -39,13 +43,6 @@ class KeyValueCache:
         first = torch.minimum(self.padding[:, None, None, None], queries)
         return (first <= keys) & (keys <= queries)
 
-    def extend(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store one layer's new keys and values, and return all that it has so far."""
-        all_keys, all_values = self.store[layer, :, :, :, : self.length + keys.shape[2]]
-        all_keys[:, :, self.length :] = keys
-        all_values[:, :, self.length :] = values
-        return all_keys, all_values
-
     def reorder(self, rows: Tensor) -> None:
         rows = rows.to(self.padding.device)
         filled = self.store[..., : self.length, :].index_select(2, rows)
@@ -53,3 +50,19 @@ class KeyValueCache:
             self.store = filled.new_empty(*filled.shape[:4], *self.store.shape[4:])
         self.store[..., : self.length, :] = filled
         self.padding = self.padding[rows]
+
+
+@dataclass
+class LayerCache:
+    """One layer's part of a cache."""
+
+    cache: KeyValueCache
+    store: Tensor
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Store new keys and values, and return all that there are so far."""
+        known = self.cache.length
+        all_keys, all_values = self.store[..., : known + keys.shape[2], :]
+        all_keys[:, :, known:] = keys
+        all_values[:, :, known:] = values
+        return all_keys, all_values

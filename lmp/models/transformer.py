@@ -1,37 +1,23 @@
 """The causal Transformer: stock Qwen3, or stock Llama when `qk_norm` is off."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmp.config.schema import ModelSettings
-from lmp.models import head
 from lmp.models.base import Role
-from lmp.models.cache import KeyValueCache
+from lmp.models.cache import KeyValueCache, LayerCache
+from lmp.models.head import compute_dtype
+from lmp.models.kernels.operations import fastest
+from lmp.models.operations import Operations
 from lmp.models.recompute import recomputed
 from lmp.models.shape import Shape
 from lmp.seeding import derive_seed
 
 VOCAB_MULTIPLE = 64
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-
 
 def _parameter(*size: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(size))
-
-
-def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x.to(gain.dtype), gain.shape, gain, eps)
-
-
-def rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """Turn each pair (i, i + half) of a head by the angle whose cosine and sine are in `turns`."""
-    (first, second), (cos, sin) = x.chunk(2, -1), turns.chunk(2, -1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
 
 
 class Rotary:
@@ -45,7 +31,7 @@ class Rotary:
         if len(self.table) < length or self.table.device != device:
             # A table made while generating must still be usable for training.
             with torch.inference_mode(False):
-                self.table = self._compute(length).to(device)
+                self.table = self._compute(max(length, self.shape.context)).to(device)
         return self.table[:length]
 
     def _compute(self, length: int) -> Tensor:
@@ -53,13 +39,6 @@ class Rotary:
         rates = 1 / self.shape.rope_base ** (torch.arange(0, width, 2) / width)
         angles = torch.arange(length)[:, None] * rates
         return torch.cat((angles.cos(), angles.sin()), -1)
-
-
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    causal = mask is None and q.shape[2] > 1
-    return F.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
-    )
 
 
 class Block(nn.Module):
@@ -79,30 +58,32 @@ class Block(nn.Module):
         self.ffn_out = _parameter(shape.width, shape.ffn_width)
 
     def forward(self, hidden: Tensor) -> Tensor:
+        ops = fastest(self.shape, self.qkv) if self.kernels else Operations(self.shape)
         turns = self.rotary(hidden.shape[1], hidden.device)
         if self.recompute and torch.is_grad_enabled():
-            return recomputed(self.transform, hidden, turns, causal_attention)
-        return self.transform(hidden, turns, causal_attention)
+            return recomputed(self.transform, hidden, ops, turns)
+        return self.transform(hidden, ops, turns)
 
-    def transform(self, hidden: Tensor, turns: Tensor, attend: Attend) -> Tensor:
-        dropout = self.shape.dropout
-        hidden = hidden + F.dropout(self.attention(hidden, turns, attend), dropout, self.training)
-        return hidden + F.dropout(self.feed_forward(hidden), dropout, self.training)
+    def transform(
+        self, hidden: Tensor, ops: Operations, turns: Tensor, past: LayerCache | None = None
+    ) -> Tensor:
+        dropout = self.shape.dropout if self.training else 0.0
 
-    def attention(self, hidden: Tensor, turns: Tensor, attend: Attend) -> Tensor:
-        shape, eps = self.shape, self.shape.norm_eps
-        qkv = F.linear(rms_norm(hidden, self.attention_norm, eps), self.qkv)
-        q, k, v = qkv.unflatten(-1, (-1, shape.head_width)).split(shape.qkv_heads, 2)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = rms_norm(q, self.q_norm, eps), rms_norm(k, self.k_norm, eps)
-        q, k = (rotate(x, turns.unsqueeze(-2)).to(v.dtype) for x in (q, k))
-        mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-        return F.linear(mixed.transpose(1, 2).flatten(2), self.attention_out)
+        hidden, x = ops.fork(hidden, self.attention_norm)
+        x = ops.attention(ops.linear(x, self.qkv), (self.q_norm, self.k_norm), turns, past)
+        hidden = ops.join(hidden, ops.linear(x, self.attention_out), dropout)
 
-    def feed_forward(self, hidden: Tensor) -> Tensor:
-        normed = rms_norm(hidden, self.ffn_norm, self.shape.norm_eps)
-        gate, up = F.linear(normed, self.gate_up).chunk(2, -1)
-        return F.linear(F.silu(gate) * up, self.ffn_out)
+        hidden, x = ops.fork(hidden, self.ffn_norm)
+        x = ops.swiglu(ops.linear(x, self.gate_up))
+        return ops.join(hidden, ops.linear(x, self.ffn_out), dropout)
+
+
+class Decoding(KeyValueCache):
+    """A cache, and the operations chosen for as long as it is in use."""
+
+    def __init__(self, ops: Operations, padding: Tensor, capacity: int, like: Tensor) -> None:
+        super().__init__(ops.shape, padding, capacity, like)
+        self.ops = ops
 
 
 class Transformer(nn.Module):
@@ -184,11 +165,17 @@ class Transformer(nn.Module):
         attention = shape.layers * shape.heads * shape.head_width * shape.context
         return 6 * (matrices + self.vocab_size * shape.width) + 12 * attention
 
+    def _operations(self, *, frozen: bool = False) -> Operations:
+        if self.kernels:
+            return fastest(self.shape, self.final_norm, frozen=frozen)
+        return Operations(self.shape)
+
     def embed(self, ids: Tensor) -> Tensor:
-        return F.dropout(F.embedding(ids, self.embedding), self.shape.dropout, self.training)
+        dropout = self.shape.dropout if self.training else 0.0
+        return self._operations().embed(ids, self.embedding, dropout)
 
     def finish(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.final_norm, self.shape.norm_eps)
+        return self._operations().fork(hidden, self.final_norm)[1]
 
     def forward(self, ids: Tensor) -> Tensor:
         hidden = self.embed(ids)
@@ -197,29 +184,25 @@ class Transformer(nn.Module):
         return self.finish(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.output_table)[..., : self.vocab_size].float()
+        return self._operations().linear(hidden, self.output_table)[..., : self.vocab_size].float()
 
     def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """Cross-entropy summed over the targets that are not `IGNORED`."""
         hidden, targets = hidden.flatten(0, -2), targets.flatten()
-        return head.cross_entropy(hidden, self.output_table, targets, self.vocab_size)
+        return self._operations().cross_entropy(hidden, self.output_table, targets, self.vocab_size)
 
-    def start(self, padding: Tensor, capacity: int) -> KeyValueCache:
-        like = self.embedding.new_empty(0, dtype=head.compute_dtype(self.embedding))
-        return KeyValueCache(self.shape, padding, capacity, like)
+    def start(self, padding: Tensor, capacity: int) -> Decoding:
+        """Begin decoding. The weights and the precision must not change until it ends."""
+        like = self.embedding.new_empty(0, dtype=compute_dtype(self.embedding))
+        return Decoding(self._operations(frozen=True), padding, capacity, like)
 
     @torch.no_grad()
-    def step(self, ids: Tensor, state: KeyValueCache) -> Tensor:
+    def step(self, ids: Tensor, state: Decoding) -> Tensor:
         state.check_room(ids)
-        count = ids.shape[1]
-        turns = self.rotary(state.capacity, ids.device)[state.positions(count)]
-        mask = state.visible(count)
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return causal_attention(q, *state.extend(layer, k, v), mask)
-
-        hidden = self.embed(ids)
-        for layer, block in enumerate(self._blocks()):
-            hidden = block.transform(hidden, turns, partial(attend, layer))
-        state.length += count
-        return self.logits(self.finish(hidden[:, -1]))
+        ops, turns = state.ops, self.rotary(state.capacity, ids.device)
+        hidden = ops.embed(ids, self.embedding, 0.0)
+        for block, store in zip(self._blocks(), state.store, strict=True):
+            hidden = block.transform(hidden, ops, turns, LayerCache(state, store))
+        state.length += ids.shape[1]
+        _, last = ops.fork(hidden[:, -1], self.final_norm)
+        return ops.linear(last, self.output_table)[:, : self.vocab_size].float()

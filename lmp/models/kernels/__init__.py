@@ -1,10 +1,5 @@
 """CPU kernels, compiled on first use. Importing this package does not import torch."""
 
+from lmp.models.kernels.build import available, failure, start_build
 
-def start_build() -> None:
-    """Start compiling in the background."""
-
-
-def available() -> bool:
-    """Wait for the build, and say whether the kernels can be used."""
-    return False
+__all__ = ["available", "failure", "start_build"]

@@ -1,0 +1,45 @@
+"""Results of preparing data, each kept in a folder named after everything that it depends on."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lmp import storage
+from lmp.errors import InputError
+
+# Part of every key: raise it when the same input would be prepared differently.
+FORMAT = 1
+_ENTRY = "entry.json"
+
+Facts = dict[str, Any]
+
+
+def cached(kind: str, key: object, build: Callable[[Path], Facts]) -> tuple[Path, Facts]:
+    """The folder that `build` fills for `key`, and the facts that it returns; built only once."""
+    folder = storage.cache_root() / kind / storage.digest(FORMAT, key)[:32]
+    if (facts := _read(folder)) is not None:
+        return folder, facts
+    with storage.lock(folder, wait=True):
+        if (facts := _read(folder)) is not None:
+            return folder, facts
+        with storage.writing(folder):
+            for remains in (*folder.parent.glob(f"{storage.PARTIAL}*{folder.name}"), folder):
+                storage.remove(remains)
+        with storage.staged(folder) as aside:
+            aside.mkdir()
+            facts = build(aside)
+            entry = {"format": FORMAT, "facts": facts, "sizes": _sizes(aside)}
+            storage.write_json(aside / _ENTRY, entry)
+    return folder, facts
+
+
+def _read(folder: Path) -> Facts | None:
+    try:
+        entry = storage.read_versioned(folder / _ENTRY, FORMAT)
+    except InputError:
+        return None
+    return entry.get("facts") if entry.get("sizes") == _sizes(folder) else None
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _ENTRY}

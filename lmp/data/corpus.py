@@ -1,0 +1,132 @@
+"""One or more sources read as a single stream of documents, and what is known about it."""
+
+import hashlib
+import json
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+from lmp.config.schema import DataSettings
+from lmp.data import passages
+from lmp.data.cache import Facts, cached
+from lmp.data.passages import Passage
+from lmp.data.readers import Tally, open_source
+from lmp.errors import InputError
+from lmp.terminal import human, log, progress
+
+_ALPHABET_CHARACTERS = 1_000_000
+_DOWNLOAD = "download.jsonl"
+
+
+@dataclass(frozen=True)
+class Survey:
+    documents: int
+    bytes: int
+    characters: int
+    alphabet: int  # distinct characters near the start, a guide to the vocabulary size
+    text_sha256: str
+    remarks: list[str]
+
+
+class Corpus:
+    def __init__(self, specs: Sequence[str], settings: DataSettings, limited: bool = True) -> None:
+        self._sources = [open_source(spec, settings) for spec in specs]
+        self._limits = (settings.max_documents, settings.max_bytes) if limited else (None, None)
+        self.specs = [source.spec for source in self._sources]
+        self.label = specs[0] + (f" and {len(specs) - 1} more" if len(specs) > 1 else "")
+
+    @property
+    def survey(self) -> Survey:
+        return self._surveyed[1]
+
+    def describe(self) -> str:
+        survey = self.survey
+        documents = f"{survey.documents:,} document{'s' * (survey.documents != 1)}"
+        facts = [f"{documents}, {human(survey.bytes, 'B')}", *survey.remarks]
+        return f"{self.label}: {'; '.join(facts)}"
+
+    def passages(self, title: str) -> Iterator[Passage]:
+        """Read it all, with a progress bar called `title`."""
+        download = self._surveyed[0] / _DOWNLOAD
+        total, done = self.survey.characters, 0
+        with progress(title, total) as report:
+            for passage in _replay(download) if download.exists() else self._read(Tally()):
+                yield passage
+                done += len(passage[0])
+                if done % 2**18 < len(passage[0]):
+                    report(done, f"{done / total:.0%}")
+        if done != total:
+            raise InputError(f"{self.label} changed while it was being read. Try again.")
+
+    def sample(self, characters: int) -> Iterator[str]:
+        """About this much text, drawn evenly from the whole corpus and the same every time."""
+        share, draw = characters / self.survey.characters, random.Random(0).random
+        return (text for text, _ in self.passages("Sampling") if draw() < share)
+
+    def first_documents(self, count: int, characters: int) -> list[str]:
+        """The start of each of the first `count` documents."""
+        documents = [""]
+        for text, ends in self._read(Tally()):
+            documents[-1] = (documents[-1] + text)[:characters]
+            if ends:
+                documents.append("")
+            if len(documents) > count:
+                break
+        return documents[:-1]
+
+    def _read(self, tally: Tally) -> Iterator[Passage]:
+        stream = passages.cut(chain.from_iterable(s.read(tally) for s in self._sources))
+        return passages.limit(stream, *self._limits) if any(self._limits) else stream
+
+    @cached_property
+    def _surveyed(self) -> tuple[Path, Survey]:
+        key = [source.fingerprint() for source in self._sources], self._limits
+        folder, facts = cached("surveys", key, self._take_survey)
+        return folder, Survey(**facts)
+
+    def _take_survey(self, folder: Path) -> Facts:
+        tally, sha256, alphabet = Tally(), hashlib.sha256(), set[str]()
+        documents = size = characters = 0
+        with ExitStack() as stack:
+            stream = self._read(tally)
+            if any(spec.startswith("hf:") for spec in self.specs):
+                if not any(self._limits):
+                    log.info(f"Downloading all of {self.label}. data.max_bytes sets a limit.")
+                stream = _record(stream, folder / _DOWNLOAD)
+            report = stack.enter_context(progress("Reading", sum(s.size for s in self._sources)))
+            for text, ends in stream:
+                encoded = text.encode()
+                # UTF-8 never uses this byte, so it tells "a", "b" from "ab".
+                sha256.update(encoded + b"\xff" if ends else encoded)
+                if characters < _ALPHABET_CHARACTERS:
+                    alphabet.update(text)
+                documents += ends
+                size += len(encoded)
+                characters += len(text)
+                if size % 2**18 < len(encoded):
+                    report(tally.position, human(size, "B"))
+        if not documents:
+            found = f" ({'; '.join(tally.remarks())})" if tally.remarks() else ""
+            raise InputError(f"{self.label} holds no text{found}. Give at least a few lines.")
+        return asdict(
+            Survey(documents, size, characters, len(alphabet), sha256.hexdigest(), tally.remarks())
+        )
+
+
+def _record(stream: Iterator[Passage], path: Path) -> Iterator[Passage]:
+    """Keep a copy of what passes, so that text from the network is fetched only once."""
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        for passage in stream:
+            file.write(json.dumps(passage, ensure_ascii=False) + "\n")
+            yield passage
+
+
+def _replay(path: Path) -> Iterator[Passage]:
+    with path.open("rb") as file:
+        for line in file:
+            text, ends = json.loads(line)
+            yield text, ends

@@ -1,0 +1,84 @@
+"""Training, saving and loading tokenizers."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from pkgutil import resolve_name
+
+from pydantic import ValidationError
+
+from lmp import storage
+from lmp.config.schema import TokenizerSettings
+from lmp.data.cache import Facts, cached
+from lmp.data.corpus import Corpus
+from lmp.data.tokenizers.base import Tokenizer, normalise
+from lmp.errors import InputError
+from lmp.terminal import log
+
+__all__ = ["Tokenizer", "default_vocab_size", "load_tokenizer", "save_tokenizer", "train_tokenizer"]
+
+FORMAT = 1
+KINDS = {
+    "bpe": "lmp.data.tokenizers.subword:SubwordTokenizer",
+    "unigram": "lmp.data.tokenizers.subword:SubwordTokenizer",
+    "char": "lmp.data.tokenizers.counted:CharTokenizer",
+    "whitespace": "lmp.data.tokenizers.counted:WhitespaceTokenizer",
+}
+_DESCRIPTION = "description.json"
+
+
+def default_vocab_size(kind: str, corpora: Sequence[Corpus], most: int = 32768) -> int:
+    """About the square root of the text's size, and room besides for a large alphabet."""
+    if kind in ("char", "whitespace"):
+        return 65536
+    size = sum(corpus.survey.bytes for corpus in corpora)
+    alphabet = max(corpus.survey.alphabet for corpus in corpora)
+    return min(most, max(512, 2 ** round(math.log2(size) / 2))) + alphabet // 512 * 512
+
+
+def train_tokenizer(corpora: Sequence[Corpus], settings: TokenizerSettings) -> Tokenizer:
+    """Learn from a sample of `corpora`. The same text and settings give the same tokenizer."""
+    if settings.kind not in KINDS:
+        raise InputError(f'A tokenizer of kind "{settings.kind}" cannot be trained.')
+    kind: type[Tokenizer] = resolve_name(KINDS[settings.kind])
+    limit = settings.vocab_size or default_vocab_size(settings.kind, corpora)
+
+    def learn(folder: Path) -> Facts:
+        share = kind.sample_size(limit) // len(corpora)
+        texts = (normalise(text, settings) for c in corpora for text in c.sample(share))
+        (folder / kind.filename).write_bytes(kind.learn(texts, limit, settings))
+        return {}
+
+    limited = settings.model_copy(update={"vocab_size": limit})
+    key = [corpus.survey.text_sha256 for corpus in corpora], limited.model_dump()
+    folder, _ = cached("tokenizers", key, learn)
+    tokenizer = kind(limited, (folder / kind.filename).read_bytes())
+    if settings.vocab_size and tokenizer.vocab_size < limit:
+        log.info(f"The text yields {tokenizer.vocab_size:,} pieces, fewer than {limit:,}.")
+    return tokenizer
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    with storage.staged(folder) as aside:
+        aside.mkdir()
+        (aside / tokenizer.filename).write_bytes(tokenizer.model)
+        description = {
+            "format": FORMAT,
+            "settings": tokenizer.settings.model_dump(exclude={"source"}),
+            "sha256": hashlib.sha256(tokenizer.model).hexdigest(),
+        }
+        storage.write_sealed(aside / _DESCRIPTION, description)
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    description = storage.read_sealed(folder / _DESCRIPTION, FORMAT)
+    try:
+        settings = TokenizerSettings.model_validate(description["settings"])
+        kind: type[Tokenizer] = resolve_name(KINDS[settings.kind])
+        model = (folder / kind.filename).read_bytes()
+        if hashlib.sha256(model).hexdigest() != description["sha256"]:
+            raise ValueError(f"{kind.filename} does not match its checksum")
+        return kind(settings, model)
+    except (OSError, KeyError, RuntimeError, ValueError, ValidationError) as error:
+        raise InputError(f"{folder} is damaged: {error}. Restore it from a copy.") from error

@@ -1,0 +1,110 @@
+"""BPE and unigram tokenizers, by sentencepiece with everything that loses text turned off."""
+
+import io
+from collections import Counter
+from collections.abc import Iterable
+
+import sentencepiece
+
+from lmp.config.schema import TokenizerSettings
+from lmp.data.tokenizers.base import (
+    CONTROL,
+    RESERVED,
+    Tokenizer,
+    most_frequent,
+    normalise,
+    room,
+    words,
+)
+from lmp.errors import InputError
+from lmp.hardware.host import cores
+
+# sentencepiece writes a space as this character, so a literal one has to be spelled in bytes.
+_SPACE = "\u2581"
+_SPELLED_SPACE = [len(CONTROL) + byte for byte in _SPACE.encode()]
+# The trainer gives these a meaning of its own, or drops the lines that hold them.
+_UNLEARNABLE = {"\0", "\t", "\r", _SPACE, "\u2585"}
+_WORD_CHARACTERS = 500
+
+
+class SubwordTokenizer(Tokenizer):
+    filename = "sentencepiece.model"
+
+    def __init__(self, settings: TokenizerSettings, model: bytes) -> None:
+        super().__init__(settings, model)
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        names = self._processor.id_to_piece(list(range(len(self._processor))))
+        self.pieces = [
+            *[b""] * len(CONTROL),
+            *(bytes.fromhex(name[3:5]) for name in names[len(CONTROL) : RESERVED]),
+            *(name.replace(_SPACE, " ").encode() for name in names[RESERVED:]),
+        ]
+        # Encoding each distinct word once beats a few cores. With many, whole passages are faster,
+        # and BPE gives the same ids both ways, since no piece crosses the end of a word.
+        self._by_word = settings.kind != "bpe" or cores() <= 4
+
+    @classmethod
+    def sample_size(cls, vocab_size: int) -> int:
+        return min(max(2_000_000, 600 * vocab_size), 50_000_000)
+
+    @classmethod
+    def learn(cls, texts: Iterable[str], vocab_size: int, settings: TokenizerSettings) -> bytes:
+        most = room(vocab_size, RESERVED, minimum=RESERVED + 4)
+        counts = Counter(word for text in texts for word in words(text))
+        counts = _learnable(counts, most * 3 // 4, settings.min_count)
+        model = io.BytesIO()
+        try:
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=(f"{word}\t{count}" for word, count in sorted(counts.items())),
+                input_format="tsv",
+                model_writer=model,
+                model_type=settings.kind,
+                vocab_size=vocab_size,
+                hard_vocab_limit=False,
+                character_coverage=1.0,
+                byte_fallback=True,
+                normalization_rule_name="identity",
+                add_dummy_prefix=False,
+                remove_extra_whitespaces=False,
+                allow_whitespace_only_pieces=True,
+                split_digits=True,
+                pad_id=CONTROL.index("<pad>"),
+                control_symbols=["[MASK]"],
+                # The result depends on this number, so it must not follow the machine.
+                num_threads=4,
+                minloglevel=2,
+            )
+        except (RuntimeError, ValueError) as error:
+            raise InputError(
+                f"sentencepiece could not learn from this text ({error}). "
+                "Give more text, or use the char tokenizer."
+            ) from error
+        return model.getvalue()
+
+    def split(self, text: str) -> list[str]:
+        return super().split(text) if self._by_word else [normalise(text, self.settings)]
+
+    def encode_units(self, units: list[str]) -> list[list[int]]:
+        encoded = self._processor.encode(units, num_threads=cores()) if units else []
+        for index, unit in enumerate(units):
+            if _SPACE in unit:
+                first, *rest = self._processor.encode(unit.split(_SPACE))
+                encoded[index] = first + [i for part in rest for i in _SPELLED_SPACE + part]
+        return encoded
+
+
+def _learnable(counts: Counter[str], alphabet_size: int, min_count: int) -> Counter[str]:
+    """The words cut to a length that the trainer takes, and around the characters left to bytes."""
+    characters = Counter[str]()
+    for word, count in counts.items():
+        for character in word:
+            characters[character] += count
+    kept = set(most_frequent(characters, alphabet_size, min_count)) - _UNLEARNABLE | {" "}
+    breaks = dict.fromkeys(map(ord, characters.keys() - kept), "\t")
+    # A space must have a piece: sentencepiece would spell it with the bytes of U+2581.
+    learnable = Counter({" ": 1 + characters.total() // 1000})
+    for word, count in counts.items():
+        for part in word.translate(breaks).split("\t"):
+            for start in range(0, len(part), _WORD_CHARACTERS):
+                learnable[part[start : start + _WORD_CHARACTERS]] += count
+    return learnable

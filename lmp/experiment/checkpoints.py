@@ -1,0 +1,160 @@
+"""Checkpoints: one checksummed folder for each saved step."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, ValidationError
+
+from lmp import storage
+from lmp.errors import InputError, NewerFormat
+from lmp.experiment.tensorfile import Tensors, write_tensors
+from lmp.terminal import log
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+PARTS = ("model", "optimizer", "average")
+_STATE = "state.json"
+
+
+class Progress(BaseModel, defer_build=True):
+    """All that a run knows beyond its tensors. The step alone gives the place in the data."""
+
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    finished: bool = False
+    scores: dict[str, float] = {}  # the latest validation scores
+    best_step: int | None = None
+    best_loss: float | None = None
+    stale_evaluations: int = 0
+    averaged: int = 0  # how many sets of weights the average holds
+    loss_scale: float | None = None
+    steps_at_scale: int = 0
+    record_sizes: dict[str, int] = {}  # how much of the metrics and event files belongs to it
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    progress: Progress
+    checksums: dict[str, str]
+
+    @classmethod
+    def open(cls, path: Path, parts: Collection[str] = PARTS) -> "Checkpoint":
+        """Open it, and check those of `parts` that it has against their checksums."""
+        state = storage.read_sealed(path / _STATE, FORMAT)
+        try:
+            checkpoint = cls(path, Progress.model_validate(state["progress"]), dict(state["sha256"]))
+        except (KeyError, TypeError, ValueError, ValidationError) as error:
+            raise InputError(f"{path / _STATE} is damaged.") from error
+        if path.name != _folder_name(checkpoint.progress.step):
+            raise InputError(f"{path} is damaged: it holds step {checkpoint.progress.step}.")
+        for part in filter(checkpoint.checksums.__contains__, parts):
+            file = checkpoint.file(part)
+            if not file.is_file() or storage.file_sha256(file) != checkpoint.checksums[part]:
+                raise InputError(f"{file} is missing or damaged: it fails its checksum.")
+        return checkpoint
+
+    def file(self, part: str) -> Path:
+        return self.path / f"{part}.safetensors"
+
+    def tensor(self, part: str, name: str, shape: tuple[int, ...]) -> "Tensor":
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            # Opened for each tensor, so that the mapped pages of the others do not pile up.
+            with safe_open(self.file(part), framework="pt") as file:
+                tensor = file.get_tensor(name)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{self.file(part)} has no usable {name}: {error}.") from error
+        if tensor.shape != shape:
+            raise InputError(f"{name} in {self.file(part)} does not have the model's shape.")
+        return tensor
+
+
+class Checkpoints:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-([0-9]{8,})", path.name) for path in self.path.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def at(self, step: int, parts: Collection[str] = PARTS) -> Checkpoint:
+        if step not in self.steps():
+            kept = ", ".join(map(str, self.steps())) or "none"
+            raise InputError(f"{self.path} has no checkpoint at step {step} (kept: {kept}).")
+        return Checkpoint.open(self._folder(step), parts)
+
+    def newest(self, parts: Collection[str] = PARTS) -> Checkpoint | None:
+        """The newest sound checkpoint, with a warning for each damaged one after it."""
+        for step in reversed(steps := self.steps()):
+            try:
+                return self.at(step, parts)
+            except NewerFormat:
+                raise
+            except InputError as error:
+                if step == steps[0]:
+                    raise InputError(
+                        f"{error} No sound checkpoint is left. Restore one from a copy, "
+                        f"or delete {self.path} to train from the start."
+                    ) from error
+                log.warning(f"{error} Using the checkpoint before it.")
+        return None
+
+    def choose(self, choice: str, parts: Collection[str] = ("model",)) -> tuple[Checkpoint, str]:
+        """The checkpoint for `last`, `best`, `average` or a step, and which part has the weights."""
+        if step := re.fullmatch(r"(?:step-)?([0-9]{1,18})", choice):
+            return self.at(int(step[1]), parts), "model"
+        if choice not in ("last", "best", "average"):
+            raise InputError(f'A checkpoint is last, best, average or a step, not "{choice}".')
+        weights = "average" if choice == "average" else "model"
+        newest = self.newest(() if choice == "best" else {*parts, weights})
+        if newest is None:
+            raise InputError(f"{self.path.parent} has no checkpoint yet. Train it further.")
+        if choice == "best":
+            if newest.progress.best_step is None:
+                raise InputError(f"{self.path.parent} has not been scored yet, so none is best.")
+            return self.at(newest.progress.best_step, parts), weights
+        if weights not in newest.checksums:
+            raise InputError(
+                f"{self.path.parent} has no averaged weights. They are kept over the last "
+                "part of a run with --set train.average_ratio=0.1."
+            )
+        return newest, weights
+
+    def save(self, progress: Progress, parts: Mapping[str, Tensors]) -> None:
+        with storage.staged(self._folder(progress.step)) as aside:
+            aside.mkdir()
+            checksums = {
+                part: write_tensors(aside / f"{part}.safetensors", tensors)
+                for part, tensors in parts.items()
+            }
+            state = {"format": FORMAT, "progress": progress.model_dump(), "sha256": checksums}
+            storage.write_sealed(aside / _STATE, state)
+
+    def prune(self, keep: int, best: int | None) -> None:
+        with storage.writing(self.path):
+            for step in self.steps()[:-keep]:
+                if step != best:
+                    storage.remove(self._folder(step))
+
+    def set_aside_after(self, step: int) -> None:
+        """Rename the damaged checkpoints that a resumed run is about to write again."""
+        with storage.writing(self.path):
+            for folder in (self._folder(later) for later in self.steps() if later > step):
+                names = (folder.with_name(f"damaged-{n}-{folder.name}") for n in count(1))
+                folder.rename(next(name for name in names if not name.exists()))
+
+    def _folder(self, step: int) -> Path:
+        return self.path / _folder_name(step)
+
+
+def _folder_name(step: int) -> str:
+    return f"step-{step:08}"

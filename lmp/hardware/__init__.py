@@ -1,0 +1,1 @@
+"""Internal: what this machine has, and how to use it well."""

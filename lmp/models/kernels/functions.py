@@ -1,0 +1,159 @@
+"""Each kernel paired with its backward kernel, for autograd."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from lmp.models.kernels.calls import call, multiplier, rows_and_width, weight_gradient
+from lmp.models.shape import Shape
+
+PANEL = 32  # As in matmul.h.
+TASK = 64  # As in rows.h.
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def _dropout(rate: float) -> tuple[int, float]:
+    return int(torch.randint(2**62, ())) if rate else 0, float(rate)
+
+
+class Embed(Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, table: Tensor, rate: float) -> Tensor:
+        out = table.new_empty(*ids.shape, table.shape[1])
+        ctx.save_for_backward(ids)
+        ctx.size, ctx.dropout = table.shape, _dropout(rate)
+        call("embed", out.dtype, out, table, ids, *rows_and_width(out), *ctx.dropout)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        (ids,), d_table = ctx.saved_tensors, d_out.new_zeros(ctx.size)
+        sizes = rows_and_width(d_out)
+        call("embed_backward", d_out.dtype, d_table, d_out.contiguous(), ids, *sizes, *ctx.dropout)
+        return None, d_table, None
+
+
+class Fork(Function):
+    """Returns its input too, so that both gradients arrive here and are added in one pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        normed = torch.empty_like(x, dtype=dtype)
+        call("norm", dtype, normed, x, gain, *rows_and_width(x), eps)
+        ctx.save_for_backward(x, gain)
+        ctx.set_materialize_grads(False)
+        ctx.eps = eps
+        return x, normed
+
+    @staticmethod
+    def backward(ctx: Any, d_skip: Tensor | None, d_normed: Tensor | None) -> Gradients:
+        if d_normed is None:
+            return d_skip, None, None, None
+        x, gain = ctx.saved_tensors
+        rows, width = rows_and_width(x)
+        d_x, d_gains = torch.empty_like(x), x.new_empty(-(-rows // TASK), width)
+        given = d_normed.contiguous(), None if d_skip is None else d_skip.contiguous()
+        call("norm_backward", d_normed.dtype, d_x, d_gains, *given, x, gain, rows, width, ctx.eps)
+        return d_x, d_gains.sum(0), None, None
+
+
+class Join(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, branch: Tensor, rate: float) -> Tensor:
+        out = torch.empty_like(x)
+        ctx.dtype, ctx.dropout = branch.dtype, _dropout(rate)
+        call("add_branch", ctx.dtype, out, x, branch, *rows_and_width(x), *ctx.dropout)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        if ctx.dtype == d_out.dtype and not ctx.dropout[1]:
+            return d_out, d_out, None
+        d_out = d_out.contiguous()
+        d_branch = torch.empty_like(d_out, dtype=ctx.dtype)
+        sizes = rows_and_width(d_out)
+        call("add_branch_backward", ctx.dtype, d_branch, d_out, *sizes, *ctx.dropout)
+        return d_out, d_branch, None
+
+
+class Linear(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return multiplier(weight.T, x.dtype)(x)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        (x, weight), d_out = ctx.saved_tensors, d_out.contiguous()
+        d_weight = weight_gradient(d_out, x) if ctx.needs_input_grad[1] else None
+        return multiplier(weight, x.dtype)(d_out), d_weight
+
+
+class SwiGLU(Function):
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        out = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
+        call("swiglu", out.dtype, out, gate_up, *rows_and_width(out))
+        ctx.save_for_backward(gate_up)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Tensor:
+        (gate_up,), d_out = ctx.saved_tensors, d_out.contiguous()
+        d_gate_up = torch.empty_like(gate_up)
+        call("swiglu_backward", d_out.dtype, d_gate_up, d_out, gate_up, *rows_and_width(d_out))
+        return d_gate_up
+
+
+class Heads(ctypes.Structure):
+    """The struct of the same name in attention.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("qkv", "q_gain", "k_gain", "turns")),
+        *((name, ctypes.c_int64) for name in ("batch", "length", "heads", "kv_heads", "width")),
+        ("eps", ctypes.c_float),
+    )
+
+
+def heads(
+    shape: Shape, qkv: Tensor, q_gain: Tensor | None, k_gain: Tensor | None, turns: Tensor
+) -> Heads:
+    pointers = [None if x is None else x.data_ptr() for x in (qkv, q_gain, k_gain, turns)]
+    sizes = *qkv.shape[:2], shape.heads, shape.kv_heads, shape.head_width
+    return Heads(*pointers, *sizes, shape.norm_eps)
+
+
+class Attention(Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        shape: Shape,
+        qkv: Tensor,
+        q_gain: Tensor | None,
+        k_gain: Tensor | None,
+        turns: Tensor,
+    ) -> Tensor:
+        batch, length, _ = qkv.shape
+        out = qkv.new_empty(batch, length, shape.heads * shape.head_width)
+        log_totals = turns.new_empty(batch, shape.heads, -(-length // PANEL) * PANEL)
+        call("attention", qkv.dtype, out, log_totals, heads(shape, qkv, q_gain, k_gain, turns))
+        ctx.save_for_backward(out, log_totals, qkv, q_gain, k_gain, turns)
+        ctx.shape = shape
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        shape, (out, log_totals, qkv, q_gain, k_gain, turns) = ctx.shape, ctx.saved_tensors
+        d_qkv = torch.empty_like(qkv)
+        d_gains = turns.new_zeros(len(qkv) * shape.kv_heads, 2, shape.head_width)
+        given = d_out.contiguous(), out, log_totals, heads(shape, qkv, q_gain, k_gain, turns)
+        call("attention_backward", qkv.dtype, d_qkv, d_gains, *given)
+        if q_gain is None:
+            return None, d_qkv, None, None, None
+        return None, d_qkv, d_gains[:, 0].sum(0), d_gains[:, 1].sum(0), None

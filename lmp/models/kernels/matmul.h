@@ -1,0 +1,188 @@
+// Matrix products. They work on 32-bit words: one float, or two bf16 values that are neighbours
+// along the summed axis. The right operand is first packed into panels of [depth][PANEL] words.
+#pragma once
+#include "vectors.h"
+
+using word = float;
+constexpr int PER_WORD = sizeof(word) / sizeof(real);
+constexpr int PANEL = 32;
+constexpr int TILE_ROWS = LANES == 8 ? 4 : 8;  // AVX has half as many registers as the others.
+
+INLINE vec multiply_add(vec total, vec a, vec b) {
+#if !BF16
+    return total + a * b;
+#elif defined(__AVX512BF16__)
+    asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+    return total;
+#else
+    total += (vec)((uvec)a << 16) * (vec)((uvec)b << 16);
+    return total + (vec)((uvec)a & 0xffff0000) * (vec)((uvec)b & 0xffff0000);
+#endif
+}
+
+// The words that hold PER_WORD consecutive rows.
+INLINE vec join(const vec (&rows)[PER_WORD]) {
+    if (!BF16) return rows[0];
+    return (vec)(widen(narrow(rows[0])) | widen(narrow(rows[PER_WORD - 1])) << 16);
+}
+
+INLINE vec join(const float* first, const float* last) {
+    vec rows[PER_WORD] = {load(first)};
+    rows[PER_WORD - 1] = load(last);
+    return join(rows);
+}
+
+INLINE vec join(const bf16* first, const bf16* last) {
+    return (vec)(widen(read<halves>(first)) | widen(read<halves>(last)) << 16);
+}
+
+// Pack a matrix that is summed over its rows, with zeros after them up to `depth` words.
+template <class T>
+static void pack_rows(word* panels, const T* from, i64 stride, i64 rows, i64 columns, i64 depth) {
+    static const T zeros[PANEL] = {};
+    for (i64 k = 0, row = 0; k < depth; k++, row += PER_WORD)
+        for (i64 column = 0; column < columns; column += PANEL) {
+            const T* first = row < rows ? from + row * stride + column : zeros;
+            const T* last = row + PER_WORD <= rows ? first + (PER_WORD - 1) * stride : zeros;
+            __builtin_prefetch(first + 8 * stride);
+            __builtin_prefetch(last + 8 * stride);
+            UNROLLED for (int i = 0; i < PANEL; i += LANES)
+                store(panels + column * depth + k * PANEL + i, join(first + i, last + i));
+        }
+}
+
+// Pack PANEL rows that are summed over their columns.
+static void pack_columns(word* panel, const real* from, i64 columns) {
+    for (i64 row = 0; row < PANEL; row += LANES)
+        for (i64 k = 0; k < columns / PER_WORD; k += LANES) {
+            vec square[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++)
+                square[i] = read<vec>(from + (row + i) * columns + k * PER_WORD);
+            transpose(square);
+            UNROLLED for (int i = 0; i < LANES; i++)
+                store(panel + (k + i) * PANEL + row, square[i]);
+        }
+}
+
+// The left operand, which is read a word at a time and so may have any layout.
+struct Left {
+    const word* words;
+    i64 row_step, depth_step;
+};
+INLINE Left by_rows(const real* x, i64 columns) { return {(const word*)x, columns / PER_WORD, 1}; }
+INLINE Left transposed(const word* panel) { return {panel, 1, PANEL}; }
+
+// The one inner loop: ROWS rows by two vectors of sums, all in registers.
+template <int ROWS, class T>
+INLINE void tile(T* out, i64 stride, Left a, const word* b, i64 depth, bool add) {
+    vec sums[ROWS][2];
+    UNROLLED for (int i = 0; i < ROWS; i++) {
+        sums[i][0] = sums[i][1] = vec{};
+        __builtin_prefetch(out + i * stride, 1);
+    }
+    for (const word* end = b + depth * PANEL; b < end; b += PANEL, a.words += a.depth_step) {
+        vec first = load(b), second = load(b + LANES);
+        UNROLLED for (int i = 0; i < ROWS; i++) {
+            vec factor = (vec)(read<u32>(a.words + i * a.row_step) + uvec{});
+            sums[i][0] = multiply_add(sums[i][0], factor, first);
+            sums[i][1] = multiply_add(sums[i][1], factor, second);
+        }
+    }
+    UNROLLED for (int i = 0; i < ROWS; i++, out += stride) {
+        if (add) sums[i][0] += load(out), sums[i][1] += load(out + LANES);
+        store(out, sums[i][0]), store(out + LANES, sums[i][1]);
+    }
+}
+
+struct Right {
+    const word* panels;
+    i64 columns, depth;
+    i64 packed_depth = depth;
+};
+
+// out[rows][b.columns] = a × b, or += if `add`.
+template <class T> __attribute__((noinline))
+static void product(T* out, i64 stride, i64 rows, Left a, Right b, bool add = false) {
+    while (rows > 0) {
+        i64 done = rows < TILE_ROWS ? 1 : TILE_ROWS;
+        for (i64 column = 0; column < b.columns; column += 2 * LANES) {
+            const word* right = b.panels + (column & -PANEL) * b.packed_depth + (column & (PANEL - 1));
+            if (done == 1) tile<1>(out + column, stride, a, right, b.depth, add);
+            else tile<TILE_ROWS>(out + column, stride, a, right, b.depth, add);
+        }
+        rows -= done, out += done * stride, a.words += done * a.row_step;
+    }
+}
+
+// Matrix units, which these loops do not use, make torch's own product the faster one.
+extern "C" int multiplies_fast() {
+#if defined(__AMX_BF16__)
+    return !BF16;
+#elif defined(__AVX2__)
+    return true;
+#else
+    return false;
+#endif
+}
+
+// Pack weights[depth][columns], or their transpose if they are stored as [columns][depth].
+KERNEL pack(word* panels, const float* weights, i64 depth, i64 columns, i64 stored_transposed) {
+    PARALLEL {
+        Scratch<real> rounded(PANEL * depth);
+        SHARED_LOOP for (i64 column = 0; column < columns; column += PANEL) {
+            word* panel = panels + column * depth / PER_WORD;
+            if (stored_transposed) {
+                for (i64 i = 0; i < PANEL * depth; i += LANES)
+                    store(rounded + i, load(weights + column * depth + i));
+                pack_columns(panel, rounded, depth);
+            } else {
+                pack_rows(panel, weights + column, columns, depth, PANEL, depth / PER_WORD);
+            }
+        }
+    }
+}
+
+// out[rows][columns] = x[rows][depth] × panels.
+KERNEL multiply(real* out, const real* x, const word* panels, i64 rows, i64 depth, i64 columns) {
+    // A task's panels stay in the second-level cache while its rows pass by.
+    constexpr i64 TASK_ROWS = 128, TASK_WORDS = 1 << 16;
+    i64 words = depth / PER_WORD, row_tasks = ceil_div(rows, TASK_ROWS);
+    i64 column_tasks = most(ceil_div(columns * words, TASK_WORDS), threads / most(row_tasks, 1));
+    i64 task_columns = ceil_div(columns / PANEL, column_tasks) * PANEL;
+    column_tasks = ceil_div(columns, task_columns);
+    PARALLEL SHARED_LOOP for (i64 task = 0; task < row_tasks * column_tasks; task++) {
+        i64 row = task / column_tasks * TASK_ROWS, column = task % column_tasks * task_columns;
+        product(out + row * columns + column, columns, least(TASK_ROWS, rows - row),
+                by_rows(x + row * depth, depth),
+                {panels + column * words, least(task_columns, columns - column), words});
+    }
+}
+
+// out[rows][columns] = (or +=) the transpose of a[tokens][rows] × b[tokens][columns].
+KERNEL multiply_transposed(float* out, const real* a, const real* b, i64 tokens, i64 rows,
+                           i64 columns, i64 add) {
+    // Each task packs its own operands, so tasks are as large and as square as they can be.
+    constexpr i64 DEPTH = 128, TOKENS = DEPTH * PER_WORD, TASK_SIDE = 384;
+    i64 down = ceil_div(rows, TASK_SIDE), across = ceil_div(columns, TASK_SIDE);
+    while (down * across % threads && down * across < 4 * threads)
+        (rows / down >= columns / across ? down : across)++;
+    PARALLEL {
+        Scratch<word> left(TASK_SIDE * DEPTH), right(TASK_SIDE * DEPTH);
+        SHARED_LOOP for (i64 task = 0; task < down * across; task++) {
+            auto edge = [](i64 size, i64 part, i64 parts) {
+                return size / PANEL * part / parts * PANEL;
+            };
+            i64 top = edge(rows, task / across, down), start = edge(columns, task % across, across);
+            i64 height = edge(rows, task / across + 1, down) - top;
+            i64 width = edge(columns, task % across + 1, across) - start;
+            for (i64 token = 0; token < tokens; token += TOKENS) {
+                i64 count = least(TOKENS, tokens - token), depth = ceil_div(count, PER_WORD);
+                pack_rows(left, a + token * rows + top, rows, count, height, depth);
+                pack_rows(right, b + token * columns + start, columns, count, width, depth);
+                for (i64 row = 0; row < height; row += PANEL)
+                    product(out + (top + row) * columns + start, columns, PANEL,
+                            transposed(left + row * depth), {right, width, depth}, add || token);
+            }
+        }
+    }
+}

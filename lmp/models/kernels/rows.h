@@ -1,0 +1,154 @@
+// The steps that treat each token by itself. Every width is a multiple of LANES.
+#pragma once
+#include "vectors.h"
+
+// The rows that one task takes. Sums over rows are kept per task, so that their order is fixed.
+constexpr i64 TASK = 64;
+
+template <class F> INLINE void each_row(i64 rows, F visit) {
+    _Pragma("omp parallel for num_threads(threads) schedule(guided) if(rows > TASK)")
+    for (i64 first = 0; first < rows; first += TASK)
+        for (i64 row = first; row < least(first + TASK, rows); row++) visit(row);
+}
+
+KERNEL norm(real* out, const float* x, const float* gain, i64 rows, i64 width, float eps) {
+    each_row(rows, [=](i64 row) {
+        i64 at = row * width;
+        float scale = inverse_rms(x + at, width, eps);
+        for (i64 i = 0; i < width; i += LANES)
+            store(out + at + i, load(x + at + i) * scale * load(gain + i));
+    });
+}
+
+// `d_skip`, if there is one, is the gradient that reaches x by the residual connection.
+KERNEL norm_backward(float* d_x, float* d_gains, const real* d_out, const float* d_skip,
+                     const float* x, const float* gain, i64 rows, i64 width, float eps) {
+    each_row(rows, [=](i64 row) {
+        i64 at = row * width;
+        float scale = inverse_rms(x + at, width, eps), *d_gain = d_gains + row / TASK * width;
+        if (row % TASK == 0) clear(d_gain, width);
+        vec along = {};
+        for (i64 i = 0; i < width; i += LANES) {
+            vec both = load(d_out + at + i) * load(x + at + i);
+            along += both * load(gain + i);
+            store(d_gain + i, load(d_gain + i) + both * scale);
+        }
+        float radial = sum(along) * scale * scale * (1.f / width);
+        for (i64 i = 0; i < width; i += LANES) {
+            vec d = (load(d_out + at + i) * load(gain + i) - load(x + at + i) * radial) * scale;
+            store(d_x + at + i, d_skip ? d + load(d_skip + at + i) : d);
+        }
+    });
+}
+
+INLINE vec sigmoid(vec x) {
+    vec small = exp_negative((vec)((uvec)x | 0x80000000));
+    return (x < 0 ? small : splat(1)) / (1 + small);
+}
+
+KERNEL swiglu(real* out, const real* gate_up, i64 rows, i64 width) {
+    each_row(rows, [=](i64 row) {
+        const real* gates = gate_up + 2 * row * width;
+        for (i64 i = 0; i < width; i += LANES) {
+            vec gate = load(gates + i);
+            store(out + row * width + i, gate * sigmoid(gate) * load(gates + width + i));
+        }
+    });
+}
+
+KERNEL swiglu_backward(real* d_gate_up, const real* d_out, const real* gate_up, i64 rows,
+                       i64 width) {
+    each_row(rows, [=](i64 row) {
+        for (i64 i = 0, at = 2 * row * width; i < width; i += LANES, at += LANES) {
+            vec gate = load(gate_up + at), up = load(gate_up + at + width), open = sigmoid(gate);
+            vec d = load(d_out + row * width + i) * open;
+            store(d_gate_up + at, d * up * (1 + gate * (1 - open)));
+            store(d_gate_up + at + width, d * gate);
+        }
+    });
+}
+
+// The mask is a hash of the seed and the position, so the backward pass needs no copy of it.
+struct Dropout {
+    i64 seed;
+    float rate;
+
+    vec operator()(vec x, i64 position) const {
+        if (rate == 0) return x;
+        uvec hash = (lane_numbers() + u32(position) + u32(seed)) * 0x9e3779b1;
+        hash = (hash ^ hash >> 16 ^ u32(seed >> 32)) * 0x85ebca6b;
+        hash = (hash ^ hash >> 13) * 0xc2b2ae35;
+        return x * (hash >> 8 < u32(rate * 0x1p24f) ? vec{} : splat(1 / (1 - rate)));
+    }
+};
+
+KERNEL add_branch(float* out, const float* x, const real* branch, i64 rows, i64 width, i64 seed,
+                  float rate) {
+    each_row(rows, [=](i64 row) {
+        for (i64 at = row * width; at < (row + 1) * width; at += LANES)
+            store(out + at, load(x + at) + Dropout{seed, rate}(load(branch + at), at));
+    });
+}
+
+KERNEL add_branch_backward(real* d_branch, const float* d_out, i64 rows, i64 width, i64 seed,
+                           float rate) {
+    each_row(rows, [=](i64 row) {
+        for (i64 at = row * width; at < (row + 1) * width; at += LANES)
+            store(d_branch + at, Dropout{seed, rate}(load(d_out + at), at));
+    });
+}
+
+KERNEL embed(float* out, const float* table, const i64* ids, i64 rows, i64 width, i64 seed,
+             float rate) {
+    each_row(rows, [=](i64 row) {
+        for (i64 i = 0, at = row * width; i < width; i += LANES, at += LANES)
+            store(out + at, Dropout{seed, rate}(load(table + ids[row] * width + i), at));
+    });
+}
+
+// Each thread owns some rows of the table, which start at zero.
+KERNEL embed_backward(float* d_table, const float* d_out, const i64* ids, i64 rows, i64 width,
+                      i64 seed, float rate) {
+    PARALLEL SHARED_LOOP for (int owner = 0; owner < threads; owner++)
+        for (i64 row = 0; row < rows; row++) {
+            if (ids[row] % threads != owner) continue;
+            float* to = d_table + ids[row] * width;
+            for (i64 i = 0, at = row * width; i < width; i += LANES, at += LANES)
+                store(to + i, load(to + i) + Dropout{seed, rate}(load(d_out + at), at));
+        }
+}
+
+// Find each row's loss, and replace its logits by their gradient. Negative targets are ignored.
+KERNEL cross_entropy(float* losses, real* logits, const i64* targets, i64 rows, i64 width,
+                     i64 vocab_size) {
+    PARALLEL {
+        Scratch<float> scores(width);
+        SHARED_LOOP for (i64 row = 0; row < rows; row++) {
+            real* own = logits + row * width;
+            i64 target = targets[row];
+            if (target < 0) {
+                losses[row] = 0;
+                clear(own, width);
+                continue;
+            }
+            vec tops = splat(-INF), totals = {};
+            for (i64 i = 0; i < width; i += LANES) {
+                vec score = load(own + i);
+                if (i + LANES > vocab_size)
+                    score = lane_numbers() + u32(i) < u32(vocab_size) ? score : splat(-INF);
+                store(scores + i, score);
+                tops = larger(tops, score);
+            }
+            float top = largest(tops), wanted = scores[target] - top;
+            for (i64 i = 0; i < width; i += LANES) {
+                vec weight = exp_negative(load(scores + i) - top);
+                store(scores + i, weight);
+                totals += weight;
+            }
+            float total = sum(totals), share = 1 / total;
+            losses[row] = __builtin_logf(total) - wanted;
+            scores[target] -= total;
+            for (i64 i = 0; i < width; i += LANES) store(own + i, load(scores + i) * share);
+        }
+    }
+}

@@ -1,0 +1,68 @@
+"""The Transformer's operations in plain torch, for any device. They define what the kernels do."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmp.models import head
+from lmp.models.cache import LayerCache
+from lmp.models.shape import Shape
+
+Gains = tuple[Tensor | None, Tensor | None]
+"""Of the query and key norms, or two Nones without QK-norm."""
+
+
+def rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """Turn each pair (i, i + half) of a head by the angle whose cosine and sine are in `turns`."""
+    (first, second), (cos, sin) = x.chunk(2, -1), turns.chunk(2, -1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
+
+
+class Operations:
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def embed(self, ids: Tensor, table: Tensor, dropout: float) -> Tensor:
+        return F.dropout(F.embedding(ids, table), dropout)
+
+    def fork(self, hidden: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+        """Start a residual branch: the stream itself, and its RMSNorm."""
+        return hidden, self._norm(hidden, gain)
+
+    def join(self, hidden: Tensor, branch: Tensor, dropout: float) -> Tensor:
+        """End a residual branch."""
+        return hidden + F.dropout(branch, dropout)
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(x, weight)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return F.silu(gate) * up
+
+    def attention(
+        self, qkv: Tensor, gains: Gains, turns: Tensor, past: LayerCache | None = None
+    ) -> Tensor:
+        """QK-norm, rotary positions and causal attention, from and to [rows, tokens, features]."""
+        shape, count, mask = self.shape, qkv.shape[1], None
+        q, k, v = qkv.unflatten(-1, (-1, shape.head_width)).split(shape.qkv_heads, 2)
+        if past is not None:
+            turns, mask = turns[past.cache.positions(count)], past.cache.visible(count)
+        q, k = (
+            rotate(x if gain is None else self._norm(x, gain), turns.unsqueeze(-2)).to(v.dtype)
+            for x, gain in zip((q, k), gains, strict=True)
+        )
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        if past is not None:
+            k, v = past.extend(k, v)
+        causal, grouped = mask is None and count > 1, shape.heads != shape.kv_heads
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
+        return mixed.transpose(1, 2).flatten(2)
+
+    def cross_entropy(
+        self, hidden: Tensor, table: Tensor, targets: Tensor, vocab_size: int
+    ) -> Tensor:
+        return head.cross_entropy(hidden, table, targets, vocab_size)
+
+    def _norm(self, x: Tensor, gain: Tensor) -> Tensor:
+        return F.rms_norm(x.to(gain.dtype), gain.shape, gain, self.shape.norm_eps)
