@@ -6,8 +6,9 @@ from pathlib import PurePath
 
 from lmp.config.schema import DataSettings
 from lmp.data.corpus import Corpus
+from lmp.data.overlap import shared_share
 from lmp.data.tokenizers import Tokenizer
-from lmp.data.tokens import TokenStream, shared_share, tokenize, tokenize_holding_out
+from lmp.data.tokens import TokenStream, tokenize, tokenize_holding_out
 from lmp.errors import InputError
 from lmp.terminal import log
 

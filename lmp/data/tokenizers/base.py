@@ -4,9 +4,12 @@ import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import ClassVar
+from itertools import chain
+from typing import ClassVar, NamedTuple
+
+import numpy as np
 
 from lmp.config.schema import TokenizerSettings
 from lmp.errors import InputError
@@ -20,6 +23,16 @@ BYTE_PIECES = [bytes([byte]) for byte in range(256)]
 RESERVED = len(CONTROL) + len(BYTE_PIECES)
 
 words = re.compile(r" *[^ ]+| +").findall
+
+
+class Encoded(NamedTuple):
+    """The ids of several texts in a row, and where those of each text end."""
+
+    ids: np.ndarray
+    ends: np.ndarray
+
+
+BatchEncoder = Callable[[list[str]], Encoded]
 
 
 class Tokenizer(ABC):
@@ -45,19 +58,30 @@ class Tokenizer(ABC):
         """A model of at most `vocab_size` pieces, as it is stored."""
 
     @abstractmethod
-    def encode_units(self, units: list[str]) -> list[list[int]]:
-        """The ids of each of these results of `split`."""
+    def _encode(self, text: str) -> list[int]:
+        """The ids of a normalised text."""
 
-    def split(self, text: str) -> list[str]:
-        """Normalise `text` and cut it into units that are encoded each on its own."""
-        return words(normalise(text, self.settings))
+    def _batch_encoder(self) -> BatchEncoder:
+        """`_encode` for many texts. Subclasses have faster ways to the same ids."""
+
+        def encode_each(texts: list[str]) -> Encoded:
+            encoded = [self._encode(text) for text in texts]
+            ids = np.fromiter(chain.from_iterable(encoded), np.uint32)
+            return Encoded(ids, np.cumsum([len(one) for one in encoded]))
+
+        return encode_each
 
     def encode(self, text: str) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"The text is not valid UTF-8 at character {error.start}.") from None
-        return [token for unit in self.encode_units(self.split(text)) for token in unit]
+        return self._encode(normalise(text, self.settings))
+
+    def batch_encoder(self) -> BatchEncoder:
+        """`encode` for a corpus, a batch at a time. What it remembers is freed along with it."""
+        encode = self._batch_encoder()
+        return lambda texts: encode([normalise(text, self.settings) for text in texts])
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(self.pieces[token] for token in ids).decode(errors="replace")

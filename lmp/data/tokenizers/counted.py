@@ -1,8 +1,11 @@
 """Tokenizers whose pieces are simply the most frequent characters or words."""
 
 import json
+import sys
 from collections import Counter
 from collections.abc import Iterable
+
+import numpy as np
 
 from lmp.config.schema import TokenizerSettings
 from lmp.data.tokenizers.base import (
@@ -10,9 +13,10 @@ from lmp.data.tokenizers.base import (
     CONTROL,
     RESERVED,
     UNKNOWN_ID,
+    BatchEncoder,
+    Encoded,
     Tokenizer,
     most_frequent,
-    normalise,
     room,
 )
 
@@ -32,8 +36,7 @@ class CharTokenizer(_Counted):
         super().__init__(settings, model)
         characters: list[str] = json.loads(model)
         self.pieces = [b""] * len(CONTROL) + BYTE_PIECES + [c.encode() for c in characters]
-        self._ids = {character: (RESERVED + i,) for i, character in enumerate(characters)}
-        self._ids |= {chr(byte): (len(CONTROL) + byte,) for byte in range(128)}
+        self._ids = {character: RESERVED + i for i, character in enumerate(characters)}
 
     @classmethod
     def learn(cls, texts: Iterable[str], vocab_size: int, settings: TokenizerSettings) -> bytes:
@@ -41,9 +44,29 @@ class CharTokenizer(_Counted):
         counts = Counter(c for text in texts if not text.isascii() for c in text if c > "\x7f")
         return json.dumps(most_frequent(counts, most, settings.min_count)).encode()
 
-    def encode_units(self, units: list[str]) -> list[list[int]]:
-        known = self._ids.get
-        return [[token for c in unit for token in known(c) or _spell(c)] for unit in units]
+    def _encode(self, text: str) -> list[int]:
+        known = self._ids
+        return [token for c in text for token in ([known[c]] if c in known else _spell(c))]
+
+    def _batch_encoder(self) -> BatchEncoder:
+        table = np.zeros(sys.maxunicode + 1, np.uint32)
+        table[[*map(ord, self._ids)]] = [*self._ids.values()]
+
+        def encode(texts: list[str]) -> Encoded:
+            """Spell everything in bytes, then put in the pieces of the characters that have one."""
+            text = "".join(texts)
+            utf8 = np.frombuffer(text.encode(), np.uint8)
+            ids, ends = utf8 + np.uint32(len(CONTROL)), np.cumsum([len(one) for one in texts])
+            if text.isascii():
+                return Encoded(ids, ends)
+            own = table[np.frombuffer(text.encode("utf-32-le"), "<u4")]
+            is_first = utf8 & 0xC0 != 0x80
+            own = own[is_first.cumsum() - 1]
+            kept = is_first | (own == 0)
+            edges = np.flatnonzero(np.append(is_first[kept], True))
+            return Encoded(np.where(own, own, ids)[kept], edges[ends])
+
+        return encode
 
 
 class WhitespaceTokenizer(_Counted):
@@ -62,11 +85,8 @@ class WhitespaceTokenizer(_Counted):
         counts = Counter(word for text in texts for word in text.split())
         return json.dumps(most_frequent(counts, most, settings.min_count)).encode()
 
-    def split(self, text: str) -> list[str]:
-        return normalise(text, self.settings).split()
-
-    def encode_units(self, units: list[str]) -> list[list[int]]:
-        return [[self._ids.get(word, UNKNOWN_ID)] for word in units]
+    def _encode(self, text: str) -> list[int]:
+        return [self._ids.get(word, UNKNOWN_ID) for word in text.split()]
 
     def decode(self, ids: Iterable[int]) -> str:
         return super().decode(ids).removeprefix(" ")

@@ -10,9 +10,9 @@ from lmp.config.schema import TokenizerSettings
 from lmp.data.tokenizers.base import (
     CONTROL,
     RESERVED,
+    BatchEncoder,
     Tokenizer,
     most_frequent,
-    normalise,
     room,
     words,
 )
@@ -39,9 +39,6 @@ class SubwordTokenizer(Tokenizer):
             *(bytes.fromhex(name[3:5]) for name in names[len(CONTROL) : RESERVED]),
             *(name.replace(_SPACE, " ").encode() for name in names[RESERVED:]),
         ]
-        # Encoding each distinct word once beats a few cores. With many, whole passages are faster,
-        # and BPE gives the same ids both ways, since no piece crosses the end of a word.
-        self._by_word = settings.kind != "bpe" or cores() <= 4
 
     @classmethod
     def sample_size(cls, vocab_size: int) -> int:
@@ -81,14 +78,20 @@ class SubwordTokenizer(Tokenizer):
             ) from error
         return model.getvalue()
 
-    def split(self, text: str) -> list[str]:
-        return super().split(text) if self._by_word else [normalise(text, self.settings)]
+    def _encode(self, text: str) -> list[int]:
+        return [token for ids in self._encode_words(words(text)) for token in ids]
 
-    def encode_units(self, units: list[str]) -> list[list[int]]:
-        encoded = self._processor.encode(units, num_threads=cores()) if units else []
-        for index, unit in enumerate(units):
-            if _SPACE in unit:
-                first, *rest = self._processor.encode(unit.split(_SPACE))
+    def _batch_encoder(self) -> BatchEncoder:
+        # No piece crosses the end of a word, so a word has the same ids wherever it stands.
+        from lmp.data.tokenizers.memo import WordMemo
+
+        return WordMemo(self._encode_words)
+
+    def _encode_words(self, batch: list[str]) -> list[list[int]]:
+        encoded = self._processor.encode(batch, num_threads=cores()) if batch else []
+        for index, word in enumerate(batch):
+            if _SPACE in word:
+                first, *rest = self._processor.encode(word.split(_SPACE), num_threads=1)
                 encoded[index] = first + [i for part in rest for i in _SPELLED_SPACE + part]
         return encoded
 
