@@ -51,15 +51,14 @@ class Corpus:
 
     def passages(self, title: str) -> Iterator[Passage]:
         """Read it all, with a progress bar called `title`."""
-        download = self._surveyed[0] / _DOWNLOAD
         total, done = self.survey.characters, 0
         with progress(title, total) as report:
-            for passage in _replay(download) if download.exists() else self._read(Tally()):
+            for passage in self._read_again():
                 yield passage
                 done += len(passage[0])
                 if done % 2**18 < len(passage[0]):
                     report(done, f"{done / total:.0%}")
-        if done != total:
+        if done != total or self._key() != self._first_key:
             raise InputError(f"{self.label} changed while it was being read. Try again.")
 
     def sample(self, characters: int) -> Iterator[str]:
@@ -70,7 +69,7 @@ class Corpus:
     def first_documents(self, count: int, characters: int) -> list[str]:
         """The start of each of the first `count` documents."""
         documents = [""]
-        for text, ends in self._read(Tally()):
+        for text, ends in self._read_again():
             documents[-1] = (documents[-1] + text)[:characters]
             if ends:
                 documents.append("")
@@ -82,10 +81,20 @@ class Corpus:
         stream = passages.cut(chain.from_iterable(s.read(tally) for s in self._sources))
         return passages.limit(stream, *self._limits) if any(self._limits) else stream
 
+    def _read_again(self) -> Iterator[Passage]:
+        download = self._surveyed[0] / _DOWNLOAD
+        return _replay(download) if download.exists() else self._read(Tally())
+
+    def _key(self) -> object:
+        return [source.fingerprint() for source in self._sources], self._limits
+
+    @cached_property
+    def _first_key(self) -> object:
+        return self._key()
+
     @cached_property
     def _surveyed(self) -> tuple[Path, Survey]:
-        key = [source.fingerprint() for source in self._sources], self._limits
-        folder, facts = cached("surveys", key, self._take_survey)
+        folder, facts = cached("surveys", self._first_key, self._take_survey)
         return folder, Survey(**facts)
 
     def _take_survey(self, folder: Path) -> Facts:

@@ -17,6 +17,8 @@ _CONTROLS = bytes(byte for byte in range(32) if byte not in b"\a\b\t\n\v\f\r\x1a
 _BINARY_SIGNATURES = (b"%PDF-", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"\x7fELF")
 _ISO_2022_JP = b"\x1b$B"
 _SNIFFED_BYTES = 4096
+_OPENING_FENCE = re.compile(r"```\w* *(?=\n)")
+_FENCE_REACH = 100
 _RETURNS = re.compile(r"(?<!\r)\r+\n")
 
 
@@ -43,10 +45,24 @@ def text_chunks(chunks: Iterator[bytes], file: File, encoding: str | None) -> It
     texts = _decode(chain([head], chunks), file, encoding)
     first = next(texts).lstrip("\ufeff")
     texts = chain([first], texts)
-    if "\n" not in first and "\r" in first[:-1]:
+    if _ends_lines_with_cr(first, file):
         # Classic Mac line ends. In any other file a lone CR is part of its line.
         return (text.replace("\r", "\n") for text in _with_unix_line_ends(texts))
     return _with_unix_line_ends(texts)
+
+
+def unfenced(chunks: Iterator[str]) -> Iterator[str]:
+    """Data without the code fence that it was copied with. Lines keep their numbers."""
+    held = next(chunks, "")
+    if not (fence := _OPENING_FENCE.match(held)):
+        yield from chain([held], chunks)
+        return
+    held = held[fence.end() :]
+    for chunk in chunks:
+        held += chunk
+        yield held[:-_FENCE_REACH]
+        held = held[-_FENCE_REACH:]
+    yield held.rstrip().removesuffix("\n```")
 
 
 def unix_line_ends(text: str) -> str:
@@ -99,6 +115,13 @@ def _encoding_of(head: bytes, file: File, given: str | None) -> str:
             f"{head.index(_ISO_2022_JP)}. Use --set data.encoding=iso2022_jp."
         )
     return given or "utf-8"
+
+
+def _ends_lines_with_cr(head: str, file: File) -> bool:
+    if "\n" not in head:
+        return "\r" in head[:-1]
+    # The cells of a table may hold LF whatever ends its rows, so there the first line decides.
+    return file.format in ("csv", "tsv") and "\r" in head.partition("\n")[0].rstrip("\r")
 
 
 def _is_wide_text(head: bytes, encoding: str) -> bool:

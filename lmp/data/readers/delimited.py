@@ -9,13 +9,17 @@ from lmp.data.readers import limits
 from lmp.data.readers.decoding import lines
 from lmp.data.readers.layout import Layout, find_layout, split_rows
 from lmp.data.readers.listing import File
-from lmp.data.readers.records import Record
+from lmp.data.readers.records import Record, folded, is_number_or_date
 from lmp.data.readers.tally import Tally
 from lmp.errors import InputError
 
 _WINDOW_LINES = 2000
 _WINDOW_CHARACTERS = 2**20
+_TOTALS = {"total", "totals", "grand_total", "sum"}
 _ENCLOSED = re.compile(r'"(?:[^"]++|"")*+"')
+
+# A line number and the cells that begin there.
+Row = tuple[int, list[str]]
 
 
 def records(
@@ -29,7 +33,7 @@ def records(
     tally.titles += layout.titles
     names, width = layout.names, len(layout.names)
     body = chain(islice(head, layout.start, None), rest)
-    for number, cells in _rows(body, layout, file):
+    for number, cells in _without_totals(_rows(body, layout, file), tally):
         if len(cells) > width and any(map(str.strip, cells[width:])):
             raise InputError(
                 f"{file.name}, line {number} has {len(cells)} cells where the table has {width}. "
@@ -41,7 +45,27 @@ def records(
             yield number, dict(zip(names, cells, strict=False))
 
 
-def _rows(body: Iterator[str], layout: Layout, file: File) -> Iterator[tuple[int, list[str]]]:
+def _without_totals(rows: Iterator[Row], tally: Tally) -> Iterator[Row]:
+    """Leave out a last row that is the word "Total" and numbers, as spreadsheets add."""
+    held = None
+    for row in rows:
+        cells = row[1]
+        if held and any(cells):
+            yield held
+            held = None
+        if len(cells) > 1 and len(cells[0]) < 20 and _is_totals(*cells):
+            held = row
+        else:
+            yield row
+    if held:
+        tally.skip("totals row")
+
+
+def _is_totals(name: str, *sums: str) -> bool:
+    return folded(name).rstrip(":") in _TOTALS and all(map(is_number_or_date, filter(None, sums)))
+
+
+def _rows(body: Iterator[str], layout: Layout, file: File) -> Iterator[Row]:
     """The first quotes in a file show whether it uses them to enclose cells or as mere text."""
     numbered = enumerate(body, layout.start + 1)
     for number, line in numbered:
@@ -56,9 +80,7 @@ def _rows(body: Iterator[str], layout: Layout, file: File) -> Iterator[tuple[int
         yield number, layout.split(line)
 
 
-def _quoted_rows(
-    body: Iterator[str], first: int, layout: Layout, file: File
-) -> Iterator[tuple[int, list[str]]]:
+def _quoted_rows(body: Iterator[str], first: int, layout: Layout, file: File) -> Iterator[Row]:
     reader = split_rows(body, layout.delimiter, layout.padded, strict=True)
     number = first
     try:

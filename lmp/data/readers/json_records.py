@@ -16,8 +16,8 @@ from lmp.errors import InputError
 _decode = json.JSONDecoder(strict=False).raw_decode
 # Files that were joined end to end have byte-order marks between records.
 _PADDING = " \t\r\n\ufeff\x1e"
-_SKIP_PADDING = re.compile(f"[{_PADDING}]*+")
-_OPENS_DOCUMENT = re.compile(rf"[{_PADDING}]*(\[\s*[{{\]\n]|\{{[ \t]*\n)")
+_SKIP_PADDING = re.compile(f"(?:[{_PADDING}]++|//.*+\n)*+")
+_OPENS_DOCUMENT = re.compile(rf"{_SKIP_PADDING.pattern}(\[\s*[{{\]\n]|\{{[ \t]*\n)")
 # An array inside the outermost object is streamed if it is longer than this.
 _WRAPPED_CHARACTERS = 2**22
 # A parser that stops this near the end of its input may only have met half of a word or escape.
@@ -38,6 +38,8 @@ def _line_records(chunks: Iterator[str], file: File) -> Iterator[Record]:
     for number, line in enumerate(lines(chunks, file), 1):
         line = line.strip(_PADDING)
         end = 0
+        if line.startswith(("//", "#")):
+            continue
         if not line:
             yield number, None
         while end < len(line):
@@ -143,11 +145,12 @@ class _Parser:
         return value
 
     def _peek(self) -> str:
-        """The next character after any padding, or "" at the end of the file."""
+        """The next character after any padding and comments, or "" at the end of the file."""
         while True:
             if padding := _SKIP_PADDING.match(self._text, self._at):
                 self._advance(padding.end())
-            if self._at < len(self._text) or not self._read(1):
+            # What looks like the end of the padding may be a comment whose end has yet to come.
+            if len(self._text) - self._at > _LONGEST_CAPTION or not self._read(1):
                 return self._text[self._at : self._at + 1]
 
     def _take(self, mark: str) -> None:

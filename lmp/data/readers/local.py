@@ -6,7 +6,7 @@ from typing import Any
 from lmp.config.schema import DataSettings
 from lmp.data.readers import columnar, delimited, fields, json_records, plain
 from lmp.data.readers.checksums import checksums
-from lmp.data.readers.decoding import NotText, text_chunks
+from lmp.data.readers.decoding import NotText, text_chunks, unfenced
 from lmp.data.readers.listing import File, Listing
 from lmp.data.readers.source import Fragment, Source
 from lmp.data.readers.streams import byte_chunks
@@ -22,7 +22,7 @@ class LocalSource(Source):
     def content(self) -> Any:
         files = self._listing.files
         sums = checksums(self.spec, [file.path for file in files])
-        return [file.format for file in files], sums
+        return [file.format for file in files], sums, self._listing.skipped
 
     def read(self, tally: Tally) -> Iterator[Fragment]:
         for kind, count in self._listing.skipped.items():
@@ -57,9 +57,9 @@ class LocalSource(Source):
         if file.format in ("text", "unknown"):
             return plain.documents(chunks, file, self.settings.document, tally)
         if file.format in ("csv", "tsv"):
-            sample = fields.Sample(delimited.records(chunks, file, wanted, tally))
+            sample = fields.Sample(delimited.records(unfenced(chunks), file, wanted, tally))
         else:
-            sample = fields.Sample(json_records.records(chunks, file))
+            sample = fields.Sample(json_records.records(unfenced(chunks), file))
         # Among other files, a lone JSON object is more often settings than a document.
         by_name = file.format == "json" and sample.count == 1 and len(self._listing.files) > 1
         field = sample.choose(wanted, file.name, by_name)

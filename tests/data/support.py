@@ -1,0 +1,85 @@
+"""Sample text, and short ways to put text into files and get it back."""
+
+import csv
+import io
+import json
+import random
+
+from hypothesis import settings
+
+from lmp.config.schema import DataSettings, TokenizerSettings
+from lmp.data.corpus import Corpus
+from lmp.data.readers import Tally, open_source
+from lmp.data.tokenizers import train_tokenizer
+
+quick = settings(max_examples=50, derandomize=True, database=None, deadline=None)
+
+LOSSLESS = ["bpe", "unigram", "char"]
+KINDS = [*LOSSLESS, "whitespace"]
+TEXTS = [
+    "The café opened at dawn, and nobody came.",
+    'She said "hello" to the naïve cat; it left.',
+    "A second line follows\nthis one, in the same cell.",
+    "Prices rose by 3.5 per cent in 2024.",
+    "Müller walked home through the rain.",
+]
+
+
+def prose(words, seed=0):
+    """Made-up sentences in which a few words are common and no long stretch repeats."""
+    syllables = [start + vowel for start in "bdfklmnrst" for vowel in "aeiouéü"]
+    maker = random.Random(0)
+    vocabulary = ["".join(maker.choices(syllables, k=maker.randint(1, 3))) for _ in range(400)]
+    draw = random.Random(seed)
+    chosen = draw.choices(vocabulary, [1 / (rank + 5) for rank in range(400)], k=words)
+    return "".join(word + draw.choice([" "] * 8 + [", ", ".\n"]) for word in chosen)
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def table(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return text.getvalue()
+
+
+def json_lines(texts):
+    return "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
+
+
+def saved_as(suffix, texts):
+    """The content of a clean file that holds `texts`; as plain text, they are its paragraphs."""
+    rows = [("id", "text"), *enumerate(texts)]
+    return {
+        "txt": "\n\n".join(texts) + "\n",
+        "jsonl": json_lines(texts),
+        "json": json.dumps([{"text": text} for text in texts], ensure_ascii=False, indent=2),
+        "csv": table(rows),
+        "tsv": table(rows, delimiter="\t"),
+    }[suffix]
+
+
+def joined(fragments):
+    documents = [""]
+    for text, ends in fragments:
+        documents[-1] += text
+        if ends:
+            documents.append("")
+    assert documents.pop() == ""
+    return documents
+
+
+def read(spec, tally=None, **data):
+    return joined(open_source(str(spec), DataSettings(**data)).read(tally or Tally()))
+
+
+def corpus_of(spec, **data):
+    return Corpus([str(spec)], DataSettings(**data))
+
+
+def learn(corpus, kind, **options):
+    return train_tokenizer([corpus], TokenizerSettings(kind=kind, **options))

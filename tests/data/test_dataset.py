@@ -1,0 +1,111 @@
+"""Holding out, mixing, and the warning about validation text that is also training text."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lmp.config.schema import DataSettings
+from lmp.data import passages
+from lmp.data.dataset import Dataset
+from lmp.errors import InputError
+from tests.data.support import json_lines, learn, prose, quick, write
+
+LINES = [prose(10, seed).replace("\n", " ") for seed in range(300)]
+CHAPTERS = [prose(800, seed) for seed in range(12)]
+BOOK = prose(10_000)
+LICENCE = prose(200, seed=-100)
+
+
+def dataset_of(folder, train, valid=None):
+    paths = {
+        part: [str(write(folder / f"{part}.jsonl", json_lines(texts)))]
+        for part, texts in {"train": train, "valid": valid}.items()
+        if texts
+    }
+    return Dataset(DataSettings(**paths))
+
+
+@quick
+@given(st.lists(st.integers(1, 30) | st.integers(1, 30_000), min_size=2, max_size=30))
+def test_holding_out_gives_each_character_to_one_side(lengths):
+    texts = [(BOOK * 2)[:length] for length in lengths]
+    stream = passages.cut((text, True) for text in texts)
+    marked = list(passages.hold_out(stream, sum(lengths)))
+    assert "".join(text for _, (text, _) in marked) == "".join(texts)
+    assert sum(ends for _, (_, ends) in marked) == len(texts)
+    held = sum(len(text) for is_held, (text, _) in marked if is_held)
+    assert 0 < held < sum(lengths)
+    if sum(lengths) > 2000:
+        assert 0.04 < held / sum(lengths) < 0.08
+
+
+@pytest.mark.parametrize("per_document", [1, 50, 60_000])
+def test_held_out_text_is_disjoint_complete_and_spread(tmp_path, tokenizers, per_document):
+    words = [f"{number:05}" for number in range(60_000)]
+    starts = range(0, len(words), per_document)
+    dataset = dataset_of(tmp_path, [" ".join(words[i : i + per_document]) + " " for i in starts])
+    sides = set()
+    for tokenizer in (tokenizers["char"], tokenizers["bpe"]):
+        streams = dataset.tokenize(tokenizer)
+        parts = streams.train[0], streams.valid["train"]
+        sides.add(tuple(tokenizer.decode(part.ids.tolist()) for part in parts))
+    [(train, valid)] = sides
+    assert sorted(train.split() + valid.split()) == words
+    assert valid.split()[0] < "15000" < "45000" < valid.split()[-1]
+
+
+def test_too_little_to_hold_out_is_refused(tmp_path, tokenizers):
+    with pytest.raises(InputError, match=r"too little text.*--valid"):
+        dataset_of(tmp_path, ["word"]).tokenize(tokenizers["bpe"])
+
+
+def test_weights_keep_sources_apart_and_each_is_validated(tmp_path, tokenizers):
+    specs = [str(write(tmp_path / f"{n}/my text.txt", CHAPTERS[n])) for n in range(2)]
+    mixed = Dataset(DataSettings(train=specs, weights=[3.0, 1.0])).tokenize(tokenizers["bpe"])
+    assert (len(mixed.train), list(mixed.valid)) == (2, ["my_text", "my_text.2"])
+    joined = Dataset(DataSettings(train=specs)).tokenize(tokenizers["bpe"])
+    assert (len(joined.train), len(joined.valid)) == (1, 1)
+
+
+def test_caps_spare_the_validation_text(tmp_path):
+    spec = str(write(tmp_path / "a.jsonl", json_lines(LINES)))
+    dataset = Dataset(DataSettings(train=[spec], valid=[spec], max_documents=3))
+    assert (dataset.train[0].survey.documents, dataset.valid[0].survey.documents) == (3, 300)
+
+
+def warns(dataset, tokenizer, caplog):
+    dataset.warn_of_overlap(dataset.tokenize(tokenizer))
+    return "also in the training text" in caplog.text
+
+
+OVERLAPPING = {
+    "the same": (CHAPTERS, CHAPTERS),
+    "the same few words": (["a few words"], ["a few words"]),
+    "some documents": (CHAPTERS[:8], CHAPTERS[6:10]),
+    "shuffled lines": (LINES, random.Random(0).sample(LINES, 40)),
+    "the end of a book": ([BOOK], [BOOK[-5003:]]),
+    "a passage of a book": ([BOOK], [BOOK[1001:1400]]),
+    "held out of copies": (CHAPTERS[:3] * 8, None),
+}
+APART = {
+    "other documents": (CHAPTERS[:8], CHAPTERS[8:]),
+    "other lines": (LINES[:250], LINES[250:]),
+    "the rest of a book": ([BOOK[:-5000]], [BOOK[-5000:]]),
+    "names within names": (["annabel", "joanna", "isabella"], ["anna", "bella", "ann"]),
+    "a licence header": ([LICENCE + t for t in LINES[:20]], [LICENCE + t for t in LINES[20:30]]),
+    "held out": ([LICENCE + text for text in CHAPTERS], None),
+}
+
+
+@pytest.mark.parametrize("kind", ["bpe", "char"])
+@pytest.mark.parametrize("case", [*OVERLAPPING, *APART])
+def test_overlap_warning(tmp_path, tokenizers, caplog, case, kind):
+    dataset = dataset_of(tmp_path, *(OVERLAPPING | APART)[case])
+    assert warns(dataset, tokenizers[kind], caplog) == (case in OVERLAPPING)
+
+
+def test_the_standard_library_does_not_overlap_itself(caplog):
+    dataset = Dataset(DataSettings(train=["builtin:python"]))
+    assert not warns(dataset, learn(dataset.train[0], "char"), caplog)
