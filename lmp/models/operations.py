@@ -1,5 +1,7 @@
 """The Transformer's operations in plain torch, for any device. They define what the kernels do."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,6 +12,17 @@ from lmp.models.shape import Shape
 
 Gains = tuple[Tensor | None, Tensor | None]
 """Of the query and key norms, or two Nones without QK-norm."""
+
+
+class BlockWeights(NamedTuple):
+    attention_norm: Tensor
+    qkv: Tensor
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    attention_out: Tensor
+    ffn_norm: Tensor
+    gate_up: Tensor
+    ffn_out: Tensor
 
 
 def rotate(x: Tensor, turns: Tensor) -> Tensor:
@@ -24,6 +37,23 @@ class Operations:
 
     def embed(self, ids: Tensor, table: Tensor, dropout: float) -> Tensor:
         return F.dropout(F.embedding(ids, table), dropout)
+
+    def block(
+        self,
+        hidden: Tensor,
+        weights: BlockWeights,
+        turns: Tensor,
+        dropout: float,
+        past: LayerCache | None = None,
+    ) -> Tensor:
+        hidden, x = self.fork(hidden, weights.attention_norm)
+        x = self.linear(x, weights.qkv)
+        x = self.attention(x, (weights.q_norm, weights.k_norm), turns, past)
+        hidden = self.join(hidden, self.linear(x, weights.attention_out), dropout)
+
+        hidden, x = self.fork(hidden, weights.ffn_norm)
+        x = self.swiglu(self.linear(x, weights.gate_up))
+        return self.join(hidden, self.linear(x, weights.ffn_out), dropout)
 
     def fork(self, hidden: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
         """Start a residual branch: the stream itself, and its RMSNorm."""

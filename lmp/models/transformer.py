@@ -8,7 +8,7 @@ from lmp.models.base import Role
 from lmp.models.cache import KeyValueCache, LayerCache
 from lmp.models.head import compute_dtype
 from lmp.models.kernels.operations import fastest
-from lmp.models.operations import Operations
+from lmp.models.operations import BlockWeights, Operations
 from lmp.models.recompute import recomputed
 from lmp.models.shape import Shape
 from lmp.seeding import derive_seed
@@ -57,33 +57,31 @@ class Block(nn.Module):
         self.gate_up = _parameter(2 * shape.ffn_width, shape.width)
         self.ffn_out = _parameter(shape.width, shape.ffn_width)
 
+    def weights(self) -> BlockWeights:
+        return BlockWeights(*(getattr(self, name) for name in BlockWeights._fields))
+
     def forward(self, hidden: Tensor) -> Tensor:
         ops = fastest(self.shape, self.qkv) if self.kernels else Operations(self.shape)
         turns = self.rotary(hidden.shape[1], hidden.device)
-        if self.recompute and torch.is_grad_enabled():
-            return recomputed(self.transform, hidden, ops, turns)
-        return self.transform(hidden, ops, turns)
-
-    def transform(
-        self, hidden: Tensor, ops: Operations, turns: Tensor, past: LayerCache | None = None
-    ) -> Tensor:
         dropout = self.shape.dropout if self.training else 0.0
-
-        hidden, x = ops.fork(hidden, self.attention_norm)
-        x = ops.attention(ops.linear(x, self.qkv), (self.q_norm, self.k_norm), turns, past)
-        hidden = ops.join(hidden, ops.linear(x, self.attention_out), dropout)
-
-        hidden, x = ops.fork(hidden, self.ffn_norm)
-        x = ops.swiglu(ops.linear(x, self.gate_up))
-        return ops.join(hidden, ops.linear(x, self.ffn_out), dropout)
+        if self.recompute and torch.is_grad_enabled():
+            return recomputed(ops.block, hidden, self.weights(), turns, dropout)
+        return ops.block(hidden, self.weights(), turns, dropout)
 
 
 class Decoding(KeyValueCache):
-    """A cache, and the operations chosen for as long as it is in use."""
+    """A cache, with the operations and weights chosen for as long as it is in use."""
 
-    def __init__(self, ops: Operations, padding: Tensor, capacity: int, like: Tensor) -> None:
+    def __init__(
+        self,
+        ops: Operations,
+        blocks: list[BlockWeights],
+        padding: Tensor,
+        capacity: int,
+        like: Tensor,
+    ) -> None:
         super().__init__(ops.shape, padding, capacity, like)
-        self.ops = ops
+        self.ops, self.blocks = ops, blocks
 
 
 class Transformer(nn.Module):
@@ -194,15 +192,18 @@ class Transformer(nn.Module):
     def start(self, padding: Tensor, capacity: int) -> Decoding:
         """Begin decoding. The weights and the precision must not change until it ends."""
         like = self.embedding.new_empty(0, dtype=compute_dtype(self.embedding))
-        return Decoding(self._operations(frozen=True), padding, capacity, like)
+        blocks = [block.weights() for block in self._blocks()]
+        return Decoding(self._operations(frozen=True), blocks, padding, capacity, like)
 
     @torch.no_grad()
     def step(self, ids: Tensor, state: Decoding) -> Tensor:
+        if state.ops.shape is not self.shape:
+            raise ValueError("This decoding state was started by another model")
         state.check_room(ids)
         ops, turns = state.ops, self.rotary(state.capacity, ids.device)
         hidden = ops.embed(ids, self.embedding, 0.0)
-        for block, store in zip(self._blocks(), state.store, strict=True):
-            hidden = block.transform(hidden, ops, turns, LayerCache(state, store))
+        for weights, store in zip(state.blocks, state.store, strict=True):
+            hidden = ops.block(hidden, weights, turns, 0.0, LayerCache(state, store))
         state.length += ids.shape[1]
         _, last = ops.fork(hidden[:, -1], self.final_norm)
         return ops.linear(last, self.output_table)[:, : self.vocab_size].float()

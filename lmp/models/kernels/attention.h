@@ -3,6 +3,7 @@
 // lane to itself and softmax never adds across lanes.
 #pragma once
 #include "matmul.h"
+#include "rows.h"
 
 // The layout of qkv[batch][length][heads + 2 kv_heads][width], and how its heads are prepared.
 struct Heads {
@@ -99,8 +100,8 @@ static void hide_future(float* scores) {
 }
 
 // `log_totals[batch][heads][padded]` receives the logarithm of each softmax's denominator.
-KERNEL attention(real* out, float* log_totals, const Heads* given) {
-    const Heads h = *given;
+KERNEL attention(real* out, float* log_totals, const Heads& given) {
+    const Heads h = given;
     i64 width = h.width, padded = h.padded(), depth = width / PER_WORD;
     PARALLEL {
         Scratch<real> keys(padded * width), queries(PANEL * width);
@@ -146,12 +147,14 @@ KERNEL attention(real* out, float* log_totals, const Heads* given) {
     }
 }
 
-// `d_gains[batch][kv_heads][2][width]` starts at zero, and receives each task's share.
-KERNEL attention_backward(real* d_qkv, float* d_gains, const real* d_out, const real* out,
-                          const float* log_totals, const Heads* given) {
-    const Heads h = *given;
+// The gradients of the gains are null without QK-norm.
+KERNEL attention_backward(real* d_qkv, float* d_q_gain, float* d_k_gain, const real* d_out,
+                          const real* out, const float* log_totals, const Heads& given) {
+    const Heads h = given;
     i64 width = h.width, padded = h.padded(), depth = width / PER_WORD;
     constexpr i64 SQUARE = PANEL * PANEL, SIDE = PANEL / PER_WORD;
+    i64 tasks = h.batch * h.kv_heads;
+    Scratch<float> d_q_shares(tasks * width), d_k_shares(tasks * width);
     PARALLEL {
         Scratch<real> keys(padded * width), values(padded * width);
         Scratch<real> queries(PANEL * width), d_mixed(PANEL * width), weights(SQUARE), d_scores(SQUARE);
@@ -160,9 +163,10 @@ KERNEL attention_backward(real* d_qkv, float* d_gains, const real* d_out, const 
         Scratch<word> d_mixed_rows(PANEL * depth), d_mixed_panel(PANEL * depth);
         Scratch<float> d_keys(padded * width), d_values(padded * width), d_queries(PANEL * width);
         Scratch<float> scores(SQUARE), d_weights(SQUARE);
-        SHARED_LOOP for (i64 task = 0; task < h.batch * h.kv_heads; task++) {
+        SHARED_LOOP for (i64 task = 0; task < tasks; task++) {
             i64 row = task / h.kv_heads, kv = task % h.kv_heads;
-            float *d_q_gain = d_gains + 2 * task * width, *d_k_gain = d_q_gain + width;
+            float *d_q_share = d_q_shares + task * width, *d_k_share = d_k_shares + task * width;
+            clear(d_q_share, width), clear(d_k_share, width);
             prepare_keys(keys, h, h.k_at(row, kv));
             pack_rows<real>(key_rows, keys, width, padded, width, padded / PER_WORD);
             gather(values, h.qkv + h.v_at(row, kv), h.stride(), h.length, padded, width);
@@ -202,59 +206,18 @@ KERNEL attention_backward(real* d_qkv, float* d_gains, const real* d_out, const 
                     }
                     product<float>(d_queries, width, PANEL, transposed(d_score_panel),
                                    {key_rows, width, (first + PANEL) / PER_WORD, padded / PER_WORD});
-                    prepare_backward(d_qkv, d_q_gain, d_queries, h, q_at, first, count, h.q_gain,
+                    prepare_backward(d_qkv, d_q_share, d_queries, h, q_at, first, count, h.q_gain,
                                      h.q_scale());
                 }
 
             for (i64 t = 0; t < h.length; t += PANEL)
-                prepare_backward(d_qkv, d_k_gain, d_keys + t * width, h, h.k_at(row, kv) + t * h.stride(),
+                prepare_backward(d_qkv, d_k_share, d_keys + t * width, h, h.k_at(row, kv) + t * h.stride(),
                                  t, least(PANEL, h.length - t), h.k_gain, 1);
             for (i64 t = 0; t < h.length; t++)
                 for (i64 i = 0; i < width; i += LANES)
                     store(d_qkv + h.v_at(row, kv) + t * h.stride() + i, load(d_values + t * width + i));
         }
     }
-}
-
-// One new token a row. It goes into `slot` of cache[2][batch][kv_heads][capacity][width].
-KERNEL attention_step(real* out, real* cache, const i64* padding, i64 slot, i64 capacity,
-                      const Heads* given) {
-    const Heads h = *given;
-    i64 width = h.width, tasks = h.batch * h.kv_heads;
-    PARALLEL {
-        Scratch<real> query(width);
-        Scratch<float> weights(slot + 1 + LANES);
-        SHARED_LOOP for (i64 task = 0; task < tasks; task++) {
-            i64 row = task / h.kv_heads, kv = task % h.kv_heads;
-            i64 first = least(padding[row], slot), position = slot - first, seen = position + 1;
-            real* keys = cache + (task * capacity + first) * width;
-            real* values = keys + tasks * capacity * width;
-            prepare(keys + position * width, h, h.k_at(row, kv), position, 1, h.k_gain, 1);
-            gather(values + position * width, h.qkv + h.v_at(row, kv), 0, 1, 1, width);
-            for (i64 head = kv * h.group(); head < (kv + 1) * h.group(); head++) {
-                prepare(query, h, h.q_at(row, 0, head), position, 1, h.q_gain, h.q_scale());
-                for (i64 t = 0; t < seen; t++) {
-                    for (i64 i = 0; i < width; i += LANES) __builtin_prefetch(values + t * width + i);
-                    weights[t] = dot<real>(query, keys + t * width, width);
-                }
-                store(weights + seen, splat(-INF));
-                vec tops = splat(-INF), totals = {};
-                for (i64 t = 0; t < seen; t += LANES) tops = larger(tops, load(weights + t));
-                for (i64 t = 0; t < seen; t += LANES) {
-                    vec weight = exp_negative(load(weights + t) - largest(tops));
-                    store(weights + t, weight);
-                    totals += weight;
-                }
-                for (i64 i = 0; i < width; i += 2 * LANES) {
-                    vec a = {}, b = {};
-                    for (i64 t = 0; t < seen; t++) {
-                        a += weights[t] * load(values + t * width + i);
-                        b += weights[t] * load(values + t * width + i + LANES);
-                    }
-                    real* to = out + h.out_at(row, 0, head) + i;
-                    store(to, a / sum(totals)), store(to + LANES, b / sum(totals));
-                }
-            }
-        }
-    }
+    if (!d_q_gain) return;
+    sum_rows(d_q_gain, d_q_shares, tasks, width), sum_rows(d_k_gain, d_k_shares, tasks, width);
 }

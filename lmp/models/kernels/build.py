@@ -6,6 +6,7 @@ import platform
 import shlex
 import subprocess
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -17,28 +18,30 @@ SOURCES = Path(__file__).parent
 FLAGS = (
     *("-std=c++17", "-O2", "-march=native", "-fopenmp", "-shared", "-fPIC", "-pipe"),
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions"),
-    "-fno-tree-vectorize",
+    *("-fno-tree-vectorize", "-fno-semantic-interposition"),
 )
-PRECISIONS = ("fp32", "bf16")
 TIMEOUT_SECONDS = 120
 
 
-def start_build() -> None:
-    """Start compiling in the background, so that the time overlaps with importing torch."""
-    _builds()
+def start_build(precision: str | None = None) -> None:
+    """Start compiling in the background, so that the time overlaps with importing torch.
+
+    Each precision, "fp32" or "bf16", is a library of its own, built when it is first wanted.
+    Here and below, any other value stands for the one that this CPU trains fastest in.
+    """
+    _build(_chosen(precision))
 
 
-def available() -> bool:
+def available(precision: str | None = None) -> bool:
     """Wait for the build, and say whether the kernels can be used."""
-    return failure() is None
+    return failure(precision) is None
 
 
 @cache
-def failure() -> str | None:
+def failure(precision: str | None = None) -> str | None:
     """Why the kernels cannot be used, if they cannot."""
     try:
-        for precision in PRECISIONS:
-            library(precision)
+        library(_chosen(precision))
     except subprocess.CalledProcessError as error:
         return f"{error.cmd[0]} failed: {error.stderr.strip()[-500:]}"
     except (OSError, ValueError, RunError, subprocess.TimeoutExpired) as error:
@@ -48,7 +51,7 @@ def failure() -> str | None:
 
 @cache
 def library(precision: str) -> ctypes.CDLL:
-    build = _builds()[precision]
+    build = _build(precision)
     # Loaded second, the kernels use torch's OpenMP runtime and so share its threads.
     import_module("torch")
     return ctypes.CDLL(str(build.result()))
@@ -74,12 +77,22 @@ def compile_library(precision: str, folder: Path, *extra_flags: str) -> Path:
 
 
 @cache
-def _builds() -> dict[str, Future[Path]]:
-    folder = cache_root().absolute() / "kernels"
-    pool = ThreadPoolExecutor(len(PRECISIONS))
-    builds = {name: pool.submit(compile_library, name, folder) for name in PRECISIONS}
+def _chosen(precision: str | None) -> str:
+    if precision in ("fp32", "bf16"):
+        return precision
+    # Asking torch would mean waiting for its import.
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        if "avx512_bf16" in next((line for line in lines if line.startswith("flags")), ""):
+            return "bf16"
+    return "fp32"
+
+
+@cache
+def _build(precision: str) -> Future[Path]:
+    pool = ThreadPoolExecutor(1)
+    build = pool.submit(compile_library, precision, cache_root().absolute() / "kernels")
     pool.shutdown(wait=False)
-    return builds
+    return build
 
 
 def _checksum(path: Path) -> bytes:

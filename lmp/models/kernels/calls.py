@@ -12,37 +12,40 @@ from lmp.models.kernels.build import library
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
 
-_ARGUMENTS: dict[type, Callable[[Any], Any]] = {
-    int: ctypes.c_int64,
-    bool: ctypes.c_int64,
-    float: ctypes.c_float,
-    type(None): ctypes.c_void_p,
-}
+
+def address(tensor: Tensor | None) -> int | None:
+    """Where a tensor's values are, once it is sure that a kernel can read them there."""
+    if tensor is None:
+        return None
+    # A sharded parameter, or one whose storage was freed, has a shape but no address.
+    pointer = tensor.data_ptr()
+    if not (tensor.is_cpu and tensor.is_contiguous() and (pointer or not tensor.numel())):
+        raise ValueError("The kernels need whole, contiguous tensors on the CPU")
+    return pointer
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
+    if isinstance(value, float):
+        return ctypes.c_float(value)
+    if isinstance(value, ctypes.Structure):
+        return ctypes.byref(value)
+    if isinstance(value, tuple):
+        return (ctypes.c_void_p * len(value))(*map(address, value))
+    return ctypes.c_void_p(address(value))
 
 
 def call(name: str, dtype: torch.dtype, *arguments: Any) -> None:
-    """Run the kernel that was built for activations of type `dtype`."""
-    kernels, threads = _load(dtype)
-    threads.value = torch.get_num_threads()
-    getattr(kernels, name)(*[_ARGUMENTS.get(type(value), _pointer)(value) for value in arguments])
-
-
-def _pointer(value: Tensor | ctypes.Structure) -> Any:
-    if isinstance(value, ctypes.Structure):
-        return ctypes.byref(value)
-    assert value.is_contiguous()
-    return ctypes.c_void_p(value.data_ptr())
-
-
-@cache
-def _load(dtype: torch.dtype) -> tuple[ctypes.CDLL, ctypes.c_int]:
+    """Run a kernel on activations of type `dtype`. A tuple of tensors is a struct of pointers."""
     kernels = library(PRECISIONS[dtype])
-    return kernels, ctypes.c_int.in_dll(kernels, "threads")
+    kernels.set_threads(torch.get_num_threads())
+    getattr(kernels, name)(*map(_argument, arguments))
 
 
 @cache
 def multiplies_fast(dtype: torch.dtype) -> bool:
-    return bool(_load(dtype)[0].multiplies_fast())
+    return bool(library(PRECISIONS[dtype]).multiplies_fast())
 
 
 def rows_and_width(x: Tensor) -> tuple[int, int]:
@@ -56,12 +59,15 @@ def multiplier(matrix: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]
         return lambda x: x @ rounded
     depth, columns = matrix.shape
     transposed = not matrix.is_contiguous()
-    panels = torch.empty(depth * columns, dtype=dtype)
+    panels = matrix.new_empty(depth * columns, dtype=dtype)
     stored = matrix.T.contiguous() if transposed else matrix
     call("pack", dtype, panels, stored, depth, columns, transposed)
 
     def multiply(x: Tensor) -> Tensor:
-        assert x.dtype == dtype and x.shape[-1] == depth
+        if x.dtype != dtype or x.shape[-1] != depth:
+            raise ValueError(
+                f"Expected {depth} features of {dtype}, not {x.shape[-1]} of {x.dtype}"
+            )
         out = x.new_empty(*x.shape[:-1], columns)
         call("multiply", dtype, out, x, panels, *rows_and_width(x), columns)
         return out
@@ -75,6 +81,6 @@ def weight_gradient(d_out: Tensor, x: Tensor, total: Tensor | None = None) -> Te
     if not multiplies_fast(x.dtype):
         product = d_out.view(tokens, rows).T @ x.view(tokens, columns)
         return product.float() if total is None else total.add_(product)
-    out = torch.empty(rows, columns, dtype=torch.float32) if total is None else total
+    out = x.new_empty(rows, columns, dtype=torch.float32) if total is None else total
     call("multiply_transposed", x.dtype, out, d_out, x, tokens, rows, columns, total is not None)
     return out

@@ -1,6 +1,5 @@
 """Each kernel paired with its backward kernel, for autograd."""
 
-import ctypes
 from typing import Any
 
 import torch
@@ -8,33 +7,27 @@ from torch import Tensor
 from torch.autograd import Function
 
 from lmp.models.kernels.calls import call, multiplier, rows_and_width, weight_gradient
+from lmp.models.kernels.layouts import TASK, Dropout, Heads, new_log_totals
 from lmp.models.shape import Shape
-
-PANEL = 32  # As in matmul.h.
-TASK = 64  # As in rows.h.
 
 Gradients = tuple[Tensor | None, ...]
 
 
-def _dropout(rate: float) -> tuple[int, float]:
-    return int(torch.randint(2**62, ())) if rate else 0, float(rate)
-
-
 class Embed(Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, table: Tensor, rate: float) -> Tensor:
+    def forward(ctx: Any, ids: Tensor, table: Tensor, rate: float, dtype: torch.dtype) -> Tensor:
         out = table.new_empty(*ids.shape, table.shape[1])
         ctx.save_for_backward(ids)
-        ctx.size, ctx.dropout = table.shape, _dropout(rate)
-        call("embed", out.dtype, out, table, ids, *rows_and_width(out), *ctx.dropout)
+        ctx.size, ctx.dtype, ctx.dropout = table.shape, dtype, Dropout.draw(rate)
+        call("embed", dtype, out, table, ids, *rows_and_width(out), ctx.dropout)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         (ids,), d_table = ctx.saved_tensors, d_out.new_zeros(ctx.size)
         sizes = rows_and_width(d_out)
-        call("embed_backward", d_out.dtype, d_table, d_out.contiguous(), ids, *sizes, *ctx.dropout)
-        return None, d_table, None
+        call("embed_backward", ctx.dtype, d_table, d_out.contiguous(), ids, *sizes, ctx.dropout)
+        return None, d_table, None, None
 
 
 class Fork(Function):
@@ -67,18 +60,18 @@ class Join(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, branch: Tensor, rate: float) -> Tensor:
         out = torch.empty_like(x)
-        ctx.dtype, ctx.dropout = branch.dtype, _dropout(rate)
-        call("add_branch", ctx.dtype, out, x, branch, *rows_and_width(x), *ctx.dropout)
+        ctx.dtype, ctx.dropout = branch.dtype, Dropout.draw(rate)
+        call("add_branch", ctx.dtype, out, x, branch, *rows_and_width(x), ctx.dropout)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
-        if ctx.dtype == d_out.dtype and not ctx.dropout[1]:
+        if ctx.dtype == d_out.dtype and not ctx.dropout.rate:
             return d_out, d_out, None
         d_out = d_out.contiguous()
         d_branch = torch.empty_like(d_out, dtype=ctx.dtype)
         sizes = rows_and_width(d_out)
-        call("add_branch_backward", ctx.dtype, d_branch, d_out, *sizes, *ctx.dropout)
+        call("add_branch_backward", ctx.dtype, d_branch, d_out, *sizes, ctx.dropout)
         return d_out, d_branch, None
 
 
@@ -111,24 +104,6 @@ class SwiGLU(Function):
         return d_gate_up
 
 
-class Heads(ctypes.Structure):
-    """The struct of the same name in attention.h."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("qkv", "q_gain", "k_gain", "turns")),
-        *((name, ctypes.c_int64) for name in ("batch", "length", "heads", "kv_heads", "width")),
-        ("eps", ctypes.c_float),
-    )
-
-
-def heads(
-    shape: Shape, qkv: Tensor, q_gain: Tensor | None, k_gain: Tensor | None, turns: Tensor
-) -> Heads:
-    pointers = [None if x is None else x.data_ptr() for x in (qkv, q_gain, k_gain, turns)]
-    sizes = *qkv.shape[:2], shape.heads, shape.kv_heads, shape.head_width
-    return Heads(*pointers, *sizes, shape.norm_eps)
-
-
 class Attention(Function):
     @staticmethod
     def forward(
@@ -141,8 +116,8 @@ class Attention(Function):
     ) -> Tensor:
         batch, length, _ = qkv.shape
         out = qkv.new_empty(batch, length, shape.heads * shape.head_width)
-        log_totals = turns.new_empty(batch, shape.heads, -(-length // PANEL) * PANEL)
-        call("attention", qkv.dtype, out, log_totals, heads(shape, qkv, q_gain, k_gain, turns))
+        log_totals = new_log_totals(shape, qkv)
+        call("attention", qkv.dtype, out, log_totals, Heads.of(shape, qkv, q_gain, k_gain, turns))
         ctx.save_for_backward(out, log_totals, qkv, q_gain, k_gain, turns)
         ctx.shape = shape
         return out
@@ -151,9 +126,7 @@ class Attention(Function):
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         shape, (out, log_totals, qkv, q_gain, k_gain, turns) = ctx.shape, ctx.saved_tensors
         d_qkv = torch.empty_like(qkv)
-        d_gains = turns.new_zeros(len(qkv) * shape.kv_heads, 2, shape.head_width)
-        given = d_out.contiguous(), out, log_totals, heads(shape, qkv, q_gain, k_gain, turns)
-        call("attention_backward", qkv.dtype, d_qkv, d_gains, *given)
-        if q_gain is None:
-            return None, d_qkv, None, None, None
-        return None, d_qkv, d_gains[:, 0].sum(0), d_gains[:, 1].sum(0), None
+        d_gains = [None if gain is None else torch.empty_like(gain) for gain in (q_gain, k_gain)]
+        given = d_out.contiguous(), out, log_totals, Heads.of(shape, qkv, q_gain, k_gain, turns)
+        call("attention_backward", qkv.dtype, d_qkv, *d_gains, *given)
+        return None, d_qkv, *d_gains, None

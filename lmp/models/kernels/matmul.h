@@ -1,7 +1,7 @@
 // Matrix products. They work on 32-bit words: one float, or two bf16 values that are neighbours
 // along the summed axis. The right operand is first packed into panels of [depth][PANEL] words.
 #pragma once
-#include "vectors.h"
+#include "threads.h"
 
 using word = float;
 constexpr int PER_WORD = sizeof(word) / sizeof(real);
@@ -106,7 +106,8 @@ static void product(T* out, i64 stride, i64 rows, Left a, Right b, bool add = fa
     while (rows > 0) {
         i64 done = rows < TILE_ROWS ? 1 : TILE_ROWS;
         for (i64 column = 0; column < b.columns; column += 2 * LANES) {
-            const word* right = b.panels + (column & -PANEL) * b.packed_depth + (column & (PANEL - 1));
+            i64 inside = column & (PANEL - 1);
+            const word* right = b.panels + (column - inside) * b.packed_depth + inside;
             if (done == 1) tile<1>(out + column, stride, a, right, b.depth, add);
             else tile<TILE_ROWS>(out + column, stride, a, right, b.depth, add);
         }
@@ -127,19 +128,16 @@ extern "C" int multiplies_fast() {
 
 // Pack weights[depth][columns], or their transpose if they are stored as [columns][depth].
 KERNEL pack(word* panels, const float* weights, i64 depth, i64 columns, i64 stored_transposed) {
-    PARALLEL {
+    each_task(columns / PANEL, [=](i64 task) {
+        i64 column = task * PANEL, words = depth / PER_WORD;
+        word* panel = panels + column * words;
+        if (!stored_transposed)
+            return pack_rows(panel, weights + column, columns, depth, PANEL, words);
         Scratch<real> rounded(PANEL * depth);
-        SHARED_LOOP for (i64 column = 0; column < columns; column += PANEL) {
-            word* panel = panels + column * depth / PER_WORD;
-            if (stored_transposed) {
-                for (i64 i = 0; i < PANEL * depth; i += LANES)
-                    store(rounded + i, load(weights + column * depth + i));
-                pack_columns(panel, rounded, depth);
-            } else {
-                pack_rows(panel, weights + column, columns, depth, PANEL, depth / PER_WORD);
-            }
-        }
-    }
+        for (i64 i = 0; i < PANEL * depth; i += LANES)
+            store(rounded + i, load(weights + column * depth + i));
+        pack_columns(panel, rounded, depth);
+    });
 }
 
 // out[rows][columns] = x[rows][depth] × panels.
@@ -147,15 +145,16 @@ KERNEL multiply(real* out, const real* x, const word* panels, i64 rows, i64 dept
     // A task's panels stay in the second-level cache while its rows pass by.
     constexpr i64 TASK_ROWS = 128, TASK_WORDS = 1 << 16;
     i64 words = depth / PER_WORD, row_tasks = ceil_div(rows, TASK_ROWS);
-    i64 column_tasks = most(ceil_div(columns * words, TASK_WORDS), threads / most(row_tasks, 1));
+    i64 column_tasks = ceil_div(columns * words, TASK_WORDS);
+    column_tasks = most(column_tasks, free_threads() / most(row_tasks, 1));
     i64 task_columns = ceil_div(columns / PANEL, column_tasks) * PANEL;
     column_tasks = ceil_div(columns, task_columns);
-    PARALLEL SHARED_LOOP for (i64 task = 0; task < row_tasks * column_tasks; task++) {
+    each_task(row_tasks * column_tasks, [=](i64 task) {
         i64 row = task / column_tasks * TASK_ROWS, column = task % column_tasks * task_columns;
         product(out + row * columns + column, columns, least(TASK_ROWS, rows - row),
                 by_rows(x + row * depth, depth),
                 {panels + column * words, least(task_columns, columns - column), words});
-    }
+    });
 }
 
 // out[rows][columns] = (or +=) the transpose of a[tokens][rows] × b[tokens][columns].
@@ -163,6 +162,7 @@ KERNEL multiply_transposed(float* out, const real* a, const real* b, i64 tokens,
                            i64 columns, i64 add) {
     // Each task packs its own operands, so tasks are as large and as square as they can be.
     constexpr i64 DEPTH = 128, TOKENS = DEPTH * PER_WORD, TASK_SIDE = 384;
+    if (tokens == 0 && !add) clear(out, rows * columns);
     i64 down = ceil_div(rows, TASK_SIDE), across = ceil_div(columns, TASK_SIDE);
     while (down * across % threads && down * across < 4 * threads)
         (rows / down >= columns / across ? down : across)++;

@@ -1,14 +1,20 @@
 // The steps that treat each token by itself. Every width is a multiple of LANES.
 #pragma once
-#include "vectors.h"
+#include "threads.h"
 
 // The rows that one task takes. Sums over rows are kept per task, so that their order is fixed.
 constexpr i64 TASK = 64;
 
+static void sum_rows(float* total, const float* parts, i64 rows, i64 width) {
+    clear(total, width);
+    for (i64 row = 0; row < rows; row++, parts += width)
+        for (i64 i = 0; i < width; i += LANES) store(total + i, load(total + i) + load(parts + i));
+}
+
 template <class F> INLINE void each_row(i64 rows, F visit) {
-    _Pragma("omp parallel for num_threads(threads) schedule(guided) if(rows > TASK)")
-    for (i64 first = 0; first < rows; first += TASK)
-        for (i64 row = first; row < least(first + TASK, rows); row++) visit(row);
+    each_task(ceil_div(rows, TASK), [=](i64 task) {
+        for (i64 row = task * TASK; row < least((task + 1) * TASK, rows); row++) visit(row);
+    });
 }
 
 KERNEL norm(real* out, const float* x, const float* gain, i64 rows, i64 width, float eps) {
@@ -68,54 +74,58 @@ KERNEL swiglu_backward(real* d_gate_up, const real* d_out, const real* gate_up, 
     });
 }
 
-// The mask is a hash of the seed and the position, so the backward pass needs no copy of it.
+// The mask is a hash of the position, so the backward pass needs no copy of it.
 struct Dropout {
-    i64 seed;
+    u32 offset, key;
     float rate;
+
+    // The same mask, for a part of the tensor that starts at `position`.
+    Dropout from(i64 position) const { return {offset + u32(position), key, rate}; }
 
     vec operator()(vec x, i64 position) const {
         if (rate == 0) return x;
-        uvec hash = (lane_numbers() + u32(position) + u32(seed)) * 0x9e3779b1;
-        hash = (hash ^ hash >> 16 ^ u32(seed >> 32)) * 0x85ebca6b;
+        uvec hash = (lane_numbers() + u32(position) + offset) * 0x9e3779b1;
+        hash = (hash ^ hash >> 16 ^ key) * 0x85ebca6b;
         hash = (hash ^ hash >> 13) * 0xc2b2ae35;
         return x * (hash >> 8 < u32(rate * 0x1p24f) ? vec{} : splat(1 / (1 - rate)));
     }
 };
 
-KERNEL add_branch(float* out, const float* x, const real* branch, i64 rows, i64 width, i64 seed,
-                  float rate) {
+KERNEL add_branch(float* out, const float* x, const real* branch, i64 rows, i64 width,
+                  const Dropout& dropout) {
     each_row(rows, [=](i64 row) {
         for (i64 at = row * width; at < (row + 1) * width; at += LANES)
-            store(out + at, load(x + at) + Dropout{seed, rate}(load(branch + at), at));
+            store(out + at, load(x + at) + dropout(load(branch + at), at));
     });
 }
 
-KERNEL add_branch_backward(real* d_branch, const float* d_out, i64 rows, i64 width, i64 seed,
-                           float rate) {
+KERNEL add_branch_backward(real* d_branch, const float* d_out, i64 rows, i64 width,
+                           const Dropout& dropout) {
     each_row(rows, [=](i64 row) {
         for (i64 at = row * width; at < (row + 1) * width; at += LANES)
-            store(d_branch + at, Dropout{seed, rate}(load(d_out + at), at));
+            store(d_branch + at, dropout(load(d_out + at), at));
     });
 }
 
-KERNEL embed(float* out, const float* table, const i64* ids, i64 rows, i64 width, i64 seed,
-             float rate) {
+KERNEL embed(float* out, const float* table, const i64* ids, i64 rows, i64 width,
+             const Dropout& dropout) {
     each_row(rows, [=](i64 row) {
         for (i64 i = 0, at = row * width; i < width; i += LANES, at += LANES)
-            store(out + at, Dropout{seed, rate}(load(table + ids[row] * width + i), at));
+            store(out + at, dropout(load(table + ids[row] * width + i), at));
     });
 }
 
 // Each thread owns some rows of the table, which start at zero.
 KERNEL embed_backward(float* d_table, const float* d_out, const i64* ids, i64 rows, i64 width,
-                      i64 seed, float rate) {
-    PARALLEL SHARED_LOOP for (int owner = 0; owner < threads; owner++)
+                      const Dropout& dropout) {
+    each_task(threads, [=, owners = threads](i64 owner) {
         for (i64 row = 0; row < rows; row++) {
-            if (ids[row] % threads != owner) continue;
+            if (ids[row] % owners != owner) continue;
             float* to = d_table + ids[row] * width;
             for (i64 i = 0, at = row * width; i < width; i += LANES, at += LANES)
-                store(to + i, load(to + i) + Dropout{seed, rate}(load(d_out + at), at));
+                store(to + i, load(to + i) + dropout(load(d_out + at), at));
         }
+    });
 }
 
 // Find each row's loss, and replace its logits by their gradient. Negative targets are ignored.

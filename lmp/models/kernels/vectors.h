@@ -35,12 +35,7 @@ using halves = unsigned short __attribute__((vector_size(2 * LANES)));
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
-// No result depends on which thread computes it, so work may go to whichever is free.
-#define PARALLEL _Pragma("omp parallel num_threads(threads)")
-#define SHARED_LOOP _Pragma("omp for schedule(guided) nowait")
-#define KERNEL extern "C" void
-
-extern "C" { int threads = 1; }
+#define KERNEL extern "C" __attribute__((noinline)) void
 
 constexpr float INF = __builtin_inff();
 
