@@ -4,7 +4,7 @@ import csv
 import gzip
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from lmp.data.readers import Tally
@@ -63,6 +63,16 @@ def test_quotes_are_text_in_a_tsv_that_knows_no_quoting(tmp_path):
     assert read(write(tmp_path / "a.tsv", content)) == texts
 
 
+def test_a_quoted_line_break_is_kept_where_each_line_looks_like_a_row(tmp_path):
+    texts = ["Dear Ann\nThank you, and goodbye", "Yours"]
+    assert read(write(tmp_path / "a.csv", saved_as("csv", texts))) == texts
+
+
+def test_quotes_are_text_in_a_csv_that_knows_no_quoting(tmp_path):
+    content = 'id,text\n1,"Stop" she said\n2,a 5" nail\n'
+    assert read(write(tmp_path / "a.csv", content)) == ['"Stop" she said', 'a 5" nail']
+
+
 def test_total_is_text_anywhere_but_in_the_last_row(tmp_path):
     tally = Tally()
     assert read(write(tmp_path / "a.csv", "text,n\ntotal,1\nb,2\nTotal,3\n"), tally) == [
@@ -93,6 +103,8 @@ def test_a_missing_column_lists_those_there_are(tmp_path):
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC]),
 )
 def test_whatever_csv_writes_is_read_back(scratch, texts, delimiter, quoting):
+    # Such a cell cannot be told from two rows of a TSV that knows no quoting.
+    assume(delimiter != "\t" or not any("\n" in text and "\t" in text for text in texts))
     content = table([("id", "text"), *enumerate(texts)], delimiter=delimiter, quoting=quoting)
     assert read(write(scratch / "a.csv", content)) == texts
 

@@ -106,14 +106,22 @@ def _encloses_cells(window: list[str], layout: Layout) -> bool:
         return True
     if width == 1:
         return _is_well_quoted("\n".join(window), layout.delimiter)
+    if layout.delimiter != "\t":
+        return _is_valid_csv(window, layout)
     # Each line is a whole row, so a quote that is not closed within its cell is text.
     cells = [cell for row in filled for cell in row if '"' in cell]
     enclosed = [cell for cell in cells if _ENCLOSED.fullmatch(cell)]
-    if layout.delimiter != "\t":
-        return len(enclosed) == sum(cell.startswith('"') for cell in cells)
     # Many TSV files know no quoting, and the writers that do seldom quote without need.
     needed = len(cells) >= len(filled) > 1 or any('"' in c[1:-1] or "," in c for c in cells)
     return needed and len(enclosed) == len(cells)
+
+
+def _is_valid_csv(window: list[str], layout: Layout) -> bool:
+    reader = split_rows(window, layout.delimiter, layout.padded, strict=True)
+    try:
+        return all(len(cells) >= layout.width for cells in reader if "".join(cells).strip())
+    except csv.Error:
+        return False
 
 
 def _is_well_quoted(text: str, delimiter: str) -> bool:
