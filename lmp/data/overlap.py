@@ -1,5 +1,6 @@
 """Whether validation text is also training text, judged by a few excerpts."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ _EXCERPTS = 12
 _EXCERPT_BYTES = 2000
 # A document shorter than this may occur inside another by chance.
 _CHANCE_BYTES = 100
-_CHUNK_BYTES = 2**22
+_WINDOW_TOKENS = 2**21
 
 
 def shared_share(valid: TokenStream, train: TokenStream) -> float:
@@ -20,16 +21,31 @@ def shared_share(valid: TokenStream, train: TokenStream) -> float:
 
     def search(_: Path) -> Facts:
         middles = np.linspace(0, valid.tokens, 2 * _EXCERPTS + 1, dtype=int)[1::2]
-        missing = [_excerpt(valid, middle).tobytes() for middle in middles]
-        longest, window = max(map(len, missing)), b""
-        with train.path.open("rb") as file:
-            while missing and (chunk := file.read(_CHUNK_BYTES)):
-                window = window[-longest:] + chunk
-                missing = [excerpt for excerpt in missing if excerpt not in window]
+        missing = [_excerpt(valid, middle) for middle in middles]
+        for window in _windows(train, overlap=max(map(len, missing))):
+            missing = _absent(missing, window)
         return {"share": 1 - len(missing) / _EXCERPTS}
 
     key = [stream.path.parts[-2:] for stream in (valid, train)]
     return cached("overlaps", key, search)[1]["share"]
+
+
+def _windows(stream: TokenStream, overlap: int) -> Iterator[np.ndarray]:
+    """Read rather than mapped, so that the stream does not count as this process's memory."""
+    size = stream.ids.itemsize
+    for start in range(0, len(stream.ids), _WINDOW_TOKENS):
+        yield np.fromfile(stream.path, stream.dtype, _WINDOW_TOKENS + overlap, offset=start * size)
+
+
+def _absent(excerpts: list[np.ndarray], ids: np.ndarray) -> list[np.ndarray]:
+    # High bytes are mostly alike, which slows a search, so the low bytes are tried first.
+    low_bytes = ids.astype(np.uint8).tobytes()
+    return [
+        excerpt
+        for excerpt in excerpts
+        if excerpt.astype(np.uint8).tobytes() not in low_bytes
+        or excerpt.tobytes() not in ids.tobytes()
+    ]
 
 
 def _excerpt(stream: TokenStream, middle: int) -> np.ndarray:

@@ -7,7 +7,7 @@ import sentencepiece
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from lmp.data.tokenizers import load_tokenizer, save_tokenizer
+from lmp.data.tokenizers import load_tokenizer, save_tokenizer, subword
 from lmp.data.tokenizers.base import RESERVED, UNKNOWN_ID
 from lmp.data.tokens import tokenize
 from lmp.errors import InputError
@@ -80,6 +80,15 @@ def test_all_of_a_long_line_is_learned_from(trained, kind, space):
     line = space.join(prose(40_000).split())[:200_000] + f"{space}жук" * 1000
     tokenizer = trained(line, kind, vocab_size=400)
     assert min(tokenizer.encode("жук")) >= RESERVED
+
+
+def test_of_too_many_distinct_words_a_spread_is_learned_from(trained, monkeypatch):
+    monkeypatch.setattr(subword, "_DISTINCT_CHARACTERS", 1000)
+    letters = [chr(0x4E00 + number) for number in range(1000)]
+    pieces = trained(" ".join(letter * 9 for letter in letters), "bpe", vocab_size=4000).pieces
+    learned = [number for number, letter in enumerate(letters) if letter.encode() in pieces]
+    assert len(learned) == 100
+    assert learned[0] < 100 < 900 < learned[-1]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -20,6 +20,8 @@ from lmp.data.tokenizers.base import (
     room,
 )
 
+_ASCII = bytes(range(128))
+
 
 class _Counted(Tokenizer):
     filename = "vocabulary.json"
@@ -41,7 +43,9 @@ class CharTokenizer(_Counted):
     @classmethod
     def learn(cls, texts: Iterable[str], vocab_size: int, settings: TokenizerSettings) -> bytes:
         most = room(vocab_size, RESERVED, minimum=RESERVED)
-        counts = Counter(c for text in texts if not text.isascii() for c in text if c > "\x7f")
+        counts = Counter(
+            c for text in texts for c in text.encode().translate(None, _ASCII).decode()
+        )
         return json.dumps(most_frequent(counts, most, settings.min_count)).encode()
 
     def _encode(self, text: str) -> list[int]:

@@ -1,8 +1,11 @@
 """BPE and unigram tokenizers, by sentencepiece with everything that loses text turned off."""
 
 import io
+import random
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterable
+from itertools import accumulate
 
 import sentencepiece
 
@@ -25,6 +28,8 @@ _SPELLED_SPACE = [len(CONTROL) + byte for byte in _SPACE.encode()]
 # The trainer gives these a meaning of its own, or drops the lines that hold them.
 _UNLEARNABLE = {"\0", "\t", "\r", _SPACE, "\u2585"}
 _WORD_CHARACTERS = 500
+# The trainer needs about 80 bytes for each character of the distinct words.
+_DISTINCT_CHARACTERS = 5_000_000
 
 
 class SubwordTokenizer(Tokenizer):
@@ -48,7 +53,7 @@ class SubwordTokenizer(Tokenizer):
     def learn(cls, texts: Iterable[str], vocab_size: int, settings: TokenizerSettings) -> bytes:
         most = room(vocab_size, RESERVED, minimum=RESERVED + 4)
         counts = Counter(word for text in texts for word in words(text))
-        counts = _learnable(counts, most * 3 // 4, settings.min_count)
+        counts = _learnable(_affordable(counts), most * 3 // 4, settings.min_count)
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -94,6 +99,16 @@ class SubwordTokenizer(Tokenizer):
                 first, *rest = self._processor.encode(word.split(_SPACE), num_threads=1)
                 encoded[index] = first + [i for part in rest for i in _SPELLED_SPACE + part]
         return encoded
+
+
+def _affordable(counts: Counter[str]) -> Counter[str]:
+    """As many words as fit, the frequent first. Where spaces are rare, nearly all are distinct."""
+    if sum(map(len, counts)) <= _DISTINCT_CHARACTERS:
+        return counts
+    draw = random.Random(0).random
+    ranked = sorted(counts, key=lambda word: (-counts[word], draw()))
+    fitting = bisect([*accumulate(map(len, ranked))], _DISTINCT_CHARACTERS)
+    return Counter({word: counts[word] for word in ranked[:fitting]})
 
 
 def _learnable(counts: Counter[str], alphabet_size: int, min_count: int) -> Counter[str]:
