@@ -2,6 +2,7 @@
 // overhead, and lets each band of tokens pass through many steps while it is in the cache.
 #pragma once
 #include "attention.h"
+#include "attention_backward.h"
 #include "decoding.h"
 #include "rows.h"
 

@@ -134,8 +134,7 @@ KERNEL pack(word* panels, const float* weights, i64 depth, i64 columns, i64 stor
         if (!stored_transposed)
             return pack_rows(panel, weights + column, columns, depth, PANEL, words);
         Scratch<real> rounded(PANEL * depth);
-        for (i64 i = 0; i < PANEL * depth; i += LANES)
-            store(rounded + i, load(weights + column * depth + i));
+        copy<real>(rounded, weights + column * depth, PANEL * depth);
         pack_columns(panel, rounded, depth);
     });
 }

@@ -113,6 +113,10 @@ template <class A, class B> INLINE float dot(const A* a, const B* b, i64 count) 
     return sum(total);
 }
 
+template <class To> INLINE void copy(To* to, const float* from, i64 count, float scale = 1) {
+    for (i64 i = 0; i < count; i += LANES) store(to + i, load(from + i) * scale);
+}
+
 INLINE void transpose(vec (&rows)[LANES]) {
     UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
         vec zipped[LANES];
