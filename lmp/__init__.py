@@ -1,0 +1,21 @@
+"""Pretrain language models from your own text.
+
+The names exported here, the commands, the settings and the folder format are stable. Every
+submodule is internal, and may change in any release.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lmp.api import LmpError, Model, generate, load, score, tokenize, train
+
+__all__ = ["LmpError", "Model", "generate", "load", "score", "tokenize", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `lmp --help` answers at once."""
+    if name not in __all__:
+        raise AttributeError(f"module 'lmp' has no attribute {name!r}")
+    from lmp import api
+
+    return getattr(api, name)

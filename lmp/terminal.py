@@ -4,7 +4,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging import Handler, LogRecord, getLogger
 
 log = getLogger("lmp")
@@ -31,13 +31,9 @@ def human(number: float, unit: str = "") -> str:
 def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return (
-        f"{hours}h{minutes:02}m"
-        if hours
-        else f"{minutes}m{seconds:02}s"
-        if minutes
-        else f"{seconds}s"
-    )
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
 class Notices(Handler):
@@ -45,7 +41,8 @@ class Notices(Handler):
 
     def emit(self, record: LogRecord) -> None:
         prefix = "Warning: " if record.levelname == "WARNING" else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        with suppress(OSError):  # a closed terminal or pipe must not cost a run
+            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -3,6 +3,10 @@ from pathlib import Path
 
 import pytest
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers fill the cores already. This must be set before torch is imported.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_cache(tmp_path_factory):
@@ -25,3 +29,24 @@ def corpora():
     if not Path(os.environ.get("LMP_CORPORA") or os.devnull).is_dir():
         pytest.skip("LMP_CORPORA does not name a folder of corpora")
     return Path(os.environ["LMP_CORPORA"])
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    """A small file of patterned text."""
+    from tests.support import prose
+
+    path = tmp_path_factory.mktemp("text") / "prose.txt"
+    path.write_text(prose(600), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(text, shared_cache):
+    """The name of a run that has learned `text`. Leave it as it is, and do not use with `exp`."""
+    from tests.support import train
+
+    settings = {"train.steps": 120, "train.batch_size": 16, "model.context": 32}
+    settings |= {"train.save_every": 60}
+    train(text, "trained", settings | {"train.eval_tokens": 0, "train.eval_every": 60})
+    return "trained"

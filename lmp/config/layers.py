@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from importlib import resources
@@ -19,8 +20,8 @@ Layer = dict[str, Any]
 # `--time` is a request, not a setting: the run stores the settings that it led to.
 TIME = "--time"
 KEYS = [
-    f"{section}.{key}"
-    for section, field in Settings.model_fields.items()
+    f"{table}.{key}"
+    for table, field in Settings.model_fields.items()
     for key in field.annotation.model_fields  # type: ignore[union-attr]
 ]
 # Ways to say one thing. A layer may use one of each, and it replaces those of earlier layers.
@@ -86,6 +87,17 @@ def _parse(text: str) -> Any:
     return text
 
 
+def parse_time(text: str) -> float:
+    """90s, 10m, 1.5h, 2d or 1h30m, in seconds."""
+    number = r"(\d+(?:\.\d+)?) *([smhd])(?:ec|in|ours?|ays?)? *"
+    if re.fullmatch(f"(?:{number})+", text.lower()):
+        units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+        seconds = sum(float(n) * units[unit] for n, unit in re.findall(number, text.lower()))
+        if 0 < seconds < 10**9:
+            return seconds
+    raise InputError(f'--time takes a length such as 90s, 10m, 1h30m or 2d, not "{text}".')
+
+
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Layer:
     layer: Layer = {}
     for key, value in table.items():
@@ -105,6 +117,8 @@ def merge(*layers: Layer) -> Layer:
                 raise InputError(f"{' and '.join(used)} say the same thing. Give only one.")
             if used:
                 merged = {key: value for key, value in merged.items() if key not in keys}
+        if "tokenizer.source" in given:
+            merged = {k: v for k, v in merged.items() if not k.startswith("tokenizer.")}
         merged |= given
     return merged
 
@@ -112,12 +126,22 @@ def merge(*layers: Layer) -> Layer:
 def validate(layer: Layer) -> Settings:
     tables: dict[str, Layer] = {}
     for key, value in _known({k: v for k, v in layer.items() if k != TIME}).items():
-        section, name = key.split(".")
-        tables.setdefault(section, {})[name] = value
+        table, name = key.split(".")
+        tables.setdefault(table, {})[name] = value
     try:
         return Settings.model_validate(tables)
     except ValidationError as error:
         raise InputError(_explain(error)) from None
+
+
+def normalise(layer: Layer) -> Layer:
+    """Validate `layer`, and spell its values as they are stored: "2k" as 2000."""
+    complete = as_layer(validate(layer))
+    return {key: complete.get(key, value) for key, value in layer.items()}
+
+
+def section(layer: Layer, name: str) -> Layer:
+    return {key: value for key, value in layer.items() if key.startswith(f"{name}.")}
 
 
 def as_layer(settings: Settings) -> Layer:
@@ -155,8 +179,8 @@ def _explain(error: ValidationError) -> str:
 
 
 def _allowed(key: str) -> str:
-    section, name = key.split(".")
-    schema = Settings.model_fields[section].annotation.model_json_schema()  # type: ignore[union-attr]
+    table, name = key.split(".")
+    schema = Settings.model_fields[table].annotation.model_json_schema()  # type: ignore[union-attr]
     return _describe(schema["properties"][name])
 
 
@@ -178,5 +202,7 @@ def _describe(schema: dict[str, Any]) -> str:
         "maximum": "at most",
         "exclusiveMaximum": "below",
     }
-    limits = [f"{words} {schema[b]:,}" for b, words in bounds.items() if schema.get(b, 2**63) < 2**63]
+    limits = [
+        f"{words} {schema[b]:,}" for b, words in bounds.items() if schema.get(b, 2**63) < 2**63
+    ]
     return ", ".join(filter(None, [kinds.get(schema["type"], "text"), " and ".join(limits)]))

@@ -1,10 +1,19 @@
 """Every setting, with its range. A setting left at None or "auto" is chosen when a run starts."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+
+
+Value = TypeVar("Value")
+
+
+def chosen(value: Value | None) -> Value:
+    """A setting that always has a value once the run has started."""
+    assert value is not None
+    return value
 
 
 def _count(value: Any) -> Any:
@@ -138,7 +147,9 @@ class TrainSettings(Section):
     batch_tokens: Positive | None = None
     micro_batch_size: Positive | None = None
     device: str = Field(
-        "auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="auto, cpu, mps, cuda or cuda:N"
+        "auto",
+        pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
+        description="auto, cpu, mps, cuda or cuda:N",
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool | Literal["auto"] = "auto"

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -37,6 +37,7 @@ class Progress(BaseModel, defer_build=True):
     loss_scale: float | None = None
     steps_at_scale: int = 0
     record_sizes: dict[str, int] = {}  # how much of the metrics and event files belongs to it
+    conditions: dict[str, Any] = {}  # the machine and the settings that decide the rounding
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class Checkpoint:
         """Open it, and check those of `parts` that it has against their checksums."""
         state = storage.read_sealed(path / _STATE, FORMAT)
         try:
-            checkpoint = cls(path, Progress.model_validate(state["progress"]), dict(state["sha256"]))
+            checkpoint = cls(
+                path, Progress.model_validate(state["progress"]), dict(state["sha256"])
+            )
         except (KeyError, TypeError, ValueError, ValidationError) as error:
             raise InputError(f"{path / _STATE} is damaged.") from error
         if path.name != _folder_name(checkpoint.progress.step):
@@ -109,7 +112,7 @@ class Checkpoints:
         return None
 
     def choose(self, choice: str, parts: Collection[str] = ("model",)) -> tuple[Checkpoint, str]:
-        """The checkpoint for `last`, `best`, `average` or a step, and which part has the weights."""
+        """The checkpoint for `last`, `best`, `average` or a step, and the part with the weights."""
         if step := re.fullmatch(r"(?:step-)?([0-9]{1,18})", choice):
             return self.at(int(step[1]), parts), "model"
         if choice not in ("last", "best", "average"):

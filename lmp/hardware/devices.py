@@ -1,8 +1,13 @@
 """The choice of device and precision."""
 
+import os
 import platform
+import shlex
+import shutil
+import time
 from contextlib import AbstractContextManager, nullcontext
 from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,6 +16,8 @@ from lmp.errors import InputError
 from lmp.hardware import host
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Training FLOP/s of a typical device, for the choices that must not consult a clock.
+TYPICAL_FLOPS = {"cpu": 2e11, "mps": 1e12, "cuda": 5e13}
 
 
 def is_present(name: str) -> bool:
@@ -50,6 +57,10 @@ def configure(device: torch.device, precision: str) -> None:
         torch.cuda.set_device(device.index or 0)
         # Whoever asks for fp32 wants its accuracy; the others gain speed in what autocast leaves.
         torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
+        # Without these, atomic additions make two equal runs differ in their last bits.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def seed(device: torch.device, value: int) -> None:
@@ -64,6 +75,24 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def can_compile(device: torch.device) -> bool:
+    """Whether the tools that torch.compile calls are installed."""
+    if device.type == "cuda":
+        return bool(find_spec("triton") and shutil.which(os.environ.get("CC") or "gcc"))
+    return bool(shutil.which(shlex.split(os.environ.get("CXX") or "c++")[0]))
+
+
+def matmul_rate(device: torch.device, precision: str, size: int, seconds: float) -> float:
+    """The best FLOP/s seen while multiplying square matrices for about that long."""
+    a, b = torch.ones(2, size, size, dtype=DTYPES[precision], device=device)
+    best, end = 0.0, time.perf_counter() + seconds
+    while (began := time.perf_counter()) < end or not best:
+        a @ b
+        synchronize(device)
+        best = max(best, 2 * size**3 / (time.perf_counter() - began))
+    return best
+
+
 def memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
@@ -76,7 +105,9 @@ def environment(device: torch.device) -> dict[str, Any]:
         "python": platform.python_version(),
         **{package: version(package) for package in ("lmp", "torch", "numpy", "sentencepiece")},
         "system": f"{platform.system()} {platform.machine()}",
-        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else host.processor(),
+        "hardware": torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else host.processor(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
     }

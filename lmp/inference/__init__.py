@@ -1,0 +1,1 @@
+"""Internal: scoring and generating with a model."""

@@ -1,0 +1,1 @@
+"""Internal: ways to spread an update over processes. Only this package calls collectives."""

@@ -1,0 +1,1 @@
+"""Internal: from settings to a finished run."""

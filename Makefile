@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN = .venv/bin
+INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+
+.PHONY: demo test lint bench
+
+demo: .venv/base
+	$(BIN)/lmp train builtin:python --name demo --time 60s
+	$(BIN)/lmp eval demo
+	$(BIN)/lmp generate demo "def read(" --max-tokens 100
+
+test: .venv/dev
+	$(BIN)/pytest --quiet --numprocesses logical --maxprocesses 8
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# make bench CORPORA=... NANOGPT=... NANOCHAT=...; docs/performance.md says what each is.
+bench: .venv/bench
+	$(BIN)/python -m benchmarks $(PARTS) --corpora "$(CORPORA)" \
+		$(if $(NANOGPT),--nanogpt "$(NANOGPT)") $(if $(NANOCHAT),--nanochat "$(NANOCHAT)")
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) .
+	touch $@
+
+.venv/dev .venv/bench: .venv/%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[$*]"
+	touch $@

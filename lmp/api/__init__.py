@@ -1,0 +1,8 @@
+"""The public functions, which `lmp` exports. Each imports torch only once it needs it."""
+
+from lmp.api.models import Model, generate, load, score
+from lmp.api.tokenizing import tokenize
+from lmp.api.training import train
+from lmp.errors import LmpError
+
+__all__ = ["LmpError", "Model", "generate", "load", "score", "tokenize", "train"]

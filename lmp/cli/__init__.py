@@ -1,0 +1,70 @@
+"""Internal: the commands. Each parses, calls the public functions, and prints."""
+
+import gc
+import io
+import logging
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from lmp.cli.evaluate import evaluate
+from lmp.cli.generate import generate
+from lmp.cli.tokenize import tokenize
+from lmp.cli.train import train
+from lmp.errors import Interrupted, LmpError
+from lmp.terminal import Notices, log, printable
+
+
+class Commands(click.Group):
+    """Ends an expected error with its message and exit status, and no traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        notices = Notices()
+        log.addHandler(notices)
+        log.setLevel(logging.INFO)
+        log.propagate = False
+        try:
+            return super().invoke(ctx)
+        except LmpError as error:
+            prefix = "" if isinstance(error, Interrupted) else "Error: "
+            click.echo(prefix + printable(str(error)), err=True)
+            ctx.exit(error.exit_status)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(128 + signal.SIGINT)
+        except BrokenPipeError:
+            # The reader has seen enough. Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        finally:
+            log.removeHandler(notices)
+            log.propagate = True
+
+
+@click.group(
+    cls=Commands,
+    commands=[tokenize, train, evaluate, generate],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="lmp")
+def lmp() -> None:
+    """Pretrain language models from your own text.
+
+    \b
+    lmp train my_texts/ --name first
+    lmp eval first
+    lmp generate first "Once upon a time"
+    """
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # Importing torch makes a million objects that never die, and each collection visits them all.
+    gc.set_threshold(200_000)
+    try:
+        lmp(prog_name="lmp")
+    finally:
+        gc.freeze()

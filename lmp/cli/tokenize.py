@@ -1,0 +1,84 @@
+"""`lmp tokenize`."""
+
+import json
+import sys
+
+import click
+
+from lmp.cli import options
+from lmp.cli.output import show, show_facts, show_json
+from lmp.errors import InputError
+from lmp.terminal import printable
+
+
+@click.command()
+@click.argument("data", nargs=-1, type=click.Path(readable=False))
+@click.option("--name", required=True, metavar="N", help="Where the tokenizer is kept.")
+@click.option(
+    "--kind", type=click.Choice(["bpe", "unigram", "char", "whitespace"]), help="Default: bpe."
+)
+@click.option("--vocab-size", metavar="V", help="The most pieces. Default: follows the text.")
+@options.assignments
+@click.option("--show", "shown", type=click.IntRange(0), metavar="K", help="Print K documents.")
+@click.option("--encode", is_flag=True, help="Turn standard input into a JSON list of ids.")
+@click.option("--decode", is_flag=True, help="Turn such a list back into text.")
+@options.as_json
+def tokenize(
+    data: tuple[str, ...],
+    name: str,
+    kind: str | None,
+    vocab_size: str | None,
+    assignments: tuple[str, ...],
+    shown: int | None,
+    encode: bool,
+    decode: bool,
+    as_json: bool,
+) -> None:
+    """Train a tokenizer on DATA, or use one."""
+    from lmp import api
+    from lmp.config import layers
+
+    if encode or decode:
+        if (encode and decode) or data or kind or vocab_size or assignments or shown:
+            raise InputError("--encode and --decode each take only --name and standard input.")
+        return _encode(name) if encode else _decode(name, as_json)
+    flags = {"tokenizer.kind": kind, "tokenizer.vocab_size": vocab_size}
+    settings = layers.merge(flags, layers.from_assignments(assignments))
+    result = api.tokenize(data, name=name, settings=settings, show=shown or 0)
+    if as_json:
+        return show_json(result)
+    for number, pieces in enumerate(result.pop("shown", []), 1):
+        show(printable(f"Document {number}:\n{''.join(pieces)}\nAs tokens:\n{'|'.join(pieces)}\n"))
+    return show_facts(result)
+
+
+def _encode(name: str) -> None:
+    from lmp.api.tokenizing import stored_tokenizer
+
+    tokenizer = stored_tokenizer(name)
+    try:
+        text = sys.stdin.buffer.read().decode()
+    except UnicodeDecodeError as error:
+        raise InputError(f"Standard input is not UTF-8 at byte {error.start}.") from None
+    show_json(tokenizer.encode(text))
+
+
+def _decode(name: str, as_json: bool) -> None:
+    from lmp.api.tokenizing import stored_tokenizer
+
+    tokenizer = stored_tokenizer(name)
+    size = tokenizer.vocab_size
+    try:
+        ids = json.loads(sys.stdin.buffer.read())
+    except (ValueError, RecursionError):
+        ids = None
+    if not isinstance(ids, list) or not all(type(i) is int and 0 <= i < size for i in ids):
+        raise InputError(f"Standard input must be a JSON list of ids from 0 to {size - 1}.")
+    text = tokenizer.decode(ids)
+    if as_json:
+        show_json(text)
+    elif sys.stdout.isatty():
+        show(text)
+    else:
+        sys.stdout.buffer.write(text.encode())  # exactly what --encode read, in any locale
+        sys.stdout.buffer.flush()

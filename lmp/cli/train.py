@@ -1,0 +1,82 @@
+"""`lmp train`."""
+
+import shlex
+from typing import Any
+
+import click
+
+from lmp.cli import options
+from lmp.cli.output import show, show_json
+from lmp.terminal import duration, human, printable
+
+_FLAGS = {
+    "task": "task.kind",
+    "model": "model.kind",
+    "tokenizer": "tokenizer.source",
+    "init_from": "train.init_from",
+    "branch_from": "train.branch_from",
+    "seed": "train.seed",
+    "steps": "train.steps",
+    "epochs": "train.epochs",
+    "tokens": "train.tokens",
+}
+
+
+@click.command()
+@click.argument("data", nargs=-1, type=click.Path(readable=False))
+@click.option("--name", metavar="N", help="The run to start or resume. Default: after its data.")
+@click.option("--valid", multiple=True, metavar="DATA", help="Validation text. Default: held out.")
+@click.option("--time", metavar="10m", help="Choose the best model for this much time.")
+@click.option("--steps", metavar="N", help="Train for this many updates.")
+@click.option("--epochs", type=float, metavar="N", help="Train for this many passes.")
+@click.option("--tokens", metavar="2B", help="Train on this many tokens.")
+@click.option("--recipe", metavar="R", help="char-quick, char-best or gpt2-124m.")
+@click.option("--config", type=click.Path(readable=False), metavar="FILE", help="TOML settings.")
+@options.assignments
+@click.option("--task", metavar="T", help="What to learn: causal.")
+@click.option("--model", metavar="M", help="The architecture: transformer.")
+@click.option("--tokenizer", metavar="N", help="Use the tokenizer of that name.")
+@click.option("--init-from", metavar="SOURCE", help="Start from the weights of N[:CHECKPOINT].")
+@click.option("--branch-from", metavar="N[:C]", help="Also keep its optimizer and data position.")
+@click.option("--seed", type=int, metavar="S", help="Decides the first weights and the order.")
+@click.option("--dry-run", is_flag=True, help="Print the settings and the budget, and stop.")
+@click.option("--profile", type=click.Path(), metavar="FILE", help="Write a trace of a few steps.")
+@options.as_json
+def train(assignments: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
+    """Train a model on DATA, or resume a run.
+
+    DATA is a file, a folder, a glob, hf:NAME[:CONFIG[:SPLIT]] or builtin:python. The same command
+    again, or --name alone, goes on from the newest checkpoint.
+    """
+    from lmp import api
+    from lmp.config import layers
+
+    flags = {key: arguments.pop(flag) for flag, key in _FLAGS.items()}
+    layers.merge(flags | {layers.TIME: arguments["time"]})  # refuses two budgets
+    settings = layers.merge(flags, layers.from_assignments(assignments))
+    result = api.train(settings=settings, **arguments)
+    if as_json:
+        show_json(result)
+    elif arguments["dry_run"]:
+        show(f"# {result['parameters']:,} parameters, {result['token_budget']:,} tokens")
+        show(layers.as_toml(layers.validate(layers.flatten(result["settings"]))), end="")
+    else:
+        show(printable(_closing(result)))
+
+
+def _closing(result: dict[str, Any]) -> str:
+    name, scores = shlex.quote(result["name"]), result["scores"]
+    best, which = "", ""
+    if result["best_step"] != result["step"]:
+        best = f" The best was {result['best_loss']:.4f}, at step {result['best_step']:,}."
+        which = " --checkpoint best"
+    return (
+        f"Trained {result['path']}: {result['step']:,} steps, {human(result['tokens'])} tokens, "
+        f"{duration(result['seconds'])}.\n"
+        f"Validation loss {scores['loss']:.4f}, {scores['bits_per_byte']:.4f} bits per byte, "
+        f"on {human(scores['tokens'])} tokens.{best}\n"
+        "Next:\n"
+        f'  lmp generate {name} "Your prompt"{which}\n'
+        f"  lmp eval {name}{which}\n"
+        f"  tensorboard --logdir {shlex.quote(result['path'])}"
+    )

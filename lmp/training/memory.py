@@ -1,0 +1,64 @@
+"""How many rows fit in memory at once, from an estimate, so that nothing has to crash first."""
+
+import math
+
+import torch
+
+from lmp.config.schema import Settings, chosen
+from lmp.errors import InputError
+from lmp.hardware import devices
+from lmp.models import head
+from lmp.models.shape import Shape
+from lmp.terminal import human
+from lmp.training import sizing
+
+_USABLE = 0.85
+# More at once only pushes the activations out of a CPU's caches.
+_CPU_TOKENS = 8192
+
+
+def micro_batch_size(settings: Settings, vocab_size: int, processes: int) -> int:
+    """The user's choice if it fits, else the largest even split of this rank's rows that does."""
+    train, device = settings.train, torch.device(settings.train.device)
+    rows = math.ceil(chosen(train.batch_size) / processes)
+    fixed, each = state_bytes(settings, vocab_size), row_bytes(settings)
+    available = _USABLE * devices.memory(device)
+    least = min(rows, train.micro_batch_size or 1)
+    if fixed + least * each > available:
+        remedy = "train.micro_batch_size" if least > 1 else "model.context, or set train.recompute"
+        raise InputError(
+            f"Training needs about {human(fixed + least * each, 'B')} of memory "
+            f"({human(fixed, 'B')} for the model and optimizer, {human(each, 'B')} for each row "
+            f"at once), and {train.device} has {human(available, 'B')} to use. "
+            f"Lower {remedy if fixed < available else 'model.layers or model.width'}."
+        )
+    if train.micro_batch_size:
+        return train.micro_batch_size
+    most = int((available - fixed) // each)
+    if device.type == "cpu":
+        most = min(most, max(1, _CPU_TOKENS // chosen(settings.model.context)))
+    return math.ceil(rows / math.ceil(rows / most))
+
+
+def state_bytes(settings: Settings, vocab_size: int) -> int:
+    """Weights, gradients, their 16-bit copies, the optimizer's state, the average and logits."""
+    parameters = sizing.parameter_count(settings.model, vocab_size)
+    moments = parameters * (1 if settings.optim.kind == "sgd" else 2)
+    if settings.optim.kind == "muon":
+        moments -= sizing.matrix_weights(Shape.of(settings.model))
+    copies = 2.5 + bool(settings.train.average_ratio)
+    on_cpu = settings.train.device == "cpu"
+    logits = head.CPU_CHUNK_LOGITS if on_cpu else head.ACCELERATOR_CHUNK_LOGITS
+    return round(4 * (copies * parameters + moments + 3 * logits))
+
+
+def row_bytes(settings: Settings) -> int:
+    """What one row's forward pass keeps for its backward pass."""
+    shape, train = Shape.of(settings.model), settings.train
+    size = 4 if train.precision == "fp32" else 2
+    attention = (2 * sum(shape.qkv_heads) + shape.heads) * shape.head_width
+    block = 2 * (4 + size) * shape.width + size * (attention + 3 * shape.ffn_width)
+    if not (train.kernels or train.compile):
+        block *= 2  # unfused operations keep their intermediate results too
+    kept = 4 * shape.width if train.recompute else block
+    return shape.context * (shape.layers * kept + 2 * block)

@@ -1,0 +1,170 @@
+"""Muon, AdamW, Adam and SGD over named parameters, grouped by role.
+
+They are built on torch's functions, not its `Optimizer` classes, whose first use imports the
+compiler and so takes longer than a short run's start. Their state is plain named tensors.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from lmp.config.schema import OptimSettings, chosen
+from lmp.models.base import Role
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+# Stacking saves calls, which stops mattering long before its copies would strain the memory.
+_STACK_ELEMENTS = 2**25
+
+
+def orthogonalize(stack: Tensor, dtype: torch.dtype) -> Tensor:
+    """Move the singular values of each matrix to about 1."""
+    tall = stack.shape[1] > stack.shape[2]
+    x = (stack / (stack.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
+    x = x.mT if tall else x
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class Group(ABC):
+    """Parameters that share a rule, a rate and a decay."""
+
+    slots: ClassVar[tuple[str, ...]]
+
+    def __init__(self, parameters: Mapping[str, Tensor], settings: OptimSettings) -> None:
+        self.settings, self.names = settings, list(parameters)
+        self.weights = list(parameters.values())
+        self.state = {slot: [torch.zeros_like(w) for w in self.weights] for slot in self.slots}
+
+    @property
+    def gradients(self) -> list[Tensor]:
+        return [torch.zeros_like(w) if w.grad is None else w.grad for w in self.weights]
+
+    @abstractmethod
+    def step(self, update: int, lr: float, decay: float) -> None:
+        """Apply update number `update`, counted from 1."""
+
+
+class Adam(Group):
+    slots = ("mean", "variance")
+
+    def step(self, update: int, lr: float, decay: float) -> None:
+        settings, device = self.settings, self.weights[0].device
+        # After endless updates the correction is 1.
+        done = update - 1 if settings.bias_correction else 2**40
+        counts = torch.full((len(self.weights),), done, dtype=torch.float32, device=device)
+        adam(
+            self.weights,
+            self.gradients,
+            self.state["mean"],
+            self.state["variance"],
+            [],
+            list(counts),
+            fused=True,
+            decoupled_weight_decay=settings.kind != "adam",
+            amsgrad=False,
+            beta1=settings.betas[0],
+            beta2=settings.betas[1],
+            lr=lr,
+            weight_decay=decay,
+            eps=settings.eps,
+            maximize=False,
+        )
+
+
+class Sgd(Group):
+    slots = ("momentum",)
+
+    def step(self, update: int, lr: float, decay: float) -> None:
+        momenta = self.state["momentum"]
+        torch._foreach_mul_(momenta, chosen(self.settings.momentum))
+        torch._foreach_add_(momenta, torch._foreach_add(self.gradients, self.weights, alpha=decay))
+        torch._foreach_add_(self.weights, momenta, alpha=-lr)
+
+
+class Muon(Group):
+    """For matrices of one shape, which are orthogonalized together."""
+
+    slots = ("momentum",)
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], settings: OptimSettings, dtype: torch.dtype
+    ) -> None:
+        super().__init__(parameters, settings)
+        self.dtype = dtype
+
+    def step(self, update: int, lr: float, decay: float) -> None:
+        momentum, (rows, columns) = chosen(self.settings.momentum), self.weights[0].shape
+        stack = self.weights[0].new_empty(len(self.weights), rows, columns)
+        for gradient, kept, ahead in zip(
+            self.gradients, self.state["momentum"], stack, strict=True
+        ):
+            torch.add(gradient, kept, alpha=momentum, out=kept)
+            torch.add(gradient, kept, alpha=momentum, out=ahead)
+        if decay:
+            torch._foreach_mul_(self.weights, 1 - lr * decay)
+        directions = list(orthogonalize(stack, self.dtype))
+        torch._foreach_add_(self.weights, directions, alpha=-lr * max(1, rows / columns) ** 0.5)
+
+
+class Optimizer:
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        roles: Mapping[str, Role],
+        settings: OptimSettings,
+        precision: str,
+    ) -> None:
+        self._settings = settings
+        # fp16 is too narrow for the iteration, and bf16 would spoil the accuracy of an fp32 run.
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        self._groups: list[tuple[Role, Group]] = []
+        for role in dict.fromkeys(roles[name] for name in parameters):
+            members = {name: value for name, value in parameters.items() if roles[name] == role}
+            if settings.kind == "muon" and role == "matrix":
+                self._groups += [(role, Muon(s, settings, dtype)) for s in _stacks(members)]
+            else:
+                rule = Sgd if settings.kind == "sgd" else Adam
+                self._groups.append((role, rule(members, settings)))
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{name}.{slot}": value
+            for _, group in self._groups
+            for slot, values in group.state.items()
+            for name, value in zip(group.names, values, strict=True)
+        }
+
+    @torch.no_grad()
+    def step(self, update: int, lr: float) -> None:
+        settings = self._settings
+        scales = {
+            "matrix": 1.0,
+            "embedding": settings.embedding_lr_scale,
+            "head": settings.head_lr_scale,
+            "vector": settings.vector_lr_scale,
+        }
+        for role, group in self._groups:
+            if scale := scales[role]:
+                # Every table and matrix shrinks by the same share, whatever its own rate.
+                decay = 0.0 if role == "vector" else chosen(settings.weight_decay) / scale
+                group.step(update, lr * scale, decay)
+
+
+def _stacks(matrices: Mapping[str, Tensor]) -> Sequence[dict[str, Tensor]]:
+    stacks: dict[torch.Size, list[dict[str, Tensor]]] = defaultdict(lambda: [{}])
+    for name, matrix in matrices.items():
+        same_shape = stacks[matrix.shape]
+        if len(same_shape[-1]) * matrix.numel() >= _STACK_ELEMENTS:
+            same_shape.append({})
+        same_shape[-1][name] = matrix
+    return [stack for same_shape in stacks.values() for stack in same_shape]

@@ -1,0 +1,26 @@
+"""Everything about a run that is decided before anything is written."""
+
+from dataclasses import dataclass
+
+from lmp.config.schema import Settings
+from lmp.data.dataset import Dataset, Streams
+from lmp.data.tokenizers import Tokenizer
+from lmp.experiment.checkpoints import Checkpoint
+from lmp.interop.stored import StoredModel
+from lmp.training.resolution import Facts
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    tokenizer: Tokenizer
+    dataset: Dataset
+    streams: Streams
+    origin: StoredModel | None = None
+    """Where the first weights come from, if they are not new."""
+    checkpoint: Checkpoint | None = None
+    """The run's own newest checkpoint, if it has one."""
+
+
+def facts_of(streams: Streams, tokenizer: Tokenizer, processes: int) -> Facts:
+    return Facts(streams.train_tokens, streams.valid_tokens, tokenizer.vocab_size, processes)

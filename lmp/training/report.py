@@ -1,0 +1,72 @@
+"""Telling the user what was chosen, and what came of it."""
+
+from typing import Any
+
+import torch
+
+from lmp.config import changes, layers
+from lmp.config.layers import Layer
+from lmp.config.schema import Settings, chosen
+from lmp.experiment.checkpoints import Progress
+from lmp.experiment.folder import Experiment
+from lmp.hardware import devices
+from lmp.models import kernels
+from lmp.terminal import human, log
+from lmp.training import schedules, sizing
+from lmp.training.plan import Plan
+
+
+def announce(plan: Plan, given: Layer) -> None:
+    settings, vocab_size = plan.settings, plan.tokenizer.vocab_size
+    model, train, schedule = settings.model, settings.train, settings.schedule
+    tokens, corpus = _budget(settings), plan.streams.train_tokens
+    held_out = "" if settings.data.valid else " (held out)"
+    method = "compiled" if train.compile else "with kernels" if train.kernels else "eager"
+    log.info(
+        f"Tokens: {human(corpus)} to train on, {human(plan.streams.valid_tokens)} to validate"
+        f"{held_out}; {settings.tokenizer.kind}, {vocab_size:,} pieces\n"
+        f"Model: {human(sizing.parameter_count(model, vocab_size))} parameters; layers "
+        f"{model.layers}, width {model.width}, heads {model.heads}, context {model.context}, "
+        f"dropout {model.dropout}\n"
+        f"Budget: {train.steps:,} steps of {train.batch_size} rows, {human(tokens)} tokens, "
+        f"{tokens / corpus:,.2f} epochs; {settings.optim.kind} at {settings.optim.lr}, "
+        f"{schedule.kind} schedule\n"
+        f"Device: {train.device}, {train.precision}, {method}"
+    )
+    missed_kernels = train.device == "cpu" and given.get("train.kernels") is not False
+    if given.get("train.compile") is True and not train.compile:
+        log.warning("No compiler was found, so this run is eager.")
+    elif missed_kernels and method == "eager" and (reason := kernels.failure()):
+        log.warning(f"No working C++ compiler, so this run is eager and slower: {reason}")
+    if schedule.min_lr and schedule.kind in schedules.WITHOUT_MIN_LR:
+        log.warning(f"schedule.min_lr has no effect on the {schedule.kind} schedule.")
+
+
+def conditions(settings: Settings, processes: int) -> Layer:
+    """All that can change the rounding, and so the last bits of the result."""
+    layer = layers.as_layer(settings)
+    environment = devices.environment(torch.device(settings.train.device))
+    return {**environment, "processes": processes} | {
+        k: layer[k] for k in sorted(changes.EXECUTION)
+    }
+
+
+def summary(
+    experiment: Experiment, settings: Settings, vocab_size: int, progress: Progress
+) -> dict[str, Any]:
+    return {
+        "name": experiment.name,
+        "path": str(experiment.path),
+        "parameters": sizing.parameter_count(settings.model, vocab_size),
+        "vocab_size": vocab_size,
+        "steps": settings.train.steps,
+        "token_budget": _budget(settings),
+        **progress.model_dump(include={"step", "tokens", "seconds", "finished", "scores"}),
+        **progress.model_dump(include={"best_step", "best_loss"}),
+        "settings": settings.model_dump(exclude_none=True),
+    }
+
+
+def _budget(settings: Settings) -> int:
+    train = settings.train
+    return chosen(train.steps) * chosen(train.batch_size) * chosen(settings.model.context)

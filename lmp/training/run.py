@@ -1,0 +1,127 @@
+"""One `train` command from end to end: plan, write the folder, load the state, loop."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lmp.config import changes, layers
+from lmp.config.layers import Layer
+from lmp.config.schema import chosen
+from lmp.data.tokenizers import save_tokenizer
+from lmp.errors import RunError
+from lmp.experiment.checkpoints import Checkpoint, Progress
+from lmp.experiment.folder import Experiment, Manifest
+from lmp.hardware import devices
+from lmp.interop.stored import run_tokenizer
+from lmp.parallel.single import Strategy
+from lmp.terminal import log
+from lmp.training import loop, report, resumption, state
+from lmp.training.beginning import plan_beginning
+from lmp.training.plan import Plan
+from lmp.training.profiling import tracing
+from lmp.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    given: Layer
+    began: float
+    """When `--time` started to count, by `time.monotonic`."""
+    dry_run: bool = False
+    trace: Path | None = None
+
+
+def run(request: Request, strategy: Strategy) -> dict[str, Any]:
+    experiment, given = Experiment(request.name), request.given
+    with nullcontext() if request.dry_run else experiment.locked(), _memory_errors():
+        if experiment.has_run():
+            settings = resumption.continued_settings(given, experiment)
+            checkpoint = experiment.checkpoints.newest()
+            if checkpoint and checkpoint.progress.finished:
+                if given.keys() & changes.LOCATIONS:
+                    resumption.same_dataset(settings, experiment)
+                log.info(f'The run "{experiment.name}" is already finished.')
+                vocab_size = run_tokenizer(experiment).vocab_size
+                return report.summary(experiment, settings, vocab_size, checkpoint.progress)
+            plan = resumption.plan_resumption(settings, experiment, checkpoint, strategy)
+        else:
+            plan = plan_beginning(given, experiment, strategy, request.began)
+
+        if request.dry_run:
+            report.announce(plan, given)
+            progress = plan.checkpoint.progress if plan.checkpoint else Progress()
+        else:
+            progress = _train(plan, request, experiment, strategy)
+        return report.summary(experiment, plan.settings, plan.tokenizer.vocab_size, progress)
+
+
+def _train(plan: Plan, request: Request, experiment: Experiment, strategy: Strategy) -> Progress:
+    trainer = Trainer(plan.settings, plan.tokenizer, plan.streams, strategy)
+    load_state(trainer, plan)
+    _write_folder(plan, request, experiment)
+    with experiment.logging(strategy.rank), tracing(request.trace) as after_step:
+        report.announce(plan, request.given)
+        conditions = report.conditions(plan.settings, strategy.processes)
+        if plan.checkpoint:
+            log.info(f"Resuming at step {trainer.progress.step:,}.")
+            if lines := changes.differences(trainer.progress.conditions, conditions):
+                notice = "These have changed. The batches stay the same, but not every last bit:"
+                log.warning("\n".join([notice, *lines]))
+        trainer.progress.conditions = conditions
+        experiment.checkpoints.set_aside_after(trainer.progress.step)
+        loop.train(trainer, experiment, after_step)
+    return trainer.progress
+
+
+def load_state(trainer: Trainer, plan: Plan) -> None:
+    if plan.checkpoint:
+        state.restore(trainer, plan.checkpoint)
+    elif plan.settings.train.branch_from:
+        parent = Checkpoint.open(chosen(chosen(plan.origin).checkpoint).path)
+        # The parent's scores, average and records are its own.
+        kept = parent.progress.model_dump(
+            include={"step", "tokens", "loss_scale", "steps_at_scale"}
+        )
+        state.restore(trainer, Checkpoint(parent.path, Progress(**kept), parent.checksums))
+    else:
+        state.initialise(trainer, plan.origin.weight if plan.origin else None)
+
+
+def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
+    settings = plan.settings
+    if experiment.has_run():
+        experiment.describe(settings, experiment.manifest())
+        return
+    layers.as_toml(settings)  # refuse a path that it cannot hold before anything is written
+    if not experiment.tokenizer.exists():
+        save_tokenizer(plan.tokenizer, experiment.tokenizer)
+    manifest = Manifest(
+        command=sys.argv,
+        request=request.given,
+        settings=changes.fixed(layers.as_layer(settings)),
+        data=plan.dataset.fingerprints(),
+        tokenizer=plan.tokenizer.fingerprint,
+        environment=devices.environment(torch.device(settings.train.device)),
+    )
+    experiment.describe(settings, manifest)
+
+
+@contextmanager
+def _memory_errors() -> Iterator[None]:
+    """The estimate can be wrong, and other programs take memory too."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        exhausted = "out of memory" in str(error) or "allocate memory" in str(error)
+        if not (exhausted or isinstance(error, MemoryError)):
+            raise
+        raise RunError(
+            "The memory ran out. Run the same command with a lower train.micro_batch_size, "
+            "or with --set train.recompute=true."
+        ) from error

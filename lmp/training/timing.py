@@ -1,0 +1,98 @@
+"""`--time`: measure this machine briefly, and choose the settings that fill the time."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from lmp.config import layers
+from lmp.config.layers import Layer
+from lmp.config.schema import Settings, chosen
+from lmp.hardware import devices
+from lmp.parallel.single import Strategy
+from lmp.terminal import duration, log
+from lmp.training import sizing, state
+from lmp.training.resolution import Facts, resolve
+from lmp.training.trainer import Trainer
+
+# Of the matrix-multiply rate: only the first guess, before a real step has been timed.
+_GUESSED_EFFICIENCY = 0.5
+_PROBES = 3
+_SAVING_SHARE = 0.015
+_TIMED = ("model.layers", "model.width", "model.context", "train.batch_size", "train.compile")
+
+
+class Clock:
+    def __init__(self, given: Layer, began: float, strategy: Strategy) -> None:
+        self._given = {key: value for key, value in given.items() if key != layers.TIME}
+        self._seconds, self._strategy = given[layers.TIME], strategy
+        self._end = began + self._seconds
+        train = layers.validate(given).train
+        device = torch.device(devices.choose_device(train.device))
+        precision = devices.choose_precision(train.precision, device)
+        rate = devices.matmul_rate(device, precision, 768 if device.type == "cpu" else 4096, 0.1)
+        self._flops = strategy.agree(_GUESSED_EFFICIENCY * rate * strategy.processes)
+
+    def vocabulary(self, corpus_bytes: int) -> int:
+        facts = Facts(corpus_bytes // 4 + 1, 1, vocab_size=4096)
+        return sizing.vocabulary(self._affordable_tokens(self._given, facts))
+
+    def settings(
+        self, given: Layer, facts: Facts, done: int, build: Callable[[Settings], Trainer]
+    ) -> Settings:
+        """The settings that use up the time, for a run that has `done` steps behind it."""
+        given = {key: value for key, value in given.items() if key != layers.TIME}
+        # A probe has no use for a schedule, and its guessed length might not suit the user's.
+        plain = {key: value for key, value in given.items() if "warmup" not in key}
+        timed: Layer = {}
+        for _ in range(_PROBES):
+            tokens = self._affordable_tokens(plain, facts)
+            candidate = resolve(plain | {"train.tokens": tokens}, facts)
+            shape = {key: layers.as_layer(candidate)[key] for key in _TIMED}
+            if shape == timed:
+                break
+            timed, settings = shape, candidate
+            trainer = build(settings.model_copy(deep=True))
+            step_seconds = self._strategy.agree(self._time_step(trainer))
+            del trainer  # or two models would be in memory at once
+            batch = chosen(settings.train.batch_size) * chosen(settings.model.context)
+            flops_per_token = sizing.flops_per_token(settings.model, facts.vocab_size)
+            self._flops = batch * flops_per_token / step_seconds
+
+        train = settings.train
+        evaluations = math.ceil(chosen(train.steps) / chosen(train.eval_every))
+        scored = min(train.eval_tokens or facts.valid_tokens, facts.valid_tokens)
+        scoring_steps = evaluations * scored / batch / 3
+        steps = self._left() * (1 - _SAVING_SHARE) / step_seconds - scoring_steps
+        if time.monotonic() > self._end - self._seconds / 4:
+            log.warning(f"Preparing took most of the {duration(self._seconds)}, so this runs over.")
+        budget = {"train.steps": done + max(1, round(steps))}
+        return resolve(layers.merge(given, timed, budget), facts)
+
+    def _left(self) -> float:
+        return self._strategy.agree(max(self._end - time.monotonic(), self._seconds / 4))
+
+    def _affordable_tokens(self, given: Layer, facts: Facts) -> int:
+        """The largest budget whose own choice of model gets through it in time."""
+        flops, low, high = self._flops * self._left(), 1e3, 1e15
+        while high > 1.02 * low:
+            tokens = math.sqrt(low * high)
+            shape = layers.validate(sizing.model(given, tokens, facts.corpus_tokens)).model
+            shape.dropout = 0.0
+            fits = tokens * sizing.flops_per_token(shape, facts.vocab_size) <= flops
+            low, high = (tokens, high) if fits else (low, tokens)
+        return round(low)
+
+    def _time_step(self, trainer: Trainer) -> float:
+        state.initialise(trainer)
+        trainer.settings.train.steps = 2**40  # so that no probe outruns its schedule
+        wanted, times = min(max(0.5, self._seconds / 100), 30), list[float]()
+        # The first step allocates and compiles, and is left out.
+        while self._strategy.agree(len(times) < 3 or sum(times[1:]) < wanted):
+            began = time.perf_counter()
+            trainer.update()
+            devices.synchronize(trainer.strategy.device)
+            times.append(time.perf_counter() - began)
+        return statistics.median(times[1:])

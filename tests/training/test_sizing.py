@@ -1,0 +1,82 @@
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lmp.config import layers
+from lmp.hardware import devices
+from lmp.models.transformer import Transformer
+from lmp.training import sizing, timing
+from lmp.training.resolution import Facts, resolve
+from tests.support import folder, run, run_json, weight_bytes
+
+LARGE = Facts(corpus_tokens=10**10, valid_tokens=10**6, vocab_size=4096)
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(
+    st.fixed_dictionaries(
+        {},
+        optional={
+            "model.layers": st.integers(1, 5),
+            "model.width": st.integers(1, 200),
+            "model.context": st.integers(1, 99),
+            "model.kv_heads": st.integers(1, 3),
+            "model.tied": st.booleans(),
+            "train.steps": st.integers(1, 999),
+        },
+    )
+)
+def test_any_partial_shape_gives_a_model_and_is_kept(partial):
+    resolved = resolve(partial, Facts(50_000, 1000, 320))
+    assert partial.items() <= layers.as_layer(resolved).items()
+    model = Transformer(resolved.model, 320)
+    assert sum(p.numel() for p in model.parameters()) == sizing.parameter_count(resolved.model, 320)
+    assert model.flops_per_token() == sizing.flops_per_token(resolved.model, 320)
+
+
+def test_a_larger_budget_never_gets_a_smaller_model(monkeypatch):
+    monkeypatch.setattr(devices, "memory", lambda device: 10**12)
+    chosen = [resolve({"train.tokens": 4**power}, LARGE) for power in range(8, 18)]
+    sizes = [sizing.parameter_count(choice.model, 4096) for choice in chosen]
+    assert all(a <= b for a, b in itertools.pairwise(sizes))
+    assert sizes[-1] > 100 * sizes[0]
+
+
+def test_only_repeated_text_is_regularised():
+    fresh, repeated = (resolve({"train.tokens": 10**7}, Facts(n, 999, 300)) for n in (10**8, 10**5))
+    assert fresh.model.dropout == 0 < repeated.model.dropout
+    assert fresh.optim.weight_decay < repeated.optim.weight_decay
+
+
+@pytest.mark.parametrize("recipe", layers.recipe_names())
+def test_recipes_resolve(recipe, monkeypatch):
+    monkeypatch.setattr(devices, "memory", lambda device: 10**12)
+    layer = layers.normalise(layers.from_recipe(recipe))
+    assert resolve(layer, LARGE).model.layers == layer["model.layers"]
+
+
+@pytest.fixture
+def steady_machine(monkeypatch):
+    """Makes every step take 10 ms by a clock that otherwise stands still."""
+    monkeypatch.setattr(timing.Clock, "_time_step", lambda self, trainer: 0.01)
+    monkeypatch.setattr(timing.Clock, "_left", lambda self: self._seconds)
+
+
+@pytest.mark.usefixtures("exp", "steady_machine")
+def test_time_becomes_steps_and_keeps_what_was_given(text):
+    given = ["--set=model.width=64", "--set=train.batch_size=2", "--set=optim.lr=0.004"]
+    chosen = run_json("train", text, "--time", "1m", "--dry-run", *given)["settings"]
+    assert chosen["train"]["steps"] == pytest.approx(6000, rel=0.06)
+    assert chosen["model"]["width"] == 64
+    assert (chosen["train"]["batch_size"], chosen["optim"]["lr"]) == (2, 0.004)
+
+
+@pytest.mark.usefixtures("exp")
+def test_a_timed_run_is_stored_as_plain_settings(text):
+    run("train", text, "--time", "1s", "--name", "timed")
+    run("train", "--config", folder("timed") / "config.toml", "--name", "again")
+    assert weight_bytes("again") == weight_bytes("timed")
+    assert "finished" in run("train", text, "--time", "1s", "--name", "timed").stderr
+    assert "--time" in run("train", text, "--time", "2s", "--name", "timed", status=2).stderr
