@@ -74,7 +74,7 @@ def _live_bar(title: str, total: float, done: float) -> Iterator[Callable[[float
         transient=True,
         expand=True,
     ) as bar:
-        task = bar.add_task(printable(title), total=total, completed=done, detail="")
+        task = bar.add_task(printable(title), total=total, completed=int(done), detail="")
         yield lambda done, detail: bar.update(task, completed=done, detail=printable(detail))
 
 

@@ -147,7 +147,7 @@ class TrainSettings(Section):
     batch_tokens: Positive | None = None
     micro_batch_size: Positive | None = None
     device: str = Field(
-        "auto",
+        default="auto",
         pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$",
         description="auto, cpu, mps, cuda or cuda:N",
     )

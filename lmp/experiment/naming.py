@@ -1,14 +1,16 @@
 """A name for a run that was given none. The same request gets the same name, and so resumes."""
 
 import re
+from collections.abc import Callable
 from pathlib import PurePath
+from typing import Any
 
 from lmp import storage
 from lmp.config import changes, layers
 from lmp.config.layers import Layer
 from lmp.terminal import duration, human
 
-_SPELLED = {
+_SPELLED: dict[str, Callable[[Any], str]] = {
     "model.layers": "{}layers".format,
     "model.width": "{}wide".format,
     "optim.kind": str,

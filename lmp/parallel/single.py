@@ -38,7 +38,7 @@ class Strategy:
         for rows in self._micro_batches(examples):
             with devices.autocast(self.device, self.precision):
                 sums = self._forward(self._to_device(collate(rows)))
-            sum(sums[term] * scale for term, scale in scales.items()).backward()
+            torch.stack([sums[term] * scale for term, scale in scales.items()]).sum().backward()
             totals = {term: totals.get(term, 0) + sums[term].detach() for term in scales}
         return totals
 
