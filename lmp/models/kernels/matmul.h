@@ -6,7 +6,7 @@
 using word = float;
 constexpr int PER_WORD = sizeof(word) / sizeof(real);
 constexpr int PANEL = 32;
-constexpr int TILE_ROWS = LANES == 8 ? 4 : 8;  // AVX has half as many registers as the others.
+constexpr int TILE_ROWS = LANES == 8 ? 6 : 8;  // AVX has half as many registers as the others.
 
 INLINE vec multiply_add(vec total, vec a, vec b) {
 #if !BF16
@@ -82,6 +82,9 @@ INLINE void tile(T* out, i64 stride, Left a, const word* b, i64 depth, bool add)
     }
     for (const word* end = b + depth * PANEL; b < end; b += PANEL, a.words += a.depth_step) {
         vec first = load(b), second = load(b + LANES);
+#if defined(__AVX__)
+        asm("" : "+v"(first), "+v"(second));  // Or GCC, tuning for Zen, loads them for every row.
+#endif
         UNROLLED for (int i = 0; i < ROWS; i++) {
             vec factor = (vec)(read<u32>(a.words + i * a.row_step) + uvec{});
             sums[i][0] = multiply_add(sums[i][0], factor, first);
@@ -104,12 +107,14 @@ struct Right {
 template <class T> __attribute__((noinline))
 static void product(T* out, i64 stride, i64 rows, Left a, Right b, bool add = false) {
     while (rows > 0) {
-        i64 done = rows < TILE_ROWS ? 1 : TILE_ROWS;
+        // Single rows are slow, so a full tile is not taken if it would leave two of them.
+        i64 done = rows >= TILE_ROWS && rows != TILE_ROWS + 2 ? TILE_ROWS : rows >= 4 ? 4 : 1;
         for (i64 column = 0; column < b.columns; column += 2 * LANES) {
             i64 inside = column & (PANEL - 1);
             const word* right = b.panels + (column - inside) * b.packed_depth + inside;
-            if (done == 1) tile<1>(out + column, stride, a, right, b.depth, add);
-            else tile<TILE_ROWS>(out + column, stride, a, right, b.depth, add);
+            if (done == TILE_ROWS) tile<TILE_ROWS>(out + column, stride, a, right, b.depth, add);
+            else if (done == 4) tile<4>(out + column, stride, a, right, b.depth, add);
+            else tile<1>(out + column, stride, a, right, b.depth, add);
         }
         rows -= done, out += done * stride, a.words += done * a.row_step;
     }
