@@ -7,9 +7,9 @@ submodule is internal, and may change in any release.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lmp.api import LmpError, Model, generate, load, score, tokenize, train
+    from lmp.api import LmpError, Model, export, generate, load, score, tokenize, train
 
-__all__ = ["LmpError", "Model", "generate", "load", "score", "tokenize", "train"]
+__all__ = ["LmpError", "Model", "export", "generate", "load", "score", "tokenize", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 Place = str | os.PathLike[str]
 Data = Place | Sequence[Place]
@@ -9,6 +10,11 @@ Data = Place | Sequence[Place]
 
 def sources(data: Data) -> list[str]:
     return [os.fspath(item) for item in ([data] if isinstance(data, str | os.PathLike) else data)]
+
+
+def model_source(source: Place) -> str:
+    """A path always means a folder, even one whose name could be that of a run."""
+    return source if isinstance(source, str) else str(Path(source).absolute())
 
 
 def strings(value: str | Sequence[str]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lmp.api.arguments import Data, sources, strings
+from lmp.api.arguments import Data, Place, model_source, sources, strings
 from lmp.config import layers
 from lmp.config.schema import DataSettings
 from lmp.data import tokens
@@ -52,14 +52,18 @@ class Model:
         return self._stored.tokenizer.decode(ids)
 
 
-def load(source: str, *, checkpoint: str | int | None = None, device: str = "auto") -> Model:
-    """Open a run by its name. `checkpoint` is "last" (the default), "best", "average" or a step."""
+def load(source: Place, *, checkpoint: str | int | None = None, device: str = "auto") -> Model:
+    """Open a run by its name, the folder of a Hugging Face model, or "hf:ORG/MODEL".
+
+    A run's `checkpoint` is "last" (the default), "best", "average" or a step.
+    """
     device = layers.validate({"train.device": device}).train.device
     kernels.start_build()
 
     from lmp.interop.stored import open_stored
 
-    return Model(open_stored(source, None if checkpoint is None else str(checkpoint)), device)
+    choice = None if checkpoint is None else str(checkpoint)
+    return Model(open_stored(model_source(source), choice), device)
 
 
 def score(
@@ -68,13 +72,20 @@ def score(
     *,
     text: str | None = None,
     stride: int | None = None,
+    benchmark: str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Score `data`, `text` or else the run's validation text, as `lmp eval --json` does.
 
-    Windows begin every `stride` tokens, and by default do not overlap. `settings` holds dotted
-    keys of the `data` section, which say how to read `data`.
+    Windows begin every `stride` tokens, and by default do not overlap. With a `benchmark`
+    ("lambada", "blimp", "piqa" or "multiple-choice"), `data` holds its questions. `settings` holds
+    dotted keys of the `data` section, which say how to read `data`.
     """
+    if benchmark is not None:
+        if text is not None or stride is not None:
+            raise InputError("A benchmark takes its questions as DATA, and no --text or --stride.")
+        return _benchmark(model, benchmark, sources(data), layers.flatten(settings or {}))
+
     from lmp.inference import scoring, windows
     from lmp.tasks.causal import unscored_id
 
@@ -95,6 +106,21 @@ def score(
     ]
     loss, count = map(sum, zip(*parts, strict=True))
     return {"step": model.step, **windows.scores(loss, count, sum(size for _, size in texts))}
+
+
+def _benchmark(model: Model, kind: str, specs: list[str], given: layers.Layer) -> dict[str, Any]:
+    from lmp.inference import benchmarks
+    from lmp.inference.questions import read_questions
+
+    reading = layers.validate(given).data
+    if others := given.keys() - {"data.encoding", "data.max_documents"}:
+        raise InputError(
+            f"{min(others)} has no effect on a benchmark. Only data.encoding and "
+            "data.max_documents have."
+        )
+    questions = read_questions(kind, specs, reading.encoding)[: reading.max_documents]
+    scores = benchmarks.run(model._network, model._stored.tokenizer, kind, questions)
+    return {"step": model.step, "benchmark": kind, **scores}
 
 
 def _streams(

@@ -12,7 +12,7 @@ from lmp.errors import InputError
 
 
 @click.command(context_settings={"show_default": True})
-@options.run_name
+@options.model_source
 @click.argument("prompt", required=False)
 @options.checkpoint
 @click.option("--input", "file", type=click.File("rb"), help="One prompt on each line; - is stdin.")
@@ -34,7 +34,10 @@ def generate(
     as_json: bool,
     **sampling: Any,
 ) -> None:
-    """Have a model continue PROMPT."""
+    """Have a model continue PROMPT.
+
+    NAME is a run, the folder of a Hugging Face model, or hf:ORG/MODEL.
+    """
     from lmp import api
 
     if file and prompt is not None:

@@ -2,14 +2,24 @@
 
 import click
 
+from lmp.cli import completion
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 assignments = click.option(
-    "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Give a setting; repeatable."
+    "--set",
+    "assignments",
+    multiple=True,
+    metavar="KEY=VALUE",
+    shell_complete=completion.settings,
+    help="Give a setting; repeatable.",
 )
 checkpoint = click.option(
-    "--checkpoint", metavar="C", help="last (default), best, average or a step."
+    "--checkpoint",
+    metavar="C",
+    shell_complete=completion.checkpoints,
+    help="last (default), best, average or a step.",
 )
 device = click.option(
     "--device", default="auto", metavar="D", help="auto (default), cpu, mps, cuda or cuda:N."
 )
-run_name = click.argument("name")
+model_source = click.argument("name", shell_complete=completion.sources)

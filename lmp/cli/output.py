@@ -1,6 +1,7 @@
 """Results on standard output."""
 
 import json
+import re
 import sys
 from typing import Any
 
@@ -21,3 +22,16 @@ def show_facts(facts: dict[str, Any]) -> None:
     for key, value in facts.items():
         spelled = {float: "{:.4f}", int: "{:,}"}.get(type(value), "{}").format(value)
         show(printable(f"{key:<{width}}  {spelled}"))
+
+
+def show_table(rows: list[list[str]], text_columns: int) -> None:
+    """The first `text_columns` are aligned to the left, and the numbers after them to the right."""
+    from rich.cells import cell_len
+
+    rows = [[printable(re.sub("[\t\n]", " ", cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        pairs = enumerate(zip(row, gaps, strict=True))
+        cells = (cell + gap if i < text_columns else gap + cell for i, (cell, gap) in pairs)
+        show("  ".join(cells).rstrip())

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from lmp.cli import options
+from lmp.cli import completion, options
 from lmp.cli.output import show, show_facts, show_json
 from lmp.errors import InputError
 from lmp.terminal import printable
@@ -13,7 +13,13 @@ from lmp.terminal import printable
 
 @click.command()
 @click.argument("data", nargs=-1, type=click.Path(readable=False))
-@click.option("--name", required=True, metavar="N", help="Where the tokenizer is kept.")
+@click.option(
+    "--name",
+    required=True,
+    metavar="N",
+    shell_complete=completion.tokenizer_names,
+    help="Where the tokenizer is kept.",
+)
 @click.option(
     "--kind", type=click.Choice(["bpe", "unigram", "char", "whitespace"]), help="Default: bpe."
 )

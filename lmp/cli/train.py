@@ -1,12 +1,14 @@
 """`lmp train`."""
 
 import shlex
+from collections.abc import Callable
 from typing import Any
 
 import click
 
-from lmp.cli import options
+from lmp.cli import completion, options
 from lmp.cli.output import show, show_json
+from lmp.parallel.layout import is_first
 from lmp.terminal import duration, human, printable
 
 _FLAGS = {
@@ -24,37 +26,71 @@ _FLAGS = {
 
 @click.command()
 @click.argument("data", nargs=-1, type=click.Path(readable=False))
-@click.option("--name", metavar="N", help="The run to start or resume. Default: after its data.")
+@click.option(
+    "--name",
+    metavar="N",
+    shell_complete=completion.run_names,
+    help="The run to start or resume. Default: after its data.",
+)
 @click.option("--valid", multiple=True, metavar="DATA", help="Validation text. Default: held out.")
 @click.option("--time", metavar="10m", help="Choose the best model for this much time.")
 @click.option("--steps", metavar="N", help="Train for this many updates.")
 @click.option("--epochs", type=float, metavar="N", help="Train for this many passes.")
 @click.option("--tokens", metavar="2B", help="Train on this many tokens.")
-@click.option("--recipe", metavar="R", help="char-quick, char-best or gpt2-124m.")
+@click.option(
+    "--recipe",
+    metavar="R",
+    shell_complete=completion.recipes,
+    help="char-quick, char-best or gpt2-124m.",
+)
 @click.option("--config", type=click.Path(readable=False), metavar="FILE", help="TOML settings.")
 @options.assignments
 @click.option("--task", metavar="T", help="What to learn: causal.")
 @click.option("--model", metavar="M", help="The architecture: transformer.")
-@click.option("--tokenizer", metavar="N", help="Use the tokenizer of that name.")
-@click.option("--init-from", metavar="SOURCE", help="Start from the weights of N[:CHECKPOINT].")
-@click.option("--branch-from", metavar="N[:C]", help="Also keep its optimizer and data position.")
+@click.option(
+    "--tokenizer",
+    metavar="N",
+    shell_complete=completion.tokenizer_names,
+    help="Use the tokenizer of that name.",
+)
+@click.option(
+    "--init-from",
+    metavar="SOURCE",
+    shell_complete=completion.sources,
+    help="Start from the weights of N[:CHECKPOINT], a Hugging Face folder or hf:ORG/MODEL.",
+)
+@click.option(
+    "--branch-from",
+    metavar="N[:C]",
+    shell_complete=completion.run_names,
+    help="Also keep its optimizer and data position.",
+)
 @click.option("--seed", type=int, metavar="S", help="Decides the first weights and the order.")
 @click.option("--dry-run", is_flag=True, help="Print the settings and the budget, and stop.")
 @click.option("--profile", type=click.Path(), metavar="FILE", help="Write a trace of a few steps.")
 @options.as_json
-def train(assignments: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
+def train(**arguments: Any) -> None:
     """Train a model on DATA, or resume a run.
 
     DATA is a file, a folder, a glob, hf:NAME[:CONFIG[:SPLIT]] or builtin:python. The same command
     again, or --name alone, goes on from the newest checkpoint.
     """
     from lmp import api
+
+    run_training(api.train, **arguments)
+
+
+def run_training(
+    function: Callable[..., Any], assignments: tuple[str, ...], as_json: bool, **arguments: Any
+) -> None:
     from lmp.config import layers
 
     flags = {key: arguments.pop(flag) for flag, key in _FLAGS.items()}
     layers.merge(flags | {layers.TIME: arguments["time"]})  # refuses two budgets
     settings = layers.merge(flags, layers.from_assignments(assignments))
-    result = api.train(settings=settings, **arguments)
+    result = function(settings=settings, **arguments)
+    if result is None or not is_first():
+        return
     if as_json:
         show_json(result)
     elif arguments["dry_run"]:

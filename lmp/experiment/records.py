@@ -11,9 +11,12 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.compat.proto.types_pb2 import DT_STRING
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from lmp import storage
+from lmp.config import layers
+from lmp.config.schema import Settings
 from lmp.terminal import printable
 
 
@@ -48,6 +51,13 @@ class Records:
         block = "".join(f"    {line}\n" for line in printable(text).split("\n"))
         value.tensor.string_val.append(block.encode())
         self.summary(step, Summary(value=[value]))
+
+    def settings(self, step: int, settings: Settings) -> None:
+        """As text, and for the HParams tab, which shows the latest scores beside them."""
+        self.text(step, "config", layers.as_toml(settings))
+        given = {k: v for k, v in layers.as_layer(settings).items() if v not in (None, [])}
+        values = {k: ", ".join(map(str, v)) if isinstance(v, list) else v for k, v in given.items()}
+        self.summary(step, hparams_pb(values, trial_id=printable(self._board.parent.name)))
 
     def summary(self, step: int, summary: Summary) -> None:
         self._event(step=step, summary=summary)

@@ -17,7 +17,7 @@ class Continuation:
         seed: int,
         on_text: Callable[[str], None] | None = None,
     ) -> None:
-        self.history = [tokenizer.start_id, *tokenizer.encode(prompt)]
+        self.history = tokenizer.encode_prompt(prompt)
         self.draw = Random(seed)
         self.room = max_tokens
         self.text = ""

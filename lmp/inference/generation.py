@@ -21,10 +21,6 @@ def window_start(length: int, context: int) -> int:
     return max(0, -((context - length) // hop)) * hop
 
 
-def suppressed_ids(tokenizer: Tokenizer) -> list[int]:
-    return [token for token in tokenizer.control_ids if token != tokenizer.end_id]
-
-
 @torch.no_grad()
 def extend(
     model: Transformer, tokenizer: Tokenizer, rows: Sequence[Continuation], sampler: Sampler
@@ -32,7 +28,7 @@ def extend(
     """Add tokens to every row until it has no room left."""
     context, device = model.shape.context, model.embedding.device
     penalty = torch.zeros(model.vocab_size, device=device)
-    penalty[suppressed_ids(tokenizer)] = -torch.inf
+    penalty[tokenizer.suppressed_ids] = -torch.inf
     while rows := [row for row in rows if row.room]:
         starts = [window_start(len(row.history), context) for row in rows]
         logits, state = _read(model, rows, starts)

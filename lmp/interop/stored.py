@@ -1,8 +1,10 @@
 """A stored model of any origin, as its shape, its tokenizer and a way to fetch each weight."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -28,6 +30,11 @@ class StoredModel:
     experiment: Experiment | None = None
     checkpoint: Checkpoint | None = None
 
+    @property
+    def name(self) -> str:
+        """What to call it in public."""
+        return self.experiment.name if self.experiment else Path(self.source).name.partition("@")[0]
+
     @torch.no_grad()
     def build(self, device: torch.device) -> Transformer:
         model = Transformer(self.settings.model, self.tokenizer.vocab_size)
@@ -37,10 +44,18 @@ class StoredModel:
 
 
 def open_stored(source: str, choice: str | None = None) -> StoredModel:
-    """Open `NAME` or `NAME:CHECKPOINT`."""
+    """Open `NAME`, `NAME:CHECKPOINT`, a Hugging Face folder or `hf:ORG/MODEL`."""
+    if source.startswith("hf:") or "/" in source or os.sep in source or source in (".", ".."):
+        from lmp.interop.hf_import import open_published
+
+        if choice not in (None, "last"):
+            raise InputError(f"{source} is not a run, so it has no checkpoints to choose from.")
+        return StoredModel(*open_published(source))
     name, _, suffix = source.partition(":")
     if suffix and choice:
         raise InputError(f'"{source}" already names a checkpoint. Leave out one of the two.')
+    if not Experiment(name).has_run() and Path(name, "config.json").is_file():
+        raise InputError(f'There is no run "{name}". For the folder of that name, write ./{name}')
     experiment = Experiment.existing(name)
     settings = experiment.settings()
     checkpoint, part = experiment.checkpoints.choose(suffix or choice or "last")

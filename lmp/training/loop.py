@@ -1,12 +1,10 @@
 """The one training loop."""
 
 import math
-import shlex
 import time
 from collections.abc import Callable
 
 from lmp import terminal
-from lmp.config import layers
 from lmp.config.schema import chosen
 from lmp.errors import Interrupted
 from lmp.experiment.checkpoints import Progress
@@ -21,11 +19,14 @@ from lmp.training.trainer import Trainer
 
 def train(trainer: Trainer, experiment: Experiment, after_step: Callable[[], None]) -> None:
     """Go on from where `trainer` stands until the run is finished or a signal stops it."""
-    settings, progress = trainer.settings.train, trainer.progress
+    settings, progress, strategy = trainer.settings.train, trainer.progress, trainer.strategy
     steps, first = chosen(settings.steps), progress.step + 1
-    records = Records(experiment.path, progress.step, progress.record_sizes)
-    if not progress.record_sizes:
-        records.text(progress.step, "config", layers.as_toml(trainer.settings))
+    # Only the leader keeps records.
+    records = (
+        Records(experiment.path, progress.step, progress.record_sizes) if strategy.leads else None
+    )
+    if records and not progress.record_sizes:
+        records.settings(progress.step, trainer.settings)
     began = time.monotonic() - progress.seconds
     monitor = Monitor(trainer)
 
@@ -36,7 +37,7 @@ def train(trainer: Trainer, experiment: Experiment, after_step: Callable[[], Non
         while not progress.finished:
             monitor.note(trainer.update())
             after_step()
-            step, signal = progress.step, stop.signal
+            step, signal = progress.step, strategy.largest(stop.signal)
             logging, scoring = due(settings.log_every), due(settings.eval_every)
             saving = due(settings.save_every) or bool(signal)
             if logging or scoring or saving or step == first:
@@ -44,24 +45,24 @@ def train(trainer: Trainer, experiment: Experiment, after_step: Callable[[], Non
                 metrics = monitor.take_metrics() if logging else {}
                 if scoring:
                     metrics |= _validate(trainer, records)
-                if metrics:
+                if records and metrics:
                     records.scalars(step, metrics)
                 progress.finished = step == steps or _out_of_patience(progress, settings.patience)
                 if saving or progress.finished or progress.best_step == step:
                     progress.seconds = time.monotonic() - began
-                    progress.record_sizes = records.sizes()
+                    progress.record_sizes = records.sizes() if records else {}
                     state.save(trainer, experiment.checkpoints)
                 monitor.resume()
             report(step, f"step {step:,}/{steps:,}, {monitor}")
             if signal and not progress.finished:
                 raise Interrupted(
                     f"Stopped and saved at step {step:,} of {steps:,}. "
-                    f"To go on: lmp train --name {shlex.quote(experiment.name)}",
+                    f"To go on: {strategy.layout.how_to_resume(experiment.name)}",
                     signal,
                 )
 
 
-def _validate(trainer: Trainer, records: Records) -> dict[str, float]:
+def _validate(trainer: Trainer, records: Records | None) -> dict[str, float]:
     progress, scores = trainer.progress, trainer.evaluate()
     if not math.isfinite(loss := scores["loss"]):
         raise state.diverged(progress.step, "the validation loss")
@@ -70,7 +71,7 @@ def _validate(trainer: Trainer, records: Records) -> dict[str, float]:
     if progress.best_loss is None or loss < progress.best_loss:
         progress.best_step, progress.best_loss, progress.stale_evaluations = progress.step, loss, 0
     log.info(f"Step {progress.step:,}: validation loss {loss:.4f}")
-    if trainer.strategy.holds_whole_model:
+    if records and trainer.strategy.holds_whole_model:
         records.text(progress.step, "sample", trainer.sample())
     return {f"valid/{key}": value for key, value in scores.items()}
 

@@ -19,6 +19,10 @@ _BRANCH_FORGETS = {
 }
 # Trained weights would not survive the rate that suits random ones.
 _CONTINUED_LR = 0.25
+# A published model names no rate. Adam's, times the model's width, and the others' relative to it.
+_IMPORTED_LR_TIMES_WIDTH = 0.05
+_IMPORTED_LR_FACTORS = {"muon": 5, "sgd": 20}
+_IMPORTED_CONTEXT = 1024
 
 
 def open_origin(given: Layer) -> StoredModel | None:
@@ -44,6 +48,9 @@ def inherit(given: Layer, origin: StoredModel) -> Layer:
         if "data.train" in given:
             del defaults["data.weights"]
         pinned = {"train.branch_from": origin.source}
+    elif origin.experiment is None:
+        defaults = must | _imported_defaults(given, stored)
+        pinned = {"train.init_from": origin.source}
     else:
         defaults = must | {"model.context": shape["model.context"]}
         if given.get("optim.kind", stored["optim.kind"]) == stored["optim.kind"]:
@@ -53,6 +60,22 @@ def inherit(given: Layer, origin: StoredModel) -> Layer:
         pinned = {"train.init_from": origin.source}
     _refuse_changes(must, given, f"A run that starts from {origin.source} keeps these as they are")
     return layers.merge(defaults, given, pinned)
+
+
+def _imported_defaults(given: Layer, stored: Layer) -> Layer:
+    """Gentle rates, and rows far shorter than the longest that the model can read."""
+    kind = given.get("optim.kind", "adamw")
+    factor = _IMPORTED_LR_FACTORS.get(kind, 1)
+    lr = factor * _IMPORTED_LR_TIMES_WIDTH / stored["model.width"]
+    # Beside Muon, the tables and gains are still trained by Adam.
+    scale = 1 / factor if kind == "muon" else 1.0
+    longest = min(_IMPORTED_CONTEXT, given.get("train.batch_tokens", _IMPORTED_CONTEXT))
+    return {
+        "optim.kind": kind,
+        "optim.lr": float(f"{lr:.2g}"),
+        **{f"optim.{role}_lr_scale": scale for role in ("embedding", "head", "vector")},
+        "model.context": min(stored["model.context"], longest),
+    }
 
 
 def ready_tokenizer(

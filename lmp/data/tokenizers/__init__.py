@@ -12,7 +12,7 @@ from lmp import storage
 from lmp.config.schema import TokenizerSettings
 from lmp.data.cache import Facts, cached
 from lmp.data.corpus import Corpus
-from lmp.data.tokenizers.base import Tokenizer, normalise
+from lmp.data.tokenizers.base import Tokenizer, Trainable, normalise
 from lmp.errors import InputError
 from lmp.terminal import log
 
@@ -24,6 +24,7 @@ KINDS = {
     "unigram": "lmp.data.tokenizers.subword:SubwordTokenizer",
     "char": "lmp.data.tokenizers.counted:CharTokenizer",
     "whitespace": "lmp.data.tokenizers.counted:WhitespaceTokenizer",
+    "imported": "lmp.data.tokenizers.imported:ImportedTokenizer",
 }
 _DESCRIPTION = "description.json"
 
@@ -39,9 +40,11 @@ def default_vocab_size(kind: str, corpora: Sequence[Corpus], most: int = 32768) 
 
 def train_tokenizer(corpora: Sequence[Corpus], settings: TokenizerSettings) -> Tokenizer:
     """Learn from a sample of `corpora`. The same text and settings give the same tokenizer."""
-    if settings.kind not in KINDS:
-        raise InputError(f'A tokenizer of kind "{settings.kind}" cannot be trained.')
-    kind: type[Tokenizer] = resolve_name(KINDS[settings.kind])
+    kind = resolve_name(KINDS[settings.kind])
+    if not issubclass(kind, Trainable):
+        raise InputError(
+            f'A tokenizer of kind "{settings.kind}" cannot be trained. It comes with --init-from.'
+        )
     limit = settings.vocab_size or default_vocab_size(settings.kind, corpora)
 
     def learn(folder: Path) -> Facts:

@@ -22,7 +22,8 @@ UNKNOWN_ID, END_ID = CONTROL.index("<unk>"), CONTROL.index("</s>")
 BYTE_PIECES = [bytes([byte]) for byte in range(256)]
 RESERVED = len(CONTROL) + len(BYTE_PIECES)
 
-words = re.compile(r" *[^ ]+| +").findall
+WORD = r" *[^ ]+| +"
+words = re.compile(WORD).findall
 
 
 class Encoded(NamedTuple):
@@ -42,20 +43,12 @@ class Tokenizer(ABC):
     control_ids: Sequence[int] = range(len(CONTROL))
     # The UTF-8 that each id stands for; empty for control tokens.
     pieces: list[bytes]
+    # Some published models read a prompt without the start token.
+    starts_prompts = True
 
     def __init__(self, settings: TokenizerSettings, model: bytes) -> None:
         self.settings = settings
         self.model = model
-
-    @classmethod
-    @abstractmethod
-    def sample_size(cls, vocab_size: int) -> int:
-        """How many characters of a corpus are worth learning from."""
-
-    @classmethod
-    @abstractmethod
-    def learn(cls, texts: Iterable[str], vocab_size: int, settings: TokenizerSettings) -> bytes:
-        """A model of at most `vocab_size` pieces, as it is stored."""
 
     @abstractmethod
     def _encode(self, text: str) -> list[int]:
@@ -78,6 +71,11 @@ class Tokenizer(ABC):
             raise InputError(f"The text is not valid UTF-8 at character {error.start}.") from None
         return self._encode(normalise(text, self.settings))
 
+    def encode_prompt(self, text: str) -> list[int]:
+        """What a model reads before it continues `text`, which is never nothing."""
+        ids = self.encode(text)
+        return [self.start_id, *ids] if self.starts_prompts or not ids else ids
+
     def batch_encoder(self) -> BatchEncoder:
         """`encode` for a corpus, a batch at a time. What it remembers is freed along with it."""
         encode = self._batch_encoder()
@@ -90,10 +88,27 @@ class Tokenizer(ABC):
     def vocab_size(self) -> int:
         return len(self.pieces)
 
+    @property
+    def suppressed_ids(self) -> list[int]:
+        """What a model must never write."""
+        return [token for token in self.control_ids if token != self.end_id]
+
     @cached_property
     def fingerprint(self) -> str:
         settings = self.settings
         return digest(settings.kind, settings.lowercase, settings.nfkc, self.model.hex())
+
+
+class Trainable(Tokenizer):
+    @classmethod
+    @abstractmethod
+    def sample_size(cls, vocab_size: int) -> int:
+        """How many characters of a corpus are worth learning from."""
+
+    @classmethod
+    @abstractmethod
+    def learn(cls, texts: Iterable[str], vocab_size: int, settings: TokenizerSettings) -> bytes:
+        """A model of at most `vocab_size` pieces, as it is stored."""
 
 
 def normalise(text: str, settings: TokenizerSettings) -> str:

@@ -15,7 +15,7 @@ from lmp.data.tokenizers.base import (
     UNKNOWN_ID,
     BatchEncoder,
     Encoded,
-    Tokenizer,
+    Trainable,
     most_frequent,
     room,
 )
@@ -23,7 +23,7 @@ from lmp.data.tokenizers.base import (
 _ASCII = bytes(range(128))
 
 
-class _Counted(Tokenizer):
+class _Counted(Trainable):
     filename = "vocabulary.json"
 
     @classmethod

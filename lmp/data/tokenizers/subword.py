@@ -14,7 +14,7 @@ from lmp.data.tokenizers.base import (
     CONTROL,
     RESERVED,
     BatchEncoder,
-    Tokenizer,
+    Trainable,
     most_frequent,
     room,
     words,
@@ -32,7 +32,7 @@ _WORD_CHARACTERS = 500
 _DISTINCT_CHARACTERS = 5_000_000
 
 
-class SubwordTokenizer(Tokenizer):
+class SubwordTokenizer(Trainable):
     filename = "sentencepiece.model"
 
     def __init__(self, settings: TokenizerSettings, model: bytes) -> None:

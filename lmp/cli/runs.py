@@ -1,0 +1,92 @@
+"""`lmp runs`."""
+
+import json
+import shutil
+import sys
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lmp.cli import completion, options
+from lmp.cli.output import show, show_json, show_table
+from lmp.errors import InputError
+from lmp.storage import experiments_root
+from lmp.terminal import duration, human, log
+
+_HEADINGS = ["run", "state", "steps", "tokens", "time", "best loss", "bits/byte", "at step"]
+
+
+@click.command()
+@click.argument("names", nargs=-1, shell_complete=completion.run_names)
+@click.option(
+    "--plot",
+    type=click.Path(readable=False, path_type=Path),
+    metavar="FILE",
+    help="Draw their curves in a .png, .svg or .pdf.",
+)
+@click.option(
+    "--against",
+    type=click.Choice(["steps", "tokens", "time"]),
+    help="The plot's horizontal axis. Default: steps.",
+)
+@options.as_json
+def runs(names: tuple[str, ...], plot: Path | None, against: str | None, as_json: bool) -> None:
+    """Compare the named runs, or all of them."""
+    from lmp.api import comparing
+
+    if against and not plot:
+        raise InputError("--against chooses the axis of a plot. Give --plot FILE too.")
+    histories = comparing.histories(names)
+    if plot:
+        from lmp.experiment.plot import draw
+
+        draw(histories, plot, against or "steps")
+        log.info(f"Wrote {plot}.")
+    results = comparing.compare(histories)
+    if as_json:
+        show_json(results)
+    elif results:
+        show_table([_HEADINGS, *map(_row, results)], text_columns=2)
+        _show_settings(results)
+    else:
+        log.info(f"There are no runs in {experiments_root()}. Start one with lmp train.")
+
+
+def _row(run: dict[str, Any]) -> list[str]:
+    steps = f"{run['step']:,}" + (f"/{run['steps']:,}" if run["step"] != run["steps"] else "")
+    best = [(run["best_loss"], ".4f"), (run["best_bits_per_byte"], ".4f"), (run["best_step"], ",")]
+    scores = ["-" if value is None else format(value, form) for value, form in best]
+    spent = [human(run["tokens"]), duration(run["seconds"])]
+    return [run["name"], run["state"], steps, *spent, *scores]
+
+
+def _show_settings(results: list[dict[str, Any]]) -> None:
+    """A column for each run, in as many tables as the terminal's width calls for."""
+    if not (keys := list(results[0]["settings"])):
+        return
+    rows = [["setting", *(run["name"] for run in results)]]
+    rows += [[key, *_spelled([run["settings"][key] for run in results])] for key in keys]
+    first, *widths = (2 + max(map(len, column)) for column in zip(*rows, strict=True))
+    room = shutil.get_terminal_size().columns - first if sys.stdout.isatty() else sum(widths)
+    count = max(1, room // max(widths)) if sum(widths) > room else len(results)
+    for start in range(1, len(results) + 1, count):
+        show("")
+        show_table([[row[0], *row[start : start + count]] for row in rows], text_columns=count + 1)
+
+
+def _spelled(values: list[Any]) -> list[str]:
+    """Each value in short. Paths lose the folders that they all begin with."""
+    lists = [[] if v is None else v if isinstance(v, list) else [v] for v in values]
+    paths = [item for items in lists for item in items if str(item).startswith("/")]
+    shared = "".join(commonprefix(paths).rpartition("/")[:2])  # noqa: RUF071
+
+    def spell(item: Any) -> str:
+        return item.removeprefix(shared) if isinstance(item, str) else json.dumps(item)
+
+    def join(items: list[Any]) -> str:
+        more = f" and {len(items) - 3} more" if len(items) > 3 else ""
+        return ", ".join(map(spell, items[:3])) + more or "-"
+
+    return [join(items) for items in lists]

@@ -1,0 +1,103 @@
+"""A published model's own tokenizer, run by the `tokenizers` library."""
+
+import json
+import re
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+import tokenizers
+
+from lmp.config.schema import TokenizerSettings
+from lmp.data.tokenizers.base import BatchEncoder, Encoded, Tokenizer
+
+SPACE = "\u2581"
+BYTE_NAME = re.compile("<0x([0-9A-F]{2})>")
+
+# Byte-level vocabularies spell a visible byte as itself, and the others from U+0100 onwards.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
+_PREPEND_THEN_REPLACE = [
+    {"type": "Prepend", "prepend": SPACE},
+    {"type": "Replace", "pattern": {"String": " "}, "content": SPACE},
+]
+
+
+def stages(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """The steps of one stage of a `tokenizer.json`, which may be a sequence of them."""
+    if stage and stage["type"] == "Sequence":
+        parts = next(value for value in stage.values() if isinstance(value, list))
+        return [step for part in parts for step in stages(part)]
+    return [stage] if stage else []
+
+
+class ImportedTokenizer(Tokenizer):
+    filename = "imported.json"
+
+    def __init__(self, settings: TokenizerSettings, model: bytes) -> None:
+        super().__init__(settings, model)
+        stored = json.loads(model)
+        self.start_id, self.end_id = stored["start_id"], stored["end_id"]
+        self.description: dict[str, Any] = stored["tokenizer"]
+        try:
+            self._library = tokenizers.Tokenizer.from_str(json.dumps(self.description))
+        except Exception as error:  # The library raises nothing narrower.
+            raise ValueError(str(error)) from error
+        self._library.encode_special_tokens = True
+        self.pieces = self._pieces(stored["vocab_size"])
+        self.control_ids = [token for token, piece in enumerate(self.pieces) if not piece]
+        self.starts_prompts = self._library.encode("").ids[:1] == [self.start_id]
+        self.adds_space = super().decode(self._encode("a")) == " a"
+
+    @classmethod
+    def of(cls, description: dict[str, Any], vocab_size: int, start_id: int, end_id: int) -> Self:
+        """From a `tokenizer.json`, for a model with `vocab_size` rows."""
+        description = description | {"truncation": None, "padding": None}
+        if stages(description.get("normalizer")) == _PREPEND_THEN_REPLACE:
+            # The older form adds a space even before a space, which a text cut into passages
+            # would gain at every cut. transformers replaces it in the same way.
+            metaspace = {"replacement": SPACE, "prepend_scheme": "first", "split": False}
+            description |= {"normalizer": None, "pre_tokenizer": {"type": "Metaspace", **metaspace}}
+        stored = {"start_id": start_id, "end_id": end_id, "vocab_size": vocab_size}
+        model = json.dumps(stored | {"tokenizer": description}).encode()
+        return cls(TokenizerSettings(kind="imported", vocab_size=vocab_size), model)
+
+    def _pieces(self, vocab_size: int) -> list[bytes]:
+        """Rows beyond the tokenizer's own pieces stand for nothing, like control tokens."""
+        decoders = stages(self.description.get("decoder"))
+        kinds = {decoder["type"] for decoder in decoders}
+        if not kinds & {"ByteLevel", "ByteFallback"}:
+            raise ValueError("it has no pieces for bytes, so it would lose text")
+        marks_spaces = bool(kinds & {"Replace", "Metaspace"})
+        added = self._library.get_added_tokens_decoder()
+        pieces = [b""] * vocab_size
+        for name, token in self._library.get_vocab().items():
+            if token >= vocab_size:
+                raise ValueError(f"it has id {token}, and the model only {vocab_size} rows")
+            if token in added:
+                pieces[token] = b"" if added[token].special else name.encode()
+            elif "ByteLevel" in kinds:
+                spelled = all(character in _BYTES for character in name)
+                pieces[token] = bytes(map(_BYTES.__getitem__, name)) if spelled else name.encode()
+            elif byte := BYTE_NAME.fullmatch(name):
+                pieces[token] = bytes.fromhex(byte[1])
+            else:
+                pieces[token] = (name.replace(SPACE, " ") if marks_spaces else name).encode()
+        return pieces
+
+    def _encode(self, text: str) -> list[int]:
+        return self._library.encode(text, add_special_tokens=False).ids
+
+    def _batch_encoder(self) -> BatchEncoder:
+        def encode(texts: list[str]) -> Encoded:
+            batch = self._library.encode_batch_fast(texts, add_special_tokens=False)
+            ids = np.fromiter(chain.from_iterable(one.ids for one in batch), np.uint32)
+            return Encoded(ids, np.cumsum([len(one) for one in batch]))
+
+        return encode
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return super().decode(ids).removeprefix(" " * self.adds_space)

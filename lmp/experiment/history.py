@@ -1,0 +1,100 @@
+"""Reading back what runs have recorded, without torch and without disturbing a live one."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmp import storage
+from lmp.config.schema import Settings, chosen
+from lmp.errors import InputError, RunError
+from lmp.experiment.checkpoints import Progress
+from lmp.experiment.folder import Experiment
+
+Line = dict[str, Any]
+
+
+def read_metrics(folder: Path) -> list[Line]:
+    """The sound lines of `metrics.jsonl`. The last may be half written."""
+    try:
+        lines = (folder / "metrics.jsonl").read_bytes().splitlines()
+    except OSError:
+        return []
+    return [line for line in map(_parsed, lines) if line]
+
+
+def _parsed(text: bytes) -> Line | None:
+    try:
+        line = json.loads(text)
+        sound = type(line["step"]) is int and all(map(math.isfinite, line.values()))
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        return None
+    return line if sound else None
+
+
+@dataclass(frozen=True)
+class History:
+    name: str
+    state: str
+    settings: Settings
+    progress: Progress
+    """As of the newest checkpoint."""
+    lines: list[Line]
+
+    @classmethod
+    def read(cls, experiment: Experiment) -> "History":
+        checkpoint = experiment.checkpoints.newest(parts=())
+        progress = checkpoint.progress if checkpoint else Progress()
+        state = "finished" if progress.finished else "running" if _busy(experiment) else "stopped"
+        lines = read_metrics(experiment.path)
+        return cls(experiment.name, state, experiment.settings(), progress, lines)
+
+    def position(self) -> tuple[int, int, float]:
+        """The step, tokens and seconds. A live run is ahead of its newest checkpoint."""
+        saved = self.progress
+        if self.state != "running" or not self.lines or self.lines[-1]["step"] <= saved.step:
+            return saved.step, saved.tokens, saved.seconds
+        step, seconds = self.lines[-1]["step"], self._seconds()
+        before = max((time for at, time in seconds.items() if at <= saved.step), default=0.0)
+        return step, step * self._batch_tokens(), saved.seconds + seconds[step] - before
+
+    def best(self) -> Line | None:
+        """The line with the lowest validation loss."""
+        step = self.position()[0]
+        scored = [line for line in self.lines if "valid/loss" in line and line["step"] <= step]
+        return min(scored, key=lambda line: line["valid/loss"], default=None)
+
+    def curve(self, tag: str, against: str) -> tuple[list[float], list[float]]:
+        """The values of `tag`, and the "steps", "tokens" or "time" at which each was taken."""
+        lines = [line for line in self.lines if tag in line]
+        steps, values = [line["step"] for line in lines], [line[tag] for line in lines]
+        if against == "time":
+            return [*map(self._seconds().__getitem__, steps)], values
+        unit = self._batch_tokens() if against == "tokens" else 1
+        return [step * unit for step in steps], values
+
+    def _batch_tokens(self) -> int:
+        return chosen(self.settings.train.batch_size) * chosen(self.settings.model.context)
+
+    def _seconds(self) -> dict[int, float]:
+        """The time spent on updates up to each line, from the speeds that were logged."""
+        parent_step = (self.settings.train.branch_from or "").rpartition(":")[2]
+        timed = int(parent_step) if parent_step.isdecimal() else 0
+        seconds, total, pace = {}, 0.0, 0.0
+        for line in self.lines:
+            if speed := line.get("train/tokens_per_second"):
+                pace = self._batch_tokens() / speed
+                total, timed = total + (line["step"] - timed) * pace, line["step"]
+            seconds[line["step"]] = total + (line["step"] - timed) * pace
+        return seconds
+
+
+def _busy(experiment: Experiment) -> bool:
+    try:
+        with storage.lock(experiment.path, wait=False):
+            return False
+    except InputError:
+        return True
+    except RunError:  # Nobody is training in a folder that cannot be written.
+        return False

@@ -1,0 +1,158 @@
+"""Benchmark files, in the forms in which they are published, as questions with choices."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lmp.data.readers import Tally, columnar, json_records
+from lmp.data.readers.decoding import codec_name, lines, text_chunks, unfenced, unix_line_ends
+from lmp.data.readers.listing import File, Listing
+from lmp.data.readers.records import folded
+from lmp.data.readers.streams import byte_chunks
+from lmp.errors import InputError
+
+_TABLES = ("jsonl", "json", "parquet", "arrow")
+_LABELS = "-labels.lst"
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+class Question(NamedTuple):
+    """Each choice is scored after the context and a space."""
+
+    context: str
+    choices: list[str]
+    answer: int
+    group: str | None = None
+
+
+class Row:
+    """One record, which says where it stands whenever something is wrong with it."""
+
+    def __init__(self, fields: Any, place: str) -> None:
+        self.place = place
+        if not isinstance(fields, dict):
+            raise self.refusal("is not a JSON object")
+        self.fields = {folded(key): value for key, value in fields.items() if value is not None}
+
+    def get(self, key: str) -> Any:
+        if key not in self.fields:
+            found = ", ".join(self.fields)[:200] or "none"
+            raise self.refusal(f'has no "{key}" (found: {found})')
+        return self.fields[key]
+
+    def text(self, key: str, may_be_empty: bool = False) -> str:
+        return self._text(self.get(key), key, may_be_empty)
+
+    def texts(self, key: str) -> list[str]:
+        if not isinstance(values := self.get(key), list) or len(values) < 2:
+            raise self.refusal(f'needs a list of two or more texts as "{key}"')
+        return [self._text(value, key, False) for value in values]
+
+    def index(self, key: str, count: int) -> int:
+        value = self.get(key)
+        number = re.fullmatch(r"([0-9]{1,9})(?:\.0+)?", str(value).strip())
+        if not number or int(number[1]) >= count:
+            raise self.refusal(f'has {value!r:.50} as "{key}", not a number from 0 to {count - 1}')
+        return int(number[1])
+
+    def refusal(self, problem: str) -> InputError:
+        return InputError(f"{self.place} {problem}. Check the file, and the kind of --benchmark.")
+
+    def _text(self, value: Any, key: str, may_be_empty: bool) -> str:
+        if not isinstance(value, str) or not (value.strip() or may_be_empty):
+            raise self.refusal(f'needs text in "{key}", not {value!r:.50}')
+        if _HALF_CHARACTER.search(value):
+            raise self.refusal(f'has half of a surrogate pair in "{key}"')
+        return unix_line_ends(value)
+
+
+def _lambada(row: Row) -> Question:
+    context, _, word = row.text("text").rstrip().rpartition(" ")
+    if not context:
+        raise row.refusal('needs more than one word in "text"')
+    return Question(context, [word], 0)
+
+
+def _blimp(row: Row) -> Question:
+    return Question("", [row.text("sentence_good"), row.text("sentence_bad")], 0, row.text("uid"))
+
+
+def _piqa(row: Row) -> Question:
+    context = f"Question: {row.text('goal')}\nAnswer:"
+    return Question(context, [row.text("sol1"), row.text("sol2")], row.index("label", 2))
+
+
+def _multiple_choice(row: Row) -> Question:
+    context, choices = row.text("context", may_be_empty=True), row.texts("choices")
+    group = row.text("group") if "group" in row.fields else None
+    return Question(context, choices, row.index("answer", len(choices)), group)
+
+
+KINDS: dict[str, Callable[[Row], Question]] = {
+    "lambada": _lambada,
+    "blimp": _blimp,
+    "piqa": _piqa,
+    "multiple-choice": _multiple_choice,
+}
+
+
+def read_questions(kind: str, specs: Sequence[str], encoding: str | None = None) -> list[Question]:
+    if kind not in KINDS:
+        raise InputError(f'There is no benchmark "{kind}". Choose from: {", ".join(KINDS)}.')
+    if not specs:
+        raise InputError(f"Give the file or folder that holds {kind} as DATA.")
+    encoding = encoding and codec_name(encoding)
+    listings, questions = [Listing(spec) for spec in specs], []
+    named = [listing.files[0] for listing in listings if listing.is_one_file]
+    labels = [file for file in named if kind == "piqa" and file.path.endswith(".lst")]
+    for listing in listings:
+        for file in listing.files:
+            # A folder also holds its licence, its README and its labels.
+            if file.format in _TABLES or (listing.is_one_file and file not in labels):
+                rows = list(_rows(file, encoding))
+                if kind == "piqa" and rows and "goal" in rows[0].fields:
+                    _add_labels(rows, file, labels, encoding)
+                questions += map(KINDS[kind], rows)
+    if not questions:
+        raise InputError(f"{specs[0]} holds no questions. Give JSON Lines or Parquet files.")
+    return questions
+
+
+def _rows(file: File, encoding: str | None) -> Iterator[Row]:
+    if file.format in ("parquet", "arrow"):
+        unit, records = "row", columnar.records(file, Tally())
+    else:
+        unit, records = "line", json_records.records(unfenced(_text(file, encoding)), file)
+    for number, fields in records:
+        if fields is not None:
+            yield Row(fields, f"{file.name}, {unit} {number}")
+
+
+def _add_labels(rows: list[Row], file: File, named: list[File], encoding: str | None) -> None:
+    """PIQA's authors keep the answers to `valid.jsonl` in `valid-labels.lst`, line by line."""
+    if "label" in rows[0].fields:
+        return
+    path = Path(file.path)
+    beside = path.with_name(path.name.partition(".")[0] + _LABELS)
+    if beside.is_file():
+        labels = Listing(str(beside)).files[0]
+    elif len(named) == 1:
+        labels = named[0]
+    else:
+        raise InputError(
+            f'{file.name} has no answers: neither a "label" in each line nor {beside.name} '
+            "beside it. Give the validation set, valid.jsonl."
+        )
+    answers = [line for line in lines(_text(labels, encoding), labels) if line.strip()]
+    if len(answers) != len(rows):
+        raise InputError(
+            f"{file.name} has {len(rows):,} questions, but {labels.name} {len(answers):,} answers."
+        )
+    for number, (row, answer) in enumerate(zip(rows, answers, strict=True), 1):
+        given = Row({"label": answer}, f"{labels.name}, answer {number}")
+        row.fields["label"] = given.index("label", 2)
+
+
+def _text(file: File, encoding: str | None) -> Iterator[str]:
+    return text_chunks(byte_chunks(file, Tally()), file, encoding)

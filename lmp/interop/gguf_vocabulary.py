@@ -1,0 +1,88 @@
+"""A tokenizer as GGUF metadata. llama.cpp has fixed ways to tokenize, so one of them must fit."""
+
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+
+from lmp.data.tokenizers import Tokenizer
+from lmp.data.tokenizers.imported import BYTE_NAME, SPACE, ImportedTokenizer, stages
+from lmp.errors import InputError
+from lmp.interop import tokenizer_json
+from lmp.terminal import log
+
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# llama.cpp's names for the ways in which byte-level tokenizers cut text into words.
+_CUTTERS = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_WORDS.replace("DIGITS", r"\p{N}"), "ByteLevel"): "qwen2",
+    (_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "ByteLevel"): "llama-bpe",
+}
+
+
+def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
+    description = tokenizer_json.describe(tokenizer)
+    model = description["model"]
+    normalizers = {step["type"] for step in stages(description.get("normalizer"))}
+    if normalizers == {"NFC"}:
+        log.warning("llama.cpp does not compose accents as this tokenizer does. Give it NFC text.")
+    elif normalizers:
+        raise _refusal("does not lower-case or normalise text, as this tokenizer does")
+    if model["type"] != "BPE":
+        raise _refusal(f"has no match for a {model['type']} tokenizer")
+    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
+    known = tokenizer_json.token_names(description)
+    names = [known.get(token, "") for token in range(tokenizer.vocab_size)]
+
+    if model.get("byte_fallback"):
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores([-float(ranks.get(name, len(merges))) for name in names])
+        adds_space = isinstance(tokenizer, ImportedTokenizer) and tokenizer.adds_space
+        writer.add_add_space_prefix(adds_space)
+        names = _with_marked_spaces(names)
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_cutter(description))
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    added = {token["id"]: token["special"] for token in description["added_tokens"]}
+    writer.add_token_list([name or f"<unused {token}>" for token, name in enumerate(names)])
+    writer.add_token_types([_type(name, added.get(token)) for token, name in enumerate(names)])
+    writer.add_bos_token_id(tokenizer.start_id)
+    writer.add_eos_token_id(tokenizer.end_id)
+    writer.add_add_bos_token(tokenizer.starts_prompts)
+    writer.add_add_eos_token(False)
+
+
+def _with_marked_spaces(names: list[str]) -> list[str]:
+    """llama.cpp writes a space as U+2581, so a piece for that very character has to go."""
+    if " " not in names:
+        return names
+    # It looks up every ASCII byte's piece by number, or failing that by the character.
+    return ["" if SPACE in name else name.replace(" ", SPACE) for name in names]
+
+
+def _cutter(description: dict[str, Any]) -> str:
+    steps = stages(description.get("pre_tokenizer"))
+    key = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps)
+    usual = all(s.get("individual_digits", True) and not s.get("add_prefix_space") for s in steps)
+    if key not in _CUTTERS or not usual:
+        raise _refusal("is not known to cut text into words as this tokenizer does")
+    return _CUTTERS[key]
+
+
+def _type(name: str, special: bool | None) -> TokenType:
+    if not name:
+        return TokenType.UNUSED
+    if special is not None:
+        return TokenType.CONTROL if special else TokenType.USER_DEFINED
+    return TokenType.BYTE if BYTE_NAME.fullmatch(name) else TokenType.NORMAL
+
+
+def _refusal(reason: str) -> InputError:
+    return InputError(
+        f"This model cannot be exported as GGUF: llama.cpp {reason}. Use --format hf."
+    )

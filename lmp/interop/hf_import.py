@@ -1,0 +1,127 @@
+"""Reading a model that transformers saved. It needs no transformers, and runs no code."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from lmp.config.schema import Settings, chosen
+from lmp.data.tokenizers import Tokenizer
+from lmp.data.tokenizers.imported import ImportedTokenizer
+from lmp.errors import InputError
+from lmp.interop import hf_config, layout
+from lmp.interop.hf_files import Files, open_files
+from lmp.models.shape import Shape
+
+_INDEX = "model.safetensors.index.json"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def open_published(source: str) -> tuple[str, Settings, Tokenizer, Callable[..., Tensor]]:
+    """The first four fields of a `StoredModel`."""
+    files = open_files(source)
+    config = files.json("config.json")
+    try:
+        settings = hf_config.to_settings(config)
+    except InputError as error:
+        raise InputError(f"{source} cannot be imported. In its config.json, {error}") from None
+    tokenizer = _tokenizer(files, config, chosen(settings.tokenizer.vocab_size))
+    weights = _Weights(files)
+    settings.model.tied = settings.model.tied and not weights.has_own_head()
+    weights.expect(layout.parts(Shape.of(settings.model), tokenizer.vocab_size))
+    return files.source, settings, tokenizer, weights.fetch
+
+
+def _tokenizer(files: Files, config: dict[str, Any], vocab_size: int) -> Tokenizer:
+    def token(key: str) -> int | None:
+        value = config.get(key)
+        value = value[0] if isinstance(value, list) and value else value
+        if value is not None and not (type(value) is int and 0 <= value < vocab_size):
+            raise InputError(f"{key} in the config.json of {files.label} is not one of its ids.")
+        return value
+
+    start, end = token("bos_token_id"), token("eos_token_id")
+    if end is None:
+        raise InputError(f"The config.json of {files.label} has no eos_token_id. Add one.")
+    description = files.json("tokenizer.json")
+    try:
+        return ImportedTokenizer.of(description, vocab_size, end if start is None else start, end)
+    except (ValueError, LookupError, TypeError, StopIteration) as error:
+        raise InputError(f"The tokenizer.json of {files.label} is unusable: {error}.") from error
+
+
+class _Weights:
+    def __init__(self, files: Files) -> None:
+        self._label = files.label
+        self._places: dict[str, Path] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._parts: dict[str, list[layout.Part]] = defaultdict(list)
+        for path in _weight_files(files):
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    view = file.get_slice(name)
+                    if view.get_dtype() not in _FLOATS:
+                        raise InputError(f"{name} in {path} is quantized. Give the original model.")
+                    self._places[name], self._shapes[name] = path, tuple(view.get_shape())
+
+    def has_own_head(self) -> bool:
+        """transformers, too, leaves two tables that differ untied, whatever the config says."""
+        both = {_EMBEDDING, _HEAD} <= self._places.keys()
+        return both and not torch.equal(self._read(_EMBEDDING), self._read(_HEAD))
+
+    def expect(self, parts: Iterator[layout.Part]) -> None:
+        """Refuse anything missing or left over, before a model of that size is built."""
+        # Older files also hold rotary tables, which follow from the settings.
+        unused = {name for name in self._shapes if not name.endswith("inv_freq")} - {_HEAD}
+        for part in parts:
+            if (found := self._shapes.get(part.hf)) != part.shape:
+                problem = "is missing" if found is None else f"has shape {found}, not {part.shape}"
+                raise InputError(
+                    f"{self._label} does not fit its config.json: {part.hf} {problem}."
+                )
+            unused.discard(part.hf)
+            self._parts[part.ours].append(part)
+        if unused:
+            raise InputError(f"{self._label} does not fit its config.json: {min(unused)} is extra.")
+
+    def fetch(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        value = torch.zeros(shape)
+        for part in self._parts[name]:
+            value[part.rows] = self._read(part.hf)
+        if not value.isfinite().all():
+            raise InputError(f"{self._label} is damaged: {part.hf} or its like is not finite.")
+        return value
+
+    def _read(self, name: str) -> Tensor:
+        with _opened(self._places[name]) as file:
+            return file.get_tensor(name)
+
+
+def _weight_files(files: Files) -> list[Path]:
+    if single := files.find("model.safetensors"):
+        return [single]
+    if not files.find(_INDEX):
+        raise InputError(
+            f"{files.label} has no model.safetensors. Weights in .bin or .pt files can run code, "
+            "so they are not read: convert them with transformers' save_pretrained."
+        )
+    shards = files.json(_INDEX).get("weight_map")
+    names = list(shards.values()) if isinstance(shards, dict) else [None]
+    if not all(isinstance(name, str) and name == Path(name).name for name in names):
+        raise InputError(f"{_INDEX} in {files.label} must list files that lie beside it.")
+    return [files.get(name) for name in sorted(set(names))]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} is damaged ({error}). Download or copy it again.") from error

@@ -1,0 +1,95 @@
+"""Any of our tokenizers as a `tokenizer.json` that gives the same ids."""
+
+from typing import Any
+
+from lmp.data.tokenizers import Tokenizer
+from lmp.data.tokenizers.base import CONTROL, RESERVED, WORD
+from lmp.data.tokenizers.imported import ImportedTokenizer
+from lmp.errors import InputError
+
+_REFUSALS = {
+    "unigram": "they settle ties between equally likely pieces otherwise than sentencepiece",
+    "whitespace": "they would read a word such as </s> as a control token",
+}
+# Python lowers a sigma that ends a word to its final form; the library looks at one letter only.
+_FINAL_SIGMA = r"\p{Cased}\p{Case_Ignorable}*\KΣ(?!\p{Case_Ignorable}*\p{Cased})"
+_ADDED = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+
+
+def describe(tokenizer: Tokenizer) -> dict[str, Any]:
+    if isinstance(tokenizer, ImportedTokenizer):
+        return tokenizer.description
+    if reason := _REFUSALS.get(kind := tokenizer.settings.kind):
+        raise InputError(
+            f"A {kind} tokenizer cannot be exported, since other tools would give other ids: "
+            f"{reason}. Train with tokenizer.kind bpe (the default) or char."
+        )
+    names = _names(tokenizer)
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": token, "content": name, "special": True, **_ADDED}
+            for token, name in enumerate(CONTROL)
+        ],
+        "normalizer": _normalizer(tokenizer),
+        "pre_tokenizer": {
+            "type": "Split",
+            "pattern": {"Regex": WORD},
+            "behavior": "Isolated",
+            "invert": False,
+        },
+        "post_processor": _prefixing(names[tokenizer.start_id], tokenizer.start_id),
+        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+        "model": {
+            "type": "BPE",
+            "byte_fallback": True,
+            "vocab": {name: token for token, name in enumerate(names)},
+            "merges": _merges(names[RESERVED:]),
+        },
+    }
+
+
+def token_names(description: dict[str, Any]) -> dict[int, str]:
+    vocab = description["model"]["vocab"]
+    # A unigram model lists its pieces with their scores.
+    names = (
+        {i: n for n, i in vocab.items()}
+        if isinstance(vocab, dict)
+        else dict(enumerate(dict(vocab)))
+    )
+    return names | {token["id"]: token["content"] for token in description["added_tokens"]}
+
+
+def _names(tokenizer: Tokenizer) -> list[str]:
+    # The library decodes a run of byte pieces as one, and spoils all of it if one is stray.
+    plain = 128 if tokenizer.settings.kind == "char" else 0
+    spelled = [chr(byte) if byte < plain else f"<0x{byte:02X}>" for byte in range(256)]
+    return [*CONTROL, *spelled, *(piece.decode() for piece in tokenizer.pieces[RESERVED:])]
+
+
+def _merges(pieces: list[str]) -> list[list[str]]:
+    """sentencepiece joins any two neighbours that make a piece, the earliest piece first."""
+    known = set(pieces)
+    halves = ([piece[:cut], piece[cut:]] for piece in pieces for cut in range(1, len(piece)))
+    return [pair for pair in halves if known.issuperset(pair)]
+
+
+def _normalizer(tokenizer: Tokenizer) -> dict[str, Any] | None:
+    steps: list[dict[str, Any]] = [{"type": "NFKC"}] if tokenizer.settings.nfkc else []
+    if tokenizer.settings.lowercase:
+        sigma = {"type": "Replace", "pattern": {"Regex": _FINAL_SIGMA}, "content": "ς"}
+        steps += [sigma, {"type": "Lowercase"}]
+    return {"type": "Sequence", "normalizers": steps} if steps else None
+
+
+def _prefixing(name: str, token: int) -> dict[str, Any]:
+    def started(text: str) -> list[dict[str, Any]]:
+        start = {"SpecialToken": {"id": name, "type_id": 0}}
+        return [start, {"Sequence": {"id": text, "type_id": 0}}]
+
+    return {
+        "type": "TemplateProcessing",
+        "single": started("A"),
+        "pair": started("A") + started("B"),
+        "special_tokens": {name: {"id": name, "ids": [token], "tokens": [name]}},
+    }

@@ -1,0 +1,171 @@
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import lmp
+from tests.interop.support import (
+    AWKWARD,
+    byte_level_tokenizer,
+    edit_json,
+    llama2_tokenizer,
+    logits,
+    publish,
+    random_ids,
+)
+from tests.support import interrupted_at, prose, run, run_json, weight_bytes
+
+pytestmark = pytest.mark.usefixtures("exp")
+
+BRIEF = ["--steps=12", "--set=train.batch_size=4", "--set=train.device=cpu"]
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    publish(folder := tmp_path_factory.mktemp("original"), "llama", byte_level_tokenizer())
+    return folder
+
+
+@pytest.fixture
+def published(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "published")
+
+
+@pytest.mark.parametrize(
+    ("family", "make_tokenizer", "options"),
+    [
+        ("llama", byte_level_tokenizer, {"tie_word_embeddings": True, "rope_theta": 1e5}),
+        ("llama", llama2_tokenizer, {"num_key_value_heads": 4, "shard_size": "40KB"}),
+        ("qwen3", byte_level_tokenizer, {"spare_rows": 70, "rms_norm_eps": 1e-2}),
+        ("qwen3", byte_level_tokenizer, {"tie_word_embeddings": True, "dtype": "bfloat16"}),
+    ],
+)
+def test_logits_and_ids_are_those_of_transformers(tmp_path, family, make_tokenizer, options):
+    publish(folder := tmp_path / "model", family, tokenizer := make_tokenizer(), **options)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ids = random_ids(len(tokenizer), 64)
+    assert (model(ids).logits - logits(folder, ids)).abs().max() < 1e-4
+    ours = lmp.load(folder)
+    for text in AWKWARD:
+        ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+        assert ours.encode(text) == ids
+        assert ours.decode(ids) == tokenizer.decode(ids)
+
+    prompt = torch.tensor([tokenizer.encode("The cat")])
+    never = {*range(len(tokenizer), model.config.vocab_size), *tokenizer.all_special_ids}
+    never = [*never - {tokenizer.eos_token_id}] or None
+    theirs = model.generate(prompt, do_sample=False, max_new_tokens=8, suppress_tokens=never)
+    [own] = run_json("generate", folder, "The cat", "--temperature=0", "--max-tokens=8")
+    assert own["ids"] == theirs[0, prompt.shape[1] :].tolist()
+
+
+def test_the_older_form_of_a_marked_space_gains_none_between_passages(tmp_path):
+    publish(folder := tmp_path / "model", "llama", tokenizer := llama2_tokenizer())
+    steps = [{"type": "Prepend", "prepend": "▁"}]
+    steps += [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    older = {"type": "Sequence", "normalizers": steps}
+    edit_json(folder / "tokenizer.json", normalizer=older, pre_tokenizer=None)
+    (tmp_path / "long.txt").write_text(text := prose(300), encoding="utf-8")
+    scores = run_json("eval", folder, tmp_path / "long.txt")
+    assert scores["tokens"] == len(tokenizer.encode(text))  # with the end in place of the start
+
+
+def test_continued_pretraining_learns_resumes_and_needs_the_source_no_more(
+    published, text, tmp_path
+):
+    before = run_json("eval", published, text)["bits_per_byte"]
+    command = ["train", text, "--init-from", published, *BRIEF, "--name"]
+    assert run_json(*command, "whole")["settings"]["tokenizer"]["kind"] == "imported"
+    with interrupted_at(5):
+        run(*command, "broken", status=130)
+    shutil.rmtree(published)
+    run(*command, "broken")
+    assert weight_bytes("broken") == weight_bytes("whole")
+    assert run_json("eval", "whole", text)["bits_per_byte"] < before - 0.1
+    assert lmp.export("whole", tmp_path / "out", format="hf")["logit_difference"] < 1e-4
+
+
+def test_a_hub_model_is_pinned_to_its_commit(published, text, tmp_path, monkeypatch):
+    snapshot, asked = published.rename(tmp_path / ("a" * 40)), []
+
+    def download(name, file, revision):
+        asked.append((name, revision))
+        return str(snapshot / file)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    plan = run_json("train", text, "--init-from=hf:org/model", "--dry-run", *BRIEF)
+    assert plan["settings"]["train"]["init_from"] == f"hf:org/model@{snapshot.name}"
+    assert asked[0] == ("org/model", None)
+    assert set(asked[1:]) == {("org/model", snapshot.name)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, 'model_type is "gpt2"'),
+        ({"model_type": ["llama"]}, "model_type is"),
+        ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
+        ({"attention_bias": True}, "attention_bias is true"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, 'rope_type is "llama3"'),
+        ({"rope_scaling": {"type": "linear"}}, 'rope_type is "linear"'),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": -1}, "hidden_size cannot be -1"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads (3) must divide"),
+        ({"intermediate_size": 10**12}, "gate_proj.weight has shape (48, 32)"),
+        ({"num_hidden_layers": 10**12}, "layers.2.input_layernorm.weight is missing"),
+        ({"num_hidden_layers": 1}, "layers.1.input_layernorm.weight is extra"),
+        ({"eos_token_id": 99999}, "eos_token_id"),
+        ({"vocab_size": 100}, "only 100 rows"),
+    ],
+)
+def test_a_config_that_we_would_compute_wrongly_is_refused(published, changes, message):
+    edit_json(published / "config.json", **changes)
+    assert message in run("generate", published, status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_file_that_is_cut_short_or_missing_is_named(published, name):
+    (published / name).write_bytes((published / name).read_bytes()[:-20])
+    assert name in run("generate", published, status=2).stderr
+    (published / name).unlink()
+    assert f"has no {name}" in run("generate", published, status=2).stderr
+
+
+def test_an_index_cannot_point_outside_its_folder(published, tmp_path):
+    (published / "model.safetensors").rename(tmp_path / "other.safetensors")
+    index = {"weight_map": {"lm_head.weight": "../other.safetensors"}}
+    (published / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert "lie beside it" in run("generate", published, status=2).stderr
+
+
+def test_code_in_the_folder_is_never_run(published, tmp_path):
+    (published / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    classes = {name: "custom.Thing" for name in ("AutoConfig", "AutoModelForCausalLM")}
+    edit_json(published / "config.json", auto_map=classes)
+    run("export", published, "--format=hf", "--out", tmp_path / "out")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_two_tables_that_differ_stay_untied(published):
+    ids = random_ids(300, 8)
+    untied = logits(published, ids)
+    edit_json(published / "config.json", tie_word_embeddings=True)
+    assert torch.equal(logits(published, ids), untied)
+
+
+def test_weights_that_are_not_finite_are_refused(published):
+    tensors = load_file(published / "model.safetensors")
+    save_file(tensors | {"model.norm.weight": torch.full([32], torch.nan)}, published / "bad")
+    (published / "bad").replace(published / "model.safetensors")
+    assert "not finite" in run("generate", published, status=2).stderr
+
+
+def test_a_source_that_is_nearly_right_gets_the_remedy(published, monkeypatch):
+    monkeypatch.chdir(published.parent)
+    assert "./published" in run("generate", "published", status=2).stderr
+    assert "hf:ORG/MODEL" in run("generate", "org/model", status=2).stderr
+    assert "not a run" in run("generate", "./published", "--checkpoint=best", status=2).stderr
