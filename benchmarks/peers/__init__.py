@@ -1,0 +1,1 @@
+"""How to run each peer as its own users do, and how to score what it makes."""

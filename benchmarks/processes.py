@@ -1,0 +1,66 @@
+"""Running a program as a user would, with its time and its peak memory."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class Finished:
+    seconds: float
+    peak_bytes: int
+    output: str
+
+    @property
+    def result(self) -> Any:
+        return json.loads(self.output)
+
+
+def python(*arguments: Any, cwd: Path = ROOT, env: Mapping[str, Any] | None = None) -> Finished:
+    """Run this interpreter. Keep the caller small: a child starts at its parent's peak memory."""
+    command = [sys.executable, *map(str, arguments)]
+    variables = os.environ | {key: str(value) for key, value in (env or {}).items()}
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        began = time.perf_counter()
+        child = subprocess.Popen(command, cwd=cwd, env=variables, stdout=output, stderr=errors)
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds, child.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        errors.seek(0)
+        if child.returncode:
+            raise click.ClickException(f"{' '.join(command)} failed:\n{errors.read()[-3000:]}")
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Finished(seconds, peak, output.read())
+
+
+class Lmp:
+    """The command, with experiments and a cache of its own. The first call finds both empty."""
+
+    def __init__(self, work: Path) -> None:
+        self.folder = Path(tempfile.mkdtemp(dir=work))
+        self.env = {"LMP_EXP_DIR": self.folder, "LMP_CACHE_DIR": self.folder / "cache"}
+
+    def __call__(self, *arguments: Any) -> Finished:
+        return python("-m", "lmp", *arguments, env=self.env)
+
+    def train(self, *arguments: Any) -> Finished:
+        return self("train", *arguments, "--name", "run", "--json")
+
+    def score(self) -> dict[str, float]:
+        """Of the whole validation text."""
+        return self("eval", "run", "--json").result
+
+    def metric(self, tag: str) -> list[float]:
+        lines = (self.folder / "run" / "metrics.jsonl").read_text().splitlines()
+        return [values[tag] for values in map(json.loads, lines) if tag in values]

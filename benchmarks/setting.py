@@ -1,0 +1,36 @@
+"""What every part of the benchmark is given, and how it reports."""
+
+import gzip
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+# The shape at which rates are compared.
+LAYERS, WIDTH, HEADS, CONTEXT, ROWS, PIECES = 4, 256, 4, 256, 16, 4096
+# Of a rate's steps, the first few compile and allocate, and are left out.
+STEPS, WARM_STEPS = 15, 3
+
+
+@dataclass(frozen=True)
+class Setting:
+    corpora: Path
+    work: Path
+    nanogpt: Path | None
+    nanochat: Path | None
+    native_bf16: bool
+
+    def plays(self, part: str) -> Path:
+        return self.corpora / "tinyshakespeare" / f"{part}.txt"
+
+    def novels(self, part: str) -> Path:
+        return self.corpora / "eltec-eng" / f"{part}.jsonl.gz"
+
+
+def documents(path: Path) -> list[str]:
+    with gzip.open(path) as lines:
+        return [json.loads(line)["text"] for line in lines]
+
+
+def row(what: str, *figures: str, peak_bytes: int = 0) -> None:
+    memory = [f"peak {peak_bytes / 1e6:,.0f} MB"] if peak_bytes else []
+    print(f"  {what:<34}", ", ".join([*figures, *memory]), flush=True)
