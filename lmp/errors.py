@@ -21,6 +21,10 @@ class RunError(LmpError):
     """A failure while running, such as a full disk or a loss that is not finite."""
 
 
+class LostContact(RunError):
+    """Another process of the job has gone. Whoever started it knows why."""
+
+
 class Interrupted(LmpError):
     """A signal stopped the run after it had saved its state."""
 

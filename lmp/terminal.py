@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from logging import Handler, LogRecord, getLogger
+from logging import Handler, LogRecord, NullHandler, getLogger
 
 log = getLogger("lmp")
 
@@ -45,10 +45,34 @@ class Notices(Handler):
             print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
+def shows_notices() -> bool:
+    return any(isinstance(handler, Notices) for handler in log.handlers)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Show no notices or progress. Log files still get them."""
+    shown = [handler for handler in log.handlers if isinstance(handler, Notices)]
+    # With no handler at all, Python would print the warnings itself.
+    nowhere = NullHandler()
+    log.handlers = [nowhere, *(handler for handler in log.handlers if handler not in shown)]
+    try:
+        yield
+    finally:
+        log.handlers = [*shown, *(handler for handler in log.handlers if handler is not nowhere)]
+
+
+def erase_bar() -> None:
+    """Clear the line and show the cursor, as a killed process could not."""
+    if shows_notices() and sys.stderr.isatty():
+        with suppress(OSError):
+            print("\r\x1b[2K\x1b[?25h", end="", file=sys.stderr, flush=True)
+
+
 @contextmanager
 def progress(title: str, total: float, done: float = 0) -> Iterator[Callable[[float, str], None]]:
     """Yield `report(done, detail)`: a live bar on a terminal, else a plain line now and then."""
-    if not any(isinstance(handler, Notices) for handler in log.handlers):
+    if not shows_notices():
         yield lambda done, detail: None
     elif sys.stderr.isatty():
         with _live_bar(title, total, done) as report:

@@ -1,9 +1,10 @@
-"""`lmp.train`."""
+"""`lmp.train`, and its twin behind `lmp train-ddp`."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lmp.api.arguments import Data, Place, sources
 from lmp.config import layers
@@ -12,6 +13,11 @@ from lmp.errors import InputError
 from lmp.experiment.folder import Experiment
 from lmp.experiment.naming import default_name
 from lmp.models import kernels
+from lmp.parallel.layout import Method, Seat, is_first
+from lmp.training.request import Request
+
+if TYPE_CHECKING:
+    from lmp.parallel.job import Job
 
 
 def train(
@@ -30,7 +36,40 @@ def train(
 
     `settings` holds dotted keys, as in `{"train.steps": 100}`, and wins over `config`, which wins
     over `recipe`. `time` is a length such as "10m". `profile` is a file for a trace of a few steps.
+    Under torchrun, the processes that call it train together.
     """
+    request = _request(data, name, valid, recipe, config, settings, time, dry_run, profile)
+    _require_text(request, name)
+    return _work(request, Method())
+
+
+def train_in_parallel(job: "Job | None", method: Method, **arguments: Any) -> dict[str, Any] | None:
+    """`train` in the processes of `job`, or else of torchrun. Only the first host has a result."""
+    request = _request(**arguments)
+    if job is None or job.host == 0:
+        _require_text(request, arguments["name"])
+    if job is None:
+        return _work(request, method)
+
+    from lmp.parallel.launcher import launch
+
+    if job.hosts == 1:
+        method.layout(job.processes, job.processes)  # to refuse it before anything starts
+    result = launch(job, partial(_work, request, method), "lmp.training.run")
+    return None if job.host else result
+
+
+def _request(
+    data: Data,
+    name: str | None,
+    valid: Data,
+    recipe: str | None,
+    config: Place | None,
+    settings: Mapping[str, Any] | None,
+    time: str | None,
+    dry_run: bool,
+    profile: Place | None,
+) -> Request:
     began = monotonic()
     flags: Layer = {
         "data.train": sources(data) or None,
@@ -46,14 +85,31 @@ def train(
         )
     )
     experiment = Experiment(default_name(given, recipe) if name is None else name)
-    if not (given.get("data.train") or "train.branch_from" in given or experiment.has_run()):
+    trace = None if profile is None else Path(profile)
+    return Request(experiment.name, given, began, dry_run, trace)
+
+
+def _require_text(request: Request, name: str | None) -> None:
+    given = request.given
+    has_text = given.get("data.train") or "train.branch_from" in given
+    if is_first() and not (has_text or Experiment(request.name).has_run()):
         missing = f'There is no run "{name}" to resume, and' if name else "There is"
         raise InputError(f"{missing} no text to train on. Give DATA: a file, a folder or a glob.")
-    if given.get("train.kernels") is not False:
+
+
+def _work(request: Request, method: Method) -> dict[str, Any]:
+    """This process's share of the run."""
+    seat = Seat.from_environment()
+    if request.given.get("train.kernels") is not False:
         kernels.start_build()  # on another core, while torch is imported
 
     from lmp.parallel.single import Strategy
-    from lmp.training.run import Request, run
+    from lmp.training.run import run
 
-    trace = None if profile is None else Path(profile)
-    return run(Request(experiment.name, given, began, dry_run, trace), Strategy())
+    if seat is None:
+        return run(request, Strategy())
+
+    from lmp.parallel.group import joined
+
+    with joined(seat, method) as strategy:
+        return run(request, strategy)

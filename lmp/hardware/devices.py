@@ -54,7 +54,8 @@ def configure(device: torch.device, precision: str) -> None:
     """Set the switches of this process that training wants."""
     host.keep_freed_memory()
     if device.type == "cuda":
-        torch.cuda.set_device(device.index or 0)
+        if device.index is not None:
+            torch.cuda.set_device(device)
         # Whoever asks for fp32 wants its accuracy; the others gain speed in what autocast leaves.
         torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
         # Without these, atomic additions make two equal runs differ in their last bits.

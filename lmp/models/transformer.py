@@ -129,6 +129,10 @@ class Transformer(nn.Module):
     def _blocks(self) -> list[Block]:
         return [block for block in self.blocks if isinstance(block, Block)]
 
+    def outer_parameters(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Those that are used before the blocks, and those that are used after them."""
+        return [self.embedding], [self.final_norm, self.output_table]
+
     def roles(self) -> dict[str, Role]:
         tables: dict[str, Role] = {
             "embedding": "head" if self.shape.tied else "embedding",

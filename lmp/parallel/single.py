@@ -4,38 +4,56 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lmp.config.schema import TrainSettings, chosen
 from lmp.hardware import devices
+from lmp.parallel.layout import Layout
 
 Batch = dict[str, Tensor]
 Collate = Callable[[Sequence[Any]], Batch]
+Size = tuple[int, ...]
 Value = TypeVar("Value")
 
 
 class Strategy:
-    rank = 0
-    processes = 1
+    """Every process of a job must call the same methods in the same order."""
+
+    rank = local_rank = 0
+    layout = Layout()
     holds_whole_model = True
+
+    @property
+    def processes(self) -> int:
+        return self.layout.processes
+
+    @property
+    def leads(self) -> bool:
+        """The leader makes every choice, and alone reads and writes the experiment folder."""
+        return self.rank == 0
+
+    # Computing
 
     def prepare(self, module: Any, settings: TrainSettings) -> None:
         """Take charge of a task's module, whose weights are loaded afterwards."""
-        self.device = torch.device(settings.device)
+        self.device = self._own_device(settings.device)
+        devices.configure(self.device, settings.precision)
         self.precision = settings.precision
         self.micro_batch_size = chosen(settings.micro_batch_size)
-        self.module: nn.Module = module.to(self.device)
-        self._forward = torch.compile(self.module, dynamic=False) if settings.compile else module
-        self.parameters: dict[str, Tensor] = dict(module.backbone.named_parameters())
+        self.module = self._forward = module
+        self.parameters = self._place()
+        if settings.compile:
+            self._compile()
 
     def forward_backward(
         self, examples: Sequence[Any], collate: Collate, scales: Mapping[str, float]
     ) -> dict[str, Tensor]:
         """Find the gradient of the loss terms times their `scales`, and return the terms' sums."""
-        for parameter in self.parameters.values():
-            parameter.grad = None
+        self._forget_gradients()
         totals: dict[str, Tensor] = {}
-        for rows in self._micro_batches(examples):
+        batches = self._micro_batches(examples)
+        for number, rows in enumerate(batches, 1):
+            self._begin_micro_batch(last=number == len(batches))
             with devices.autocast(self.device, self.precision):
                 sums = self._forward(self._to_device(collate(rows)))
             torch.stack([sums[term] * scale for term, scale in scales.items()]).sum().backward()
@@ -46,6 +64,12 @@ class Strategy:
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
         return torch.stack(torch._foreach_norm(gradients)).norm()
 
+    def map_matrices(
+        self, function: Callable[[Tensor], Tensor], stack: Tensor, rows: int
+    ) -> Tensor:
+        """This process's part of `function` of whole matrices, from its part of their `rows`."""
+        return function(stack)
+
     @torch.no_grad()
     def evaluate(self, examples: Sequence[Any], collate: Collate) -> dict[str, float]:
         """All of the module's sums over `examples`."""
@@ -55,9 +79,69 @@ class Strategy:
                 parts.append(self.module(self._to_device(collate(rows))))
         return {key: sum(torch.stack([part[key] for part in parts]).tolist()) for key in parts[0]}
 
+    # Loading and saving. `tensors` is what this process holds of the weights, or of their like.
+
+    def whole_shapes(self, tensors: Mapping[str, Tensor]) -> dict[str, Size]:
+        """Of every tensor that any process has a part of."""
+        return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+    def whole(self, tensors: Mapping[str, Tensor], name: str, shape: Size) -> Tensor:
+        """One tensor, put together for the leader. What the others get has no meaning."""
+        return tensors[name]
+
+    @torch.no_grad()
+    def fill(self, tensors: Mapping[str, Tensor], fetch: Callable[[str, Size], Tensor]) -> None:
+        """Set the tensors from whole values, which the leader alone fetches, one at a time."""
+        for name, tensor in tensors.items():
+            tensor.copy_(fetch(name, tuple(tensor.shape)))
+
+    # Talking
+
     def agree(self, value: Value) -> Value:
-        """The first process's value."""
+        """The leader's value."""
         return value
+
+    def decide(self, choose: Callable[[], Value]) -> Value:
+        """What `choose` returns, though only the leader calls it."""
+        return self.agree(choose() if self.leads else None)  # type: ignore[return-value]
+
+    def by_host(self, value: Value) -> dict[str, Value]:
+        """The value of each host's first process, by the host's name, in order."""
+        return {"this host": value}
+
+    def largest(self, number: int) -> int:
+        return number
+
+    def wait_for_all(self) -> None:
+        """Return once every process has come this far, however long that takes."""
+
+    def first_on_each_host(self, work: Callable[[], Value]) -> Value:
+        """One process of each host does `work` and fills the cache, which serves the others."""
+        if self.local_rank:
+            self.wait_for_all()
+            return work()
+        result = work()
+        self.wait_for_all()
+        return result
+
+    # The steps of the above that other strategies take differently
+
+    def _own_device(self, name: str) -> torch.device:
+        return torch.device(name)
+
+    def _place(self) -> dict[str, Tensor]:
+        """Put this process's part of the module on its device, and return what it updates."""
+        return dict(self.module.to(self.device).backbone.named_parameters())
+
+    def _compile(self) -> None:
+        self._forward = torch.compile(self.module, dynamic=False)
+
+    def _forget_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def _begin_micro_batch(self, *, last: bool) -> None:
+        """Gradients are reduced after the last one only."""
 
     def _micro_batches(self, examples: Sequence[Any]) -> list[Sequence[Any]]:
         size = self.micro_batch_size

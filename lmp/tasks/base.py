@@ -16,18 +16,40 @@ Example = TypeVar("Example")
 
 
 class Objective(nn.Module):
-    """A backbone with its losses, in one module, so that wrappers and compilers see them all."""
+    """A backbone with its losses, in one module, so that wrappers and compilers see them all.
+
+    It is `embed`, then `blocks`, then `finish`: FSDP2 shards each block, and a pipeline cuts
+    between them.
+    """
 
     def __init__(self, backbone: Any) -> None:
         super().__init__()
         self.backbone = backbone
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return self.sums(self.backbone(batch["inputs"]), batch)
+        hidden = self.embed(batch)
+        for block in self.blocks:
+            hidden = block(hidden)
+        return self.finish(hidden, batch)
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self.backbone.embed(batch["inputs"])
+
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        return self.backbone.blocks
+
+    def finish(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
+        return self.sums(self.backbone.finish(hidden), batch)
 
     @abstractmethod
     def sums(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         """Each loss term, and whatever else the scores need, summed over the batch."""
+
+    def parameters_by_layer(self) -> list[list[Tensor]]:
+        """What `embed`, each block and `finish` use. A tied table appears twice."""
+        before, after = self.backbone.outer_parameters()
+        return [before, *([*block.parameters()] for block in self.blocks), after]
 
 
 class Task(ABC, Generic[Example]):

@@ -9,47 +9,57 @@ from lmp.errors import InputError
 from lmp.hardware import devices
 from lmp.models import head
 from lmp.models.shape import Shape
+from lmp.parallel.layout import Layout
 from lmp.terminal import human
 from lmp.training import sizing
 
 _USABLE = 0.85
 # More at once only pushes the activations out of a CPU's caches.
 _CPU_TOKENS = 8192
+# With so many, a stage idles for less than a fifth of each step.
+_MICRO_BATCHES_PER_STAGE = 4
 
 
-def micro_batch_size(settings: Settings, vocab_size: int, processes: int) -> int:
+def micro_batch_size(settings: Settings, vocab_size: int, layout: Layout) -> int:
     """The user's choice if it fits, else the largest even split of this rank's rows that does."""
     train, device = settings.train, torch.device(settings.train.device)
-    rows = math.ceil(chosen(train.batch_size) / processes)
-    fixed, each = state_bytes(settings, vocab_size), row_bytes(settings)
-    available = _USABLE * devices.memory(device)
+    rows = math.ceil(chosen(train.batch_size) / layout.replicas)
+    fixed, each = state_bytes(settings, vocab_size, layout), row_bytes(settings)
+    sharing = layout.local_processes if device.type == "cpu" else 1
+    available = _USABLE * devices.memory(device) / sharing
     least = min(rows, train.micro_batch_size or 1)
     if fixed + least * each > available:
         remedy = "train.micro_batch_size" if least > 1 else "model.context, or set train.recompute"
+        smaller = "model.layers or model.width, or divide the model with train-ddp --strategy fsdp"
         raise InputError(
             f"Training needs about {human(fixed + least * each, 'B')} of memory "
             f"({human(fixed, 'B')} for the model and optimizer, {human(each, 'B')} for each row "
-            f"at once), and {train.device} has {human(available, 'B')} to use. "
-            f"Lower {remedy if fixed < available else 'model.layers or model.width'}."
+            f"at once), and {train.device} has {human(available, 'B')} to use"
+            f"{' for each process' * (layout.processes > 1)}. "
+            f"Lower {remedy if fixed < available else smaller}."
         )
     if train.micro_batch_size:
         return train.micro_batch_size
     most = int((available - fixed) // each)
     if device.type == "cpu":
         most = min(most, max(1, _CPU_TOKENS // chosen(settings.model.context)))
+    if layout.stages > 1:
+        most = min(most, max(1, rows // (_MICRO_BATCHES_PER_STAGE * layout.stages)))
     return math.ceil(rows / math.ceil(rows / most))
 
 
-def state_bytes(settings: Settings, vocab_size: int) -> int:
+def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
     """Weights, gradients, their 16-bit copies, the optimizer's state, the average and logits."""
     parameters = sizing.parameter_count(settings.model, vocab_size)
     moments = parameters * (1 if settings.optim.kind == "sgd" else 2)
     if settings.optim.kind == "muon":
         moments -= sizing.matrix_weights(Shape.of(settings.model))
-    copies = 2.5 + bool(settings.train.average_ratio)
+    divided = (2.5 + bool(settings.train.average_ratio)) * parameters + moments
+    # Under FSDP, whole gradients gather until the last micro-batch.
+    whole = parameters if layout.strategy == "fsdp" and layout.shards > 1 else 0
     on_cpu = settings.train.device == "cpu"
     logits = head.CPU_CHUNK_LOGITS if on_cpu else head.ACCELERATOR_CHUNK_LOGITS
-    return round(4 * (copies * parameters + moments + 3 * logits))
+    return round(4 * (divided / layout.shards + whole + 3 * logits))
 
 
 def row_bytes(settings: Settings) -> int:

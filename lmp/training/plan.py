@@ -7,6 +7,7 @@ from lmp.data.dataset import Dataset, Streams
 from lmp.data.tokenizers import Tokenizer
 from lmp.experiment.checkpoints import Checkpoint
 from lmp.interop.stored import StoredModel
+from lmp.parallel.layout import Layout
 from lmp.training.resolution import Facts
 
 
@@ -17,10 +18,10 @@ class Plan:
     dataset: Dataset
     streams: Streams
     origin: StoredModel | None = None
-    """Where the first weights come from, if they are not new."""
+    """Where the first weights come from, if they are not new. Only the leader has it."""
     checkpoint: Checkpoint | None = None
     """The run's own newest checkpoint, if it has one."""
 
 
-def facts_of(streams: Streams, tokenizer: Tokenizer, processes: int) -> Facts:
-    return Facts(streams.train_tokens, streams.valid_tokens, tokenizer.vocab_size, processes)
+def facts_of(streams: Streams, tokenizer: Tokenizer, layout: Layout) -> Facts:
+    return Facts(streams.train_tokens, streams.valid_tokens, tokenizer.vocab_size, layout)

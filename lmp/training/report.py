@@ -11,17 +11,19 @@ from lmp.experiment.checkpoints import Progress
 from lmp.experiment.folder import Experiment
 from lmp.hardware import devices
 from lmp.models import kernels
+from lmp.parallel.layout import Layout
 from lmp.terminal import human, log
 from lmp.training import schedules, sizing
 from lmp.training.plan import Plan
 
 
-def announce(plan: Plan, given: Layer) -> None:
+def announce(plan: Plan, given: Layer, layout: Layout) -> None:
     settings, vocab_size = plan.settings, plan.tokenizer.vocab_size
     model, train, schedule = settings.model, settings.train, settings.schedule
     tokens, corpus = _budget(settings), plan.streams.train_tokens
     held_out = "" if settings.data.valid else " (held out)"
     method = "compiled" if train.compile else "with kernels" if train.kernels else "eager"
+    spread = "" if layout == Layout() else f"; {layout} on {layout.processes} processes"
     log.info(
         f"Tokens: {human(corpus)} to train on, {human(plan.streams.valid_tokens)} to validate"
         f"{held_out}; {settings.tokenizer.kind}, {vocab_size:,} pieces\n"
@@ -31,7 +33,7 @@ def announce(plan: Plan, given: Layer) -> None:
         f"Budget: {train.steps:,} steps of {train.batch_size} rows, {human(tokens)} tokens, "
         f"{tokens / corpus:,.2f} epochs; {settings.optim.kind} at {settings.optim.lr}, "
         f"{schedule.kind} schedule\n"
-        f"Device: {train.device}, {train.precision}, {method}"
+        f"Device: {train.device}, {train.precision}, {method}{spread}"
     )
     missed_kernels = train.device == "cpu" and given.get("train.kernels") is not False
     if given.get("train.compile") is True and not train.compile:

@@ -1,7 +1,7 @@
 """Giving a value to every setting that the user left open."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -11,6 +11,7 @@ from lmp.config.schema import Settings, chosen
 from lmp.errors import InputError
 from lmp.hardware import devices
 from lmp.models import kernels
+from lmp.parallel.layout import Layout
 from lmp.training import memory, sizing
 
 _REPLACED = (
@@ -28,7 +29,7 @@ class Facts:
     corpus_tokens: int
     valid_tokens: int
     vocab_size: int
-    processes: int = 1
+    layout: Layout = field(default_factory=Layout)
 
 
 def resolve(given: Layer, facts: Facts) -> Settings:
@@ -119,7 +120,7 @@ def choose_execution(settings: Settings, facts: Facts) -> None:
         worthwhile = seconds > _SECONDS_TO_REPAY_COMPILING and device.type != "mps"
         train.compile = worthwhile and not train.kernels
     train.compile = train.compile and devices.can_compile(device)
-    train.micro_batch_size = memory.micro_batch_size(settings, facts.vocab_size, facts.processes)
+    train.micro_batch_size = memory.micro_batch_size(settings, facts.vocab_size, facts.layout)
 
 
 def _choose_intervals(settings: Settings, facts: Facts) -> None:
@@ -143,7 +144,7 @@ def _choose_intervals(settings: Settings, facts: Facts) -> None:
 
 def _typical_step_seconds(settings: Settings, facts: Facts) -> float:
     tokens = chosen(settings.train.batch_size) * chosen(settings.model.context)
-    flops = devices.TYPICAL_FLOPS[torch.device(settings.train.device).type] * facts.processes
+    flops = devices.TYPICAL_FLOPS[torch.device(settings.train.device).type] * facts.layout.processes
     return tokens * sizing.flops_per_token(settings.model, facts.vocab_size) / flops
 
 

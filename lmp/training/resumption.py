@@ -13,9 +13,9 @@ from lmp.hardware import devices
 from lmp.interop.stored import run_tokenizer
 from lmp.parallel.single import Strategy
 from lmp.terminal import log
-from lmp.training import origins
+from lmp.training import hosts, origins
 from lmp.training.plan import Plan, facts_of
-from lmp.training.resolution import choose_execution
+from lmp.training.resolution import Facts, choose_execution
 
 
 def continued_settings(given: Layer, experiment: Experiment) -> Settings:
@@ -43,37 +43,53 @@ def _same_request(key: str, value: object, first: Layer, stored: Layer) -> bool:
 
 def same_dataset(settings: Settings, experiment: Experiment) -> Dataset:
     """The text that the run began with, which may have moved."""
-    dataset, stored = Dataset(settings.data), experiment.manifest().data
-    found = dataset.fingerprints()
+    dataset = Dataset(settings.data)
+    _refuse_changed_text(dataset, settings, experiment)
+    return dataset
+
+
+def _refuse_changed_text(dataset: Dataset, settings: Settings, experiment: Experiment) -> None:
+    stored, found = experiment.manifest().data, dataset.fingerprints()
     lines = [
         f"  data.{part} ({', '.join(getattr(settings.data, part)) or 'held out'}): "
-        f"text_sha256 {_short(stored.get(part, []))} -> {_short(found[part])}"
+        f"text_sha256 {hosts.short(stored.get(part, []))} -> {hosts.short(found[part])}"
         for part in found
         if found[part] != stored.get(part)
     ]
     if lines:
         raise _another_run(experiment, "other text", lines)
     settings.data.train, settings.data.valid = dataset.locations().values()
-    return dataset
 
 
 def plan_resumption(
-    settings: Settings, experiment: Experiment, checkpoint: Checkpoint | None, strategy: Strategy
+    settings: Settings,
+    places: Layer,
+    experiment: Experiment,
+    checkpoint: Checkpoint | None,
+    strategy: Strategy,
 ) -> Plan:
-    dataset, tokenizer = same_dataset(settings, experiment), run_tokenizer(experiment)
-    streams = dataset.tokenize(tokenizer)
+    dataset = hosts.own_dataset(settings.data, places, strategy)
+    if strategy.leads:
+        _refuse_changed_text(dataset, settings, experiment)
+    hosts.refuse_other_text(dataset, strategy)
+    tokenizer = hosts.leaders_tokenizer(
+        run_tokenizer(experiment) if strategy.leads else None, strategy
+    )
+    streams = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
+    origin = None
+    if strategy.leads:
+        _fit_to_machine(settings, experiment, facts_of(streams, tokenizer, strategy.layout))
+        origin = None if checkpoint else origins.open_origin(layers.as_layer(settings))
+    return Plan(strategy.agree(settings), tokenizer, dataset, streams, origin, checkpoint)
+
+
+def _fit_to_machine(settings: Settings, experiment: Experiment, facts: Facts) -> None:
     train = settings.train
     if train.device == experiment.settings().train.device and not devices.is_present(train.device):
         log.warning(f"This machine has no {train.device} device, so another is chosen.")
         train.device = train.precision = train.compile = train.kernels = "auto"
         train.micro_batch_size = None
-    choose_execution(settings, facts_of(streams, tokenizer, strategy.processes))
-    origin = None if checkpoint else origins.open_origin(layers.as_layer(settings))
-    return Plan(settings, tokenizer, dataset, streams, origin, checkpoint)
-
-
-def _short(fingerprints: list[str]) -> str:
-    return ", ".join(fingerprint[:12] for fingerprint in fingerprints) or "none"
+    choose_execution(settings, facts)
 
 
 def _another_run(experiment: Experiment, what: str, lines: list[str]) -> InputError:

@@ -3,15 +3,14 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from lmp.config import changes, layers
 from lmp.config.layers import Layer
-from lmp.config.schema import chosen
+from lmp.config.schema import Settings, chosen
 from lmp.data.tokenizers import save_tokenizer
 from lmp.errors import RunError
 from lmp.experiment.checkpoints import Checkpoint, Progress
@@ -24,57 +23,66 @@ from lmp.training import loop, report, resumption, state
 from lmp.training.beginning import plan_beginning
 from lmp.training.plan import Plan
 from lmp.training.profiling import tracing
+from lmp.training.request import Request
 from lmp.training.trainer import Trainer
 
 
-@dataclass(frozen=True)
-class Request:
-    name: str
-    given: Layer
-    began: float
-    """When `--time` started to count, by `time.monotonic`."""
-    dry_run: bool = False
-    trace: Path | None = None
-
-
-def run(request: Request, strategy: Strategy) -> dict[str, Any]:
+def run(own: Request, strategy: Strategy) -> dict[str, Any]:
+    # The leader's request rules. Another host can only say where it keeps the same text.
+    places = {key: own.given[key] for key in changes.LOCATIONS & own.given.keys() if strategy.rank}
+    request = replace(strategy.agree(own), began=own.began)
     experiment, given = Experiment(request.name), request.given
-    with nullcontext() if request.dry_run else experiment.locked(), _memory_errors():
-        if experiment.has_run():
-            settings = resumption.continued_settings(given, experiment)
-            checkpoint = experiment.checkpoints.newest()
-            if checkpoint and checkpoint.progress.finished:
-                if given.keys() & changes.LOCATIONS:
-                    resumption.same_dataset(settings, experiment)
-                log.info(f'The run "{experiment.name}" is already finished.')
-                vocab_size = run_tokenizer(experiment).vocab_size
-                return report.summary(experiment, settings, vocab_size, checkpoint.progress)
-            plan = resumption.plan_resumption(settings, experiment, checkpoint, strategy)
+    writes = strategy.leads and not request.dry_run
+    with experiment.locked() if writes else nullcontext(), _memory_errors():
+        settings, checkpoint = strategy.decide(lambda: _so_far(given, experiment))
+        if settings and checkpoint and checkpoint.progress.finished:
+            return strategy.decide(lambda: _finished(given, experiment, settings, checkpoint))
+        if settings:
+            plan = resumption.plan_resumption(settings, places, experiment, checkpoint, strategy)
         else:
-            plan = plan_beginning(given, experiment, strategy, request.began)
+            plan = plan_beginning(given, places, experiment, strategy, request.began)
 
         if request.dry_run:
-            report.announce(plan, given)
+            report.announce(plan, given, strategy.layout)
             progress = plan.checkpoint.progress if plan.checkpoint else Progress()
         else:
             progress = _train(plan, request, experiment, strategy)
         return report.summary(experiment, plan.settings, plan.tokenizer.vocab_size, progress)
 
 
+def _so_far(given: Layer, experiment: Experiment) -> tuple[Settings | None, Checkpoint | None]:
+    if not experiment.has_run():
+        return None, None
+    return resumption.continued_settings(given, experiment), experiment.checkpoints.newest()
+
+
+def _finished(
+    given: Layer, experiment: Experiment, settings: Settings, checkpoint: Checkpoint
+) -> dict[str, Any]:
+    if given.keys() & changes.LOCATIONS:
+        resumption.same_dataset(settings, experiment)
+    log.info(f'The run "{experiment.name}" is already finished.')
+    vocab_size = run_tokenizer(experiment).vocab_size
+    return report.summary(experiment, settings, vocab_size, checkpoint.progress)
+
+
 def _train(plan: Plan, request: Request, experiment: Experiment, strategy: Strategy) -> Progress:
     trainer = Trainer(plan.settings, plan.tokenizer, plan.streams, strategy)
     load_state(trainer, plan)
-    _write_folder(plan, request, experiment)
-    with experiment.logging(strategy.rank), tracing(request.trace) as after_step:
-        report.announce(plan, request.given)
+    strategy.decide(lambda: _write_folder(plan, request, experiment))
+    trace = request.trace if strategy.leads else None
+    with experiment.logging(strategy.rank), tracing(trace) as after_step:
+        report.announce(plan, request.given, strategy.layout)
         conditions = report.conditions(plan.settings, strategy.processes)
+        conditions["strategy"] = str(strategy.layout)
         if plan.checkpoint:
             log.info(f"Resuming at step {trainer.progress.step:,}.")
             if lines := changes.differences(trainer.progress.conditions, conditions):
                 notice = "These have changed. The batches stay the same, but not every last bit:"
                 log.warning("\n".join([notice, *lines]))
         trainer.progress.conditions = conditions
-        experiment.checkpoints.set_aside_after(trainer.progress.step)
+        if strategy.leads:
+            experiment.checkpoints.set_aside_after(trainer.progress.step)
         loop.train(trainer, experiment, after_step)
     return trainer.progress
 
@@ -83,7 +91,9 @@ def load_state(trainer: Trainer, plan: Plan) -> None:
     if plan.checkpoint:
         state.restore(trainer, plan.checkpoint)
     elif plan.settings.train.branch_from:
-        parent = Checkpoint.open(chosen(chosen(plan.origin).checkpoint).path)
+        parent = trainer.strategy.decide(
+            lambda: Checkpoint.open(chosen(chosen(plan.origin).checkpoint).path)
+        )
         # The parent's scores, average and records are its own.
         kept = parent.progress.model_dump(
             include={"step", "tokens", "loss_scale", "steps_at_scale"}

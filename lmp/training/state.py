@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lmp.errors import RunError
@@ -17,7 +16,8 @@ from lmp.training.trainer import Trainer
 def initialise(trainer: Trainer, weight: Fetch | None = None) -> None:
     """Start from the given weights, or from the model's own initial values."""
     seed = trainer.settings.train.seed
-    _fill(trainer.weights, weight or (lambda name, _: trainer.backbone.initial_value(name, seed)))
+    fetch = weight or (lambda name, _: trainer.backbone.initial_value(name, seed))
+    trainer.strategy.fill(trainer.weights, fetch)
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
@@ -25,24 +25,35 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     if trainer.progress.averaged:
         trainer.start_average()
     for part, tensors in _parts(trainer).items():
-        _fill(tensors, partial(checkpoint.tensor, part))
+        trainer.strategy.fill(tensors, partial(checkpoint.tensor, part))
 
 
 def save(trainer: Trainer, checkpoints: Checkpoints) -> None:
-    def fetch(tensors: Mapping[str, Tensor], name: str) -> np.ndarray:
-        values = tensors[name].detach().cpu().numpy()
+    """The leader writes, and the other processes hand it their parts as it asks for them."""
+    strategy = trainer.strategy
+    parts = {part: _whole(trainer, tensors) for part, tensors in _parts(trainer).items()}
+    if strategy.leads:
+        checkpoints.save(trainer.progress, parts)
+        checkpoints.prune(trainer.settings.train.keep, trainer.progress.best_step)
+    else:
+        for tensors in parts.values():
+            for name in sorted(tensors.shapes):
+                tensors.fetch(name)
+    strategy.wait_for_all()
+
+
+def _whole(trainer: Trainer, tensors: Mapping[str, Tensor]) -> Tensors:
+    strategy = trainer.strategy
+    shapes = strategy.whole_shapes(tensors)
+
+    def fetch(name: str) -> np.ndarray:
+        whole = strategy.whole(tensors, name, shapes[name])
+        values = whole.detach().cpu().numpy() if strategy.leads else np.empty(0)
         if not np.isfinite(values).all():
             raise diverged(trainer.progress.step, name)
         return values
 
-    parts = {
-        part: Tensors(
-            {name: tuple(t.shape) for name, t in tensors.items()}, partial(fetch, tensors)
-        )
-        for part, tensors in _parts(trainer).items()
-    }
-    checkpoints.save(trainer.progress, parts)
-    checkpoints.prune(trainer.settings.train.keep, trainer.progress.best_step)
+    return Tensors(shapes, fetch)
 
 
 def diverged(step: int, what: str) -> RunError:
@@ -59,9 +70,3 @@ def _parts(trainer: Trainer) -> dict[str, Mapping[str, Tensor]]:
         "average": trainer.average,
     }
     return {part: tensors for part, tensors in parts.items() if tensors}
-
-
-@torch.no_grad()
-def _fill(tensors: Mapping[str, Tensor], fetch: Fetch) -> None:
-    for name, tensor in tensors.items():
-        tensor.copy_(fetch(name, tuple(tensor.shape)))

@@ -49,7 +49,7 @@ class Clock:
         timed: Layer = {}
         for _ in range(_PROBES):
             tokens = self._affordable_tokens(plain, facts)
-            candidate = resolve(plain | {"train.tokens": tokens}, facts)
+            candidate = self._strategy.agree(resolve(plain | {"train.tokens": tokens}, facts))
             shape = {key: layers.as_layer(candidate)[key] for key in _TIMED}
             if shape == timed:
                 break

@@ -43,7 +43,6 @@ class Trainer:
     ) -> None:
         self.settings, self.strategy = settings, strategy
         self.progress = Progress()
-        devices.configure(torch.device(settings.train.device), settings.train.precision)
         self.task: Task = resolve_name(TASKS[settings.task.kind])(settings, tokenizer, streams)
         self.backbone = self.task.module.backbone
         self.backbone.recompute = settings.train.recompute

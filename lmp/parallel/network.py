@@ -1,0 +1,73 @@
+"""Addresses, interfaces and the listening socket of the rendezvous."""
+
+import errno
+import ipaddress
+import re
+import socket
+from typing import NamedTuple
+
+import psutil
+
+from lmp.errors import InputError, RunError
+
+LOOPBACK = "127.0.0.1"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        match = re.fullmatch(r"(?:\[([^]]+)\]|([^:\s]+)):([0-9]{1,5})", text)
+        if not match or not 0 < int(match[3]) < 2**16:
+            raise InputError(f'--rendezvous takes HOST:PORT, such as node1:29500, not "{text}".')
+        return cls(match[1] or match[2], int(match[3]))
+
+    def resolve(self) -> tuple[socket.AddressFamily, str]:
+        try:
+            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            raise InputError(
+                f'--rendezvous: "{self.host}" is not a known host ({error}).'
+            ) from None
+        family, *_, (number, *_) = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return family, str(number)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def listen(address: Address, *, alone: bool) -> socket.socket:
+    """Listen on that address only. Left to itself, torch's store would listen on all."""
+    family, number = address.resolve()
+    if alone and not ipaddress.ip_address(number).is_loopback:
+        raise InputError("--rendezvous is where other hosts find this one. Add --nnodes.")
+    # Debian gives a machine's own name a loopback address, which means nothing to other hosts.
+    named = address.host not in (number, "localhost")
+    everywhere = named and not alone and ipaddress.ip_address(number).is_loopback
+    try:
+        return socket.create_server(
+            ("" if everywhere else number, address.port), family=family, backlog=socket.SOMAXCONN
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise RunError(
+                f"Port {address.port} on {address.host} is in use. Give --rendezvous another."
+            ) from error
+        raise InputError(
+            f"This host cannot listen on {address} ({errno.errorcode.get(error.errno or 0)}). "
+            "--rendezvous must be an address of the host with --node-rank 0."
+        ) from error
+
+
+def interface_settings(number: str) -> dict[str, str]:
+    """The environment that makes gloo and NCCL use the interface that has this address.
+
+    They would go by the machine's name, which may lead to loopback or to another network.
+    """
+    wanted = LOOPBACK if ipaddress.ip_address(number).is_loopback else number
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == wanted for address in addresses):
+            return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+    return {}

@@ -1,0 +1,158 @@
+"""`pipeline`: every process has some of the layers, and micro-batches flow through them.
+
+The schedule is 1F1B with a flush before each update, so the gradient is that of one process.
+With fewer stages than processes there are several pipelines, each with a part of the batch.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+from lmp.hardware import devices
+from lmp.parallel.distributed import Distributed, part
+from lmp.parallel.group import subgroup
+from lmp.parallel.replicas import GradientSum, map_in_shares
+from lmp.parallel.single import Batch, Collate, Size
+from lmp.parallel.stages import Stage, cut
+
+# A schedule keeps a buffer for each of its micro-batches, so scoring goes in rounds.
+_SCORED_PER_STAGE = 4
+
+
+class Pipeline(Distributed):
+    """Copies of a stage have neighbouring ranks, and so share a host, since they send the most."""
+
+    holds_whole_model = False
+
+    def forward_backward(
+        self, examples: Sequence[Any], collate: Collate, scales: Mapping[str, float]
+    ) -> dict[str, Tensor]:
+        own = part(examples, self._replica, self.layout.replicas)
+        batch, count = self._padded(own, len(own), collate)
+        self._scales = scales
+        sums = self._run(batch, count, training=True)
+        for gradients in self._gradients:
+            gradients.wait()
+        nothing = torch.zeros((), device=self.device)
+        return self._add_up({term: sums.get(term, nothing).float() for term in scales})
+
+    def gradient_norm(self) -> Tensor:
+        return self._joint_norm(self._counted)
+
+    def map_matrices(
+        self, function: Callable[[Tensor], Tensor], stack: Tensor, rows: int
+    ) -> Tensor:
+        return map_in_shares(function, stack, self._copies)
+
+    def whole_shapes(self, tensors: Mapping[str, Tensor]) -> dict[str, Size]:
+        shapes: dict[str, Size] = {}
+        for rank, held in reversed(list(enumerate(self._everyones(super().whole_shapes(tensors))))):
+            shapes |= held
+            self._holders |= dict.fromkeys(held, rank)
+        return shapes
+
+    def whole(self, tensors: Mapping[str, Tensor], name: str, shape: Size) -> Tensor:
+        holder = self._holders[name]
+        value = tensors[name] if name in tensors else torch.empty(shape, device=self.device)
+        if holder and self.rank == holder:
+            dist.send(value.detach(), 0)
+        elif holder and self.leads:
+            dist.recv(value, holder)
+        return value
+
+    def _place(self) -> dict[str, Tensor]:
+        stages, replicas = self.layout.stages, self.layout.replicas
+        self._number = self.rank // replicas
+        layers = self.module.parameters_by_layer()
+        spans = cut(layers, stages)
+        users: dict[Tensor, tuple[int, ...]] = defaultdict(tuple)
+        for stage, span in enumerate(spans):
+            for parameter in dict.fromkeys(p for layer in span for p in layers[layer]):
+                users[parameter] += (stage,)
+        for parameter, using in users.items():
+            if self._number not in using:
+                parameter.data = torch.empty(0)
+        held = {n: p for n, p in super()._place().items() if self._number in users[p]}
+
+        self._chain = subgroup(
+            [range(first, self.processes, replicas) for first in range(replicas)]
+        )
+        self._copies = subgroup([self._ranks([stage]) for stage in range(stages)])
+        # A tied table is in the first stage and the last, and its gradient is the sum of both.
+        self._gradients: list[GradientSum] = []
+        for using in sorted(set(users.values())):
+            group = subgroup([self._ranks(using)]) if len(using) > 1 else self._copies
+            if self._number in using and len(self._ranks(using)) > 1:
+                same = [p for p in held.values() if users[p] == using]
+                self._gradients.append(GradientSum(same, group))
+        self._counted = [p for p in held.values() if self.rank == self._ranks(users[p])[0]]
+
+        autocast = partial(devices.autocast, self.device, self.precision)
+        self._stage = Stage(self.module, spans[self._number], autocast)
+        self._schedules: dict[bool, tuple[Any, Any]] = {}
+        self._holders: dict[str, int] = {}
+        return held
+
+    def _ranks(self, stages: Sequence[int]) -> list[int]:
+        replicas = self.layout.replicas
+        return [stage * replicas + replica for stage in stages for replica in range(replicas)]
+
+    @torch.no_grad()
+    def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> dict[str, float]:
+        own = part(examples, self._replica, self.layout.replicas)
+        most = _SCORED_PER_STAGE * self.layout.stages * self.micro_batch_size
+        rounds, totals = math.ceil(len(own) / most), dict[str, float]()
+        for number in range(rounds):
+            rows = part(own, number, rounds)
+            batch, count = self._padded(rows, math.ceil(len(own) / rounds), collate)
+            sums = self._run(batch, count, training=False)
+            totals = {key: totals.get(key, 0) + float(value) for key, value in sums.items()}
+        return totals
+
+    def _padded(self, rows: Sequence[Any], room: int, collate: Collate) -> tuple[Batch, int]:
+        """At least `room` rows, and into how many equal micro-batches they divide."""
+        count = max(self.layout.stages, math.ceil(room / self.micro_batch_size))
+        fillers = count * max(1, math.ceil(room / count)) - len(rows)
+        return self._to_device(collate([*rows, *[None] * fillers])), count
+
+    def _run(self, batch: Batch, count: int, *, training: bool) -> dict[str, Tensor]:
+        """The module's sums over the batch, on the last stage. The others get none."""
+        # A schedule serves only the shapes that it first saw.
+        shapes = count, {key: value.shape for key, value in batch.items()}
+        if self._schedules.get(training, (None,))[0] != shapes:
+            self._schedules[training] = shapes, self._new_schedule(batch, count, training=training)
+        if training:
+            self._forget_gradients()
+        sums = self._step(self._schedules[training][1], batch, count, training=training)
+        if not self._stage.is_last:
+            return {}
+        return dict(zip(self._stage.terms, sums.detach().sum(0), strict=True))
+
+    def _new_schedule(self, batch: Batch, count: int, *, training: bool) -> Any:
+        stages = self.layout.stages
+        stage = PipelineStage(self._stage, self._number, stages, self.device, group=self._chain)
+        if not training:
+            return ScheduleGPipe(stage, count)
+        schedule = Schedule1F1B(stage, count, self._loss, scale_grads=False)
+        # Its first step runs the model once more to learn the shapes. Were that a real step, it
+        # would draw other dropout masks in a resumed run than in an unbroken one.
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            self._step(schedule, batch, count, training=True)
+        return schedule
+
+    def _step(self, schedule: Any, batch: Batch, count: int, *, training: bool) -> Tensor:
+        # A schedule insists on an input and a target, though here all of both is in the batch.
+        unused = torch.zeros(count, device=self.device)
+        inputs = [unused] if self._stage.is_first else []
+        return schedule.step(*inputs, target=unused if training else None, **batch)
+
+    def _loss(self, sums: Tensor, _: Tensor) -> Tensor:
+        named = dict(zip(self._stage.terms, sums[0], strict=True))
+        return torch.stack([named[term] * scale for term, scale in self._scales.items()]).sum()

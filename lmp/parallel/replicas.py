@@ -1,0 +1,73 @@
+"""Work among processes that hold copies of the same parameters."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_BUCKET_ELEMENTS = 2**22
+
+
+class GradientSum:
+    """Adds up the copies' gradients, a bucket at a time.
+
+    Torch's DistributedDataParallel regroups its buckets after its first step. That changes the
+    order of the additions, so a resumed run would not match an unbroken one. These never change.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], group: Any = None) -> None:
+        """`parameters` are in the order in which the backward pass is expected to finish them."""
+        self._group = group
+        self._buckets: list[list[Tensor]] = [[]]
+        for parameter in parameters:
+            if sum(map(Tensor.numel, self._buckets[-1])) >= _BUCKET_ELEMENTS:
+                self._buckets.append([])
+            self._buckets[-1].append(parameter)
+            parameter.register_post_accumulate_grad_hook(self._finished)
+        self._sent: list[Any] = []
+        self._ready: set[Tensor] | None = None
+
+    def overlap(self) -> None:
+        """The next backward pass is the last, so a bucket may leave as soon as it is complete."""
+        self._ready = set()
+
+    def wait(self) -> None:
+        while len(self._sent) < len(self._buckets):
+            self._send_next()
+        for work in self._sent:
+            work.wait()
+        self._sent, self._ready = [], None
+
+    def _finished(self, parameter: Tensor) -> None:
+        if self._ready is not None:
+            self._ready.add(parameter)
+            for bucket in self._buckets[len(self._sent) :]:
+                if not self._ready.issuperset(bucket):
+                    break
+                self._send_next()
+
+    def _send_next(self) -> None:
+        bucket = self._buckets[len(self._sent)]
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in bucket]
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        for parameter, piece in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
+            parameter.grad = piece.view_as(parameter)
+        self._sent.append(dist.all_reduce(flat, group=self._group, async_op=True))
+
+
+def map_in_shares(function: Callable[[Tensor], Tensor], stack: Tensor, group: Any = None) -> Tensor:
+    """`function` of a stack of matrices that all have, with each computing only its share."""
+    members = dist.get_world_size(group)
+    if members == 1 or len(stack) == 1:
+        return function(stack)
+    share = math.ceil(len(stack) / members)
+    own = stack[dist.get_rank(group) * share :][:share]
+    results = stack.new_empty(members, share, *stack.shape[1:])
+    mine = torch.zeros_like(results[0])
+    if len(own):
+        mine[: len(own)] = function(own)
+    dist.all_gather(list(results), mine, group)
+    return results.flatten(0, 1)[: len(stack)]

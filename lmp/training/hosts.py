@@ -1,0 +1,42 @@
+"""What the hosts of a job must have in common. Each reads the text for itself, and nothing else."""
+
+from lmp.config.layers import Layer
+from lmp.config.schema import DataSettings
+from lmp.data.dataset import Dataset
+from lmp.data.tokenizers import Tokenizer
+from lmp.errors import InputError
+from lmp.parallel.single import Strategy
+
+
+def own_dataset(settings: DataSettings, places: Layer, strategy: Strategy) -> Dataset:
+    """The leader's text, which this host may have been told to find in other `places`."""
+    moved = {key.removeprefix("data."): value for key, value in places.items()}
+
+    def read() -> Dataset:
+        dataset = Dataset(settings.model_copy(update=moved))
+        dataset.fingerprints()
+        return dataset
+
+    return strategy.first_on_each_host(read)
+
+
+def refuse_other_text(dataset: Dataset, strategy: Strategy) -> None:
+    (leader, wanted), *others = strategy.by_host(dataset.fingerprints()).items()
+    for host, found in others:
+        if lines := [
+            f"  data.{part}: text_sha256 {short(wanted[part])} -> {short(found[part])}"
+            for part in wanted
+            if found[part] != wanted[part]
+        ]:
+            heading = f"The text on {host} differs from that on {leader}:"
+            raise InputError("\n".join([heading, *lines, "Copy the same files to every host."]))
+
+
+def leaders_tokenizer(tokenizer: Tokenizer | None, strategy: Strategy) -> Tokenizer:
+    recipe = (type(tokenizer), tokenizer.settings, tokenizer.model) if tokenizer else None
+    kind, settings, model = strategy.agree(recipe)  # type: ignore[misc]
+    return tokenizer or kind(settings, model)
+
+
+def short(fingerprints: list[str]) -> str:
+    return ", ".join(fingerprint[:12] for fingerprint in fingerprints) or "none"
