@@ -17,6 +17,7 @@ from lmp.cli.runs import runs
 from lmp.cli.tokenize import tokenize
 from lmp.cli.train import train
 from lmp.cli.train_ddp import train_ddp
+from lmp.cli.verify import verify
 from lmp.errors import Interrupted, LmpError
 from lmp.terminal import Notices, log, printable
 
@@ -48,7 +49,7 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[tokenize, train, train_ddp, evaluate, generate, export, runs],
+    commands=[tokenize, train, train_ddp, evaluate, generate, export, runs, verify],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="lmp")

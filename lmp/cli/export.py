@@ -39,7 +39,8 @@ def export(
     path = result["path"]
     lines = [f"Wrote {result['source']} to {path} ({human(result['bytes'], 'B')})."]
     if (difference := result["logit_difference"]) is not None:
-        lines.append(f"transformers gives the same ids, and logits within {difference:.1e}.")
+        logits = f"logits within {difference:.1e}" if difference else "the same logits"
+        lines.append(f"transformers gives the same ids, and {logits}.")
     if kind == "hf":
         lines.append(f'Next:\n  transformers.pipeline("text-generation", {path!r})("Your prompt")')
     else:

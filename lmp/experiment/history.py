@@ -46,7 +46,9 @@ class History:
     def read(cls, experiment: Experiment) -> "History":
         checkpoint = experiment.checkpoints.newest(parts=())
         progress = checkpoint.progress if checkpoint else Progress()
-        state = "finished" if progress.finished else "running" if _busy(experiment) else "stopped"
+        state = "finished"
+        if not progress.finished:
+            state = "running" if is_running(experiment) else "stopped"
         lines = read_metrics(experiment.path)
         return cls(experiment.name, state, experiment.settings(), progress, lines)
 
@@ -90,7 +92,7 @@ class History:
         return seconds
 
 
-def _busy(experiment: Experiment) -> bool:
+def is_running(experiment: Experiment) -> bool:
     try:
         with storage.lock(experiment.path, wait=False):
             return False

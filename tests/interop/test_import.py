@@ -144,7 +144,7 @@ def test_an_index_cannot_point_outside_its_folder(published, tmp_path):
 
 def test_code_in_the_folder_is_never_run(published, tmp_path):
     (published / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    classes = {name: "custom.Thing" for name in ("AutoConfig", "AutoModelForCausalLM")}
+    classes = dict.fromkeys(("AutoConfig", "AutoModelForCausalLM"), "custom.Thing")
     edit_json(published / "config.json", auto_map=classes)
     run("export", published, "--format=hf", "--out", tmp_path / "out")
     assert not (tmp_path / "ran").exists()
