@@ -15,6 +15,7 @@ from torch.optim.adam import adam
 
 from lmp.config.schema import OptimSettings, chosen
 from lmp.models.base import Role
+from lmp.models.kernels import orthogonal
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -22,8 +23,10 @@ _ITERATIONS = 5
 _STACK_ELEMENTS = 2**25
 
 
-def orthogonalize(stack: Tensor, dtype: torch.dtype) -> Tensor:
+def orthogonalize(stack: Tensor, dtype: torch.dtype, kernels: bool = False) -> Tensor:
     """Move the singular values of each matrix to about 1."""
+    if kernels and orthogonal.applies(stack, dtype):
+        return orthogonal.orthogonalize(stack, dtype, _NEWTON_SCHULZ, _ITERATIONS)
     tall = stack.shape[1] > stack.shape[2]
     x = (stack / (stack.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
     x = x.mT if tall else x
@@ -96,10 +99,14 @@ class Muon(Group):
     slots = ("momentum",)
 
     def __init__(
-        self, parameters: Mapping[str, Tensor], settings: OptimSettings, dtype: torch.dtype
+        self,
+        parameters: Mapping[str, Tensor],
+        settings: OptimSettings,
+        dtype: torch.dtype,
+        kernels: bool,
     ) -> None:
         super().__init__(parameters, settings)
-        self.dtype = dtype
+        self.dtype, self.kernels = dtype, kernels
 
     def step(self, update: int, lr: float, decay: float) -> None:
         momentum, (rows, columns) = chosen(self.settings.momentum), self.weights[0].shape
@@ -111,7 +118,7 @@ class Muon(Group):
             torch.add(gradient, kept, alpha=momentum, out=ahead)
         if decay:
             torch._foreach_mul_(self.weights, 1 - lr * decay)
-        directions = list(orthogonalize(stack, self.dtype))
+        directions = list(orthogonalize(stack, self.dtype, self.kernels))
         torch._foreach_add_(self.weights, directions, alpha=-lr * max(1, rows / columns) ** 0.5)
 
 
@@ -122,6 +129,7 @@ class Optimizer:
         roles: Mapping[str, Role],
         settings: OptimSettings,
         precision: str,
+        kernels: bool = False,
     ) -> None:
         self._settings = settings
         # fp16 is too narrow for the iteration, and bf16 would spoil the accuracy of an fp32 run.
@@ -130,7 +138,8 @@ class Optimizer:
         for role in dict.fromkeys(roles[name] for name in parameters):
             members = {name: value for name, value in parameters.items() if roles[name] == role}
             if settings.kind == "muon" and role == "matrix":
-                self._groups += [(role, Muon(s, settings, dtype)) for s in _stacks(members)]
+                stacks = _stacks(members)
+                self._groups += [(role, Muon(stack, settings, dtype, kernels)) for stack in stacks]
             else:
                 rule = Sgd if settings.kind == "sgd" else Adam
                 self._groups.append((role, rule(members, settings)))
