@@ -97,7 +97,7 @@ class Experiment:
     def logging(self, rank: int) -> Iterator[None]:
         path = self.path / "logs" / f"rank-{rank}.log"
         with storage.writing(path):
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             handler = _LogFile(path, encoding="utf-8")
         log.addHandler(handler)
         try:

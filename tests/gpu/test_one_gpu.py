@@ -1,0 +1,60 @@
+import json
+import math
+
+import pytest
+
+from tests.parallel.support import TAGS, assert_close
+from tests.support import (
+    checkpoints,
+    interrupted_at,
+    metrics,
+    run_json,
+    train,
+    values,
+    weight_bytes,
+)
+
+CUDA = {"train.device": "cuda", "train.steps": 20, "train.compile": False, "train.eval_tokens": 0}
+
+
+def test_fp32_follows_the_cpu_and_is_scored_alike_there(text):
+    train(text, "cpu", CUDA | {"train.device": "cpu"})
+    train(text, "gpu", CUDA)
+    assert_close("gpu", "cpu", 1e-3)
+    loss = run_json("eval", "gpu", "--device", "cpu")["loss"]
+    assert loss == pytest.approx(values("gpu", "valid/loss")[-1], rel=1e-4)
+    assert run_json("generate", "gpu", "The", "--device", "cuda")[0]["prompt"] == "The"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"train.precision": "auto", "model.tied": True, "train.recompute": True},
+        {"train.precision": "fp16", "optim.kind": "adamw"},
+        {"train.precision": "auto", "train.compile": True},
+    ],
+)
+def test_resuming_is_exact(text, settings):
+    settings = CUDA | {"model.dropout": 0.2} | settings
+    train(text, "whole", settings)
+    with interrupted_at(7):
+        train(text, "broken", settings, status=130)
+    train(text, "broken", settings)
+    assert weight_bytes("broken") == weight_bytes("whole")
+    for tag in TAGS:
+        assert metrics("broken", tag) == metrics("whole", tag) != []
+
+
+def test_fp16_scales_the_loss_and_follows_fp32(text):
+    train(text, "fp32", CUDA)
+    train(text, "fp16", CUDA | {"train.precision": "fp16"})
+    state = json.loads((checkpoints("fp16")[-1] / "state.json").read_text())
+    assert 1 <= state["progress"]["loss_scale"] < math.inf
+    assert values("fp16", "train/loss") == pytest.approx(values("fp32", "train/loss"), rel=0.05)
+
+
+def test_compiled_follows_eager(text):
+    train(text, "eager", CUDA)
+    assert "compiled" in train(text, "compiled", CUDA | {"train.compile": True}).stderr
+    assert_close("compiled", "eager", 1e-3)
