@@ -50,7 +50,11 @@ class Trainer:
         strategy.prepare(self.task.module, settings.train)
         self.weights = strategy.parameters
         self.optimizer = Optimizer(
-            self.weights, self.backbone.roles(), settings.optim, settings.train.precision
+            self.weights,
+            self.backbone.roles(),
+            settings.optim,
+            settings.train.precision,
+            settings.train.kernels is True,
         )
         self.average: dict[str, Tensor] = {}
 
