@@ -152,8 +152,9 @@ class Transformer(nn.Module):
             # Every block starts as the identity.
             return torch.zeros(size)
         # A token's own logit starts near width × std in a tied table, so that must stay small.
-        embedding_std = min(0.02, 4 / self.shape.width) if self.shape.tied else 0.8
-        std = {"embedding": embedding_std, "head": 0.001}.get(kind, self.shape.width**-0.5)
+        embedding_std = min(0.02, 4 / self.shape.width) if self.shape.tied else 0.5
+        unit = self.shape.width**-0.5
+        std = {"embedding": embedding_std, "head": 0.2 * unit}.get(kind, unit)
         generator = torch.Generator().manual_seed(derive_seed(seed, "init", name))
         value = torch.empty(size).normal_(0, std, generator=generator)
         if kind in ("embedding", "head"):
