@@ -59,15 +59,13 @@ class GradientSum:
 
 
 def map_in_shares(function: Callable[[Tensor], Tensor], stack: Tensor, group: Any = None) -> Tensor:
-    """`function` of a stack of matrices that all have, with each computing only its share."""
-    members = dist.get_world_size(group)
-    if members == 1 or len(stack) == 1:
+    """Replace a stack of matrices that all have by `function` of it, each computing a share."""
+    ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+    if len(ranks) == 1:
         return function(stack)
-    share = math.ceil(len(stack) / members)
-    own = stack[dist.get_rank(group) * share :][:share]
-    results = stack.new_empty(members, share, *stack.shape[1:])
-    mine = torch.zeros_like(results[0])
-    if len(own):
-        mine[: len(own)] = function(own)
-    dist.all_gather(list(results), mine, group)
-    return results.flatten(0, 1)[: len(stack)]
+    shares = dict(zip(ranks, stack.split(math.ceil(len(stack) / len(ranks))), strict=False))
+    if (own := shares.get(dist.get_rank())) is not None:
+        own.copy_(function(own))
+    for work in [dist.broadcast(s, rank, group, async_op=True) for rank, s in shares.items()]:
+        work.wait()
+    return stack

@@ -67,7 +67,10 @@ class Strategy:
     def map_matrices(
         self, function: Callable[[Tensor], Tensor], stack: Tensor, rows: int
     ) -> Tensor:
-        """This process's part of `function` of whole matrices, from its part of their `rows`."""
+        """This process's part of `function` of whole matrices, from its part of their `rows`.
+
+        `stack` may be overwritten.
+        """
         return function(stack)
 
     @torch.no_grad()

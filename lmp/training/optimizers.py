@@ -4,9 +4,11 @@ They are built on torch's functions, not its `Optimizer` classes, whose first us
 compiler and so takes longer than a short run's start. Their state is plain named tensors.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -16,6 +18,7 @@ from torch.optim.adam import adam
 from lmp.config.schema import OptimSettings, chosen
 from lmp.models.base import Role
 from lmp.models.kernels import orthogonal
+from lmp.parallel.single import Size, Strategy
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -94,7 +97,10 @@ class Sgd(Group):
 
 
 class Muon(Group):
-    """For matrices of one shape, which are orthogonalized together."""
+    """For matrices of one shape, which are orthogonalized together.
+
+    They have `rows` rows, of which this process may hold only some.
+    """
 
     slots = ("momentum",)
 
@@ -102,15 +108,16 @@ class Muon(Group):
         self,
         parameters: Mapping[str, Tensor],
         settings: OptimSettings,
-        dtype: torch.dtype,
-        kernels: bool,
+        rows: int,
+        orthogonalize: Callable[[Tensor, int], Tensor],
     ) -> None:
         super().__init__(parameters, settings)
-        self.dtype, self.kernels = dtype, kernels
+        self.rows, self.orthogonalize = rows, orthogonalize
 
     def step(self, update: int, lr: float, decay: float) -> None:
-        momentum, (rows, columns) = chosen(self.settings.momentum), self.weights[0].shape
-        stack = self.weights[0].new_empty(len(self.weights), rows, columns)
+        momentum, first = chosen(self.settings.momentum), self.weights[0]
+        rows, columns = self.rows, first.shape[1]
+        stack = first.new_empty(len(self.weights), *first.shape)
         for gradient, kept, ahead in zip(
             self.gradients, self.state["momentum"], stack, strict=True
         ):
@@ -118,7 +125,7 @@ class Muon(Group):
             torch.add(gradient, kept, alpha=momentum, out=ahead)
         if decay:
             torch._foreach_mul_(self.weights, 1 - lr * decay)
-        directions = list(orthogonalize(stack, self.dtype, self.kernels))
+        directions = list(self.orthogonalize(stack, rows))
         torch._foreach_add_(self.weights, directions, alpha=-lr * max(1, rows / columns) ** 0.5)
 
 
@@ -130,16 +137,21 @@ class Optimizer:
         settings: OptimSettings,
         precision: str,
         kernels: bool = False,
+        strategy: Strategy | None = None,
     ) -> None:
-        self._settings = settings
+        self._settings, strategy = settings, strategy or Strategy()
         # fp16 is too narrow for the iteration, and bf16 would spoil the accuracy of an fp32 run.
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        iterate = partial(
+            strategy.map_matrices, partial(orthogonalize, dtype=dtype, kernels=kernels)
+        )
+        shapes = strategy.whole_shapes(parameters)
         self._groups: list[tuple[Role, Group]] = []
         for role in dict.fromkeys(roles[name] for name in parameters):
             members = {name: value for name, value in parameters.items() if roles[name] == role}
             if settings.kind == "muon" and role == "matrix":
-                stacks = _stacks(members)
-                self._groups += [(role, Muon(stack, settings, dtype, kernels)) for stack in stacks]
+                for shape, stack in _stacks(members, shapes, strategy.layout.replicas):
+                    self._groups.append((role, Muon(stack, settings, shape[0], iterate)))
             else:
                 rule = Sgd if settings.kind == "sgd" else Adam
                 self._groups.append((role, rule(members, settings)))
@@ -169,11 +181,15 @@ class Optimizer:
                 group.step(update, lr * scale, decay)
 
 
-def _stacks(matrices: Mapping[str, Tensor]) -> Sequence[dict[str, Tensor]]:
-    stacks: dict[torch.Size, list[dict[str, Tensor]]] = defaultdict(lambda: [{}])
+def _stacks(
+    matrices: Mapping[str, Tensor], shapes: Mapping[str, Size], processes: int
+) -> Sequence[tuple[Size, dict[str, Tensor]]]:
+    """Where there are enough matrices, the `processes` that share a stack get equally many."""
+    stacks: dict[Size, list[dict[str, Tensor]]] = defaultdict(lambda: [{}])
     for name, matrix in matrices.items():
-        same_shape = stacks[matrix.shape]
-        if len(same_shape[-1]) * matrix.numel() >= _STACK_ELEMENTS:
+        same_shape = stacks[shapes[name]]
+        count = len(same_shape[-1])
+        if count * math.prod(shapes[name]) >= _STACK_ELEMENTS and count % processes == 0:
             same_shape.append({})
         same_shape[-1][name] = matrix
-    return [stack for same_shape in stacks.values() for stack in same_shape]
+    return [(shape, stack) for shape, same_shape in stacks.items() for stack in same_shape]

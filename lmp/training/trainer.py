@@ -55,6 +55,7 @@ class Trainer:
             settings.optim,
             settings.train.precision,
             settings.train.kernels is True,
+            strategy=strategy,
         )
         self.average: dict[str, Tensor] = {}
 
