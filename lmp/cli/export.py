@@ -42,7 +42,10 @@ def export(
         logits = f"logits within {difference:.1e}" if difference else "the same logits"
         lines.append(f"transformers gives the same ids, and {logits}.")
     if kind == "hf":
-        lines.append(f'Next:\n  transformers.pipeline("text-generation", {path!r})("Your prompt")')
+        lines.append(
+            f'Next, in Python:\n  write = transformers.pipeline("text-generation", {path!r})'
+        )
+        lines.append('  write("Your prompt", max_new_tokens=50)')
     else:
         lines.append(f'Next:\n  llama-completion -m {shlex.quote(path)} -n 100 -p "Your prompt"')
     return show(printable("\n".join(lines)))

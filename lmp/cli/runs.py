@@ -80,7 +80,8 @@ def _spelled(values: list[Any]) -> list[str]:
     """Each value in short. Paths lose the folders that they all begin with."""
     lists = [[] if v is None else v if isinstance(v, list) else [v] for v in values]
     paths = [item for items in lists for item in items if str(item).startswith("/")]
-    shared = "".join(commonprefix(paths).rpartition("/")[:2])  # noqa: RUF071
+    folder = commonprefix(paths).rpartition("/")[0]  # noqa: RUF071
+    shared = folder and f"{folder}/"
 
     def spell(item: Any) -> str:
         return item.removeprefix(shared) if isinstance(item, str) else json.dumps(item)

@@ -75,7 +75,8 @@ def _lambada(row: Row) -> Question:
 
 
 def _blimp(row: Row) -> Question:
-    return Question("", [row.text("sentence_good"), row.text("sentence_bad")], 0, row.text("uid"))
+    pair = [row.text("sentence_good"), row.text("sentence_bad")]
+    return Question("", pair, 0, row.text("uid").strip())
 
 
 def _piqa(row: Row) -> Question:
@@ -85,7 +86,7 @@ def _piqa(row: Row) -> Question:
 
 def _multiple_choice(row: Row) -> Question:
     context, choices = row.text("context", may_be_empty=True), row.texts("choices")
-    group = row.text("group") if "group" in row.fields else None
+    group = row.text("group").strip() if "group" in row.fields else None
     return Question(context, choices, row.index("answer", len(choices)), group)
 
 

@@ -62,15 +62,19 @@ class HubFiles(Files):
         self.source = f"hf:{self._name}@{self._revision}"
 
     def find(self, name: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
         try:
             return Path(hf_hub_download(self._name, name, revision=self._revision))
         except Exception as error:  # The library's errors share no narrower class.
-            offline = isinstance(error, errors.LocalEntryNotFoundError)
-            if isinstance(error, errors.EntryNotFoundError) and not offline:
+            if isinstance(error, errors.LocalEntryNotFoundError):
+                # Offline, the cache may still remember that there is no such file.
+                if try_to_load_from_cache(self._name, name, revision=self._revision):
+                    return None
+            elif isinstance(error, errors.EntryNotFoundError):
                 return None
-            reason = " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+            cause = error.__cause__ or error
+            reason = " ".join(str(cause).split())[:300].rstrip(".") or type(cause).__name__
             raise InputError(
                 f"Could not fetch {name} of {self.label} ({reason}). Check the name and the "
                 "connection. A private or gated model needs `hf auth login`."

@@ -26,7 +26,8 @@ A causal language model of the {family} architecture, exported by lmp. It contin
 
     from transformers import pipeline
 
-    pipeline("text-generation", model="path/to/this/folder")("Once upon a time")
+    write = pipeline("text-generation", model="path/to/this/folder")
+    write("Once upon a time", max_new_tokens=50)
 {scores}
 ## Settings
 

@@ -62,11 +62,15 @@ def replay(name: str, settings: Settings, start: Checkpoint | None, end: Checkpo
 def _arrangement(recorded: Layer, device: str) -> tuple[int, Method]:
     """The run's processes, all on this host; or only one, if they do not fit."""
     strategy, *more = str(recorded.get("strategy", "single")).split()
-    processes = recorded.get("processes", 1)
+    processes = _count(recorded, "processes")
     room = torch.cuda.device_count() if device == "cuda" else _MOST_PER_CORE * host.cores()
-    if strategy not in STRATEGIES or device == "auto" or processes > room:
+    if strategy not in STRATEGIES or device == "auto" or not 0 < processes <= room:
         return 1, Method()
     return processes, Method(strategy, next((int(w) for w in more if w.isdecimal()), None))
+
+
+def _count(recorded: Layer, key: str) -> int:
+    return recorded[key] if isinstance(recorded.get(key), int) else 0
 
 
 def _in_group(work: partial[Result], method: Method) -> Result:
@@ -84,7 +88,7 @@ def _replay(
     dataset, tokenizer = Dataset(settings.data), run_tokenizer(Experiment(name))
     streams = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
     origin = None if start else origins.open_origin(layers.as_layer(settings))
-    with _threads(end.progress.conditions.get("threads")):
+    with _threads(_count(end.progress.conditions, "threads")):
         choose_execution(settings, facts_of(streams, tokenizer, strategy.layout))
         trainer = Trainer(settings, tokenizer, streams, strategy)
         load_state(trainer, Plan(settings, tokenizer, dataset, streams, origin, start))
@@ -119,10 +123,10 @@ def _differences(
 
 
 @contextmanager
-def _threads(count: int | None) -> Iterator[None]:
+def _threads(count: int) -> Iterator[None]:
     """Their number decides the order of sums, and does not have to follow the cores."""
     before = torch.get_num_threads()
-    if count and count <= _MOST_PER_CORE * host.cores():
+    if 0 < count <= _MOST_PER_CORE * host.cores():
         torch.set_num_threads(count)
     try:
         yield

@@ -43,6 +43,11 @@ def byte_level_tokenizer():
     )
 
 
+def qwen_tokenizer():
+    model = json.loads(byte_level_tokenizer().backend_tokenizer.to_str())["model"]
+    return transformers.Qwen2Tokenizer(model["vocab"], [tuple(pair) for pair in model["merges"]])
+
+
 def llama2_tokenizer():
     """With byte fallback, a marked space before the text, and a start token of its own."""
     made = tokenizers.SentencePieceBPETokenizer()

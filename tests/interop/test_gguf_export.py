@@ -1,4 +1,5 @@
 import sys
+import unicodedata
 
 import gguf
 import numpy as np
@@ -12,6 +13,7 @@ from tests.interop.support import (
     llama_cpp_greedy,
     llama_cpp_ids,
     publish,
+    qwen_tokenizer,
 )
 from tests.support import prose, run, train, weights
 
@@ -29,11 +31,11 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_text(shaped, tmp_path):
     assert llama_cpp_greedy(file, "The cat", 32) == own["text"]
 
 
-@pytest.mark.parametrize("make_tokenizer", [byte_level_tokenizer, llama2_tokenizer])
+@pytest.mark.parametrize("make_tokenizer", [byte_level_tokenizer, llama2_tokenizer, qwen_tokenizer])
 def test_an_imported_tokenizer_gives_the_same_ids(tmp_path, make_tokenizer):
     publish(tmp_path / "hf", "llama", tokenizer := make_tokenizer(), spare_rows=3)
     export(tmp_path / "hf", file := tmp_path / "model.gguf")
-    text = prose(50, seed=1) + "".join(AWKWARD)
+    text = unicodedata.normalize("NFC", prose(50, seed=1) + "".join(AWKWARD))
     assert llama_cpp_ids(file, text) == tokenizer.encode(text, split_special_tokens=True)
 
 

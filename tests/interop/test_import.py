@@ -15,6 +15,7 @@ from tests.interop.support import (
     llama2_tokenizer,
     logits,
     publish,
+    qwen_tokenizer,
     random_ids,
 )
 from tests.support import interrupted_at, prose, run, run_json, weight_bytes
@@ -40,7 +41,7 @@ def published(original, tmp_path):
     [
         ("llama", byte_level_tokenizer, {"tie_word_embeddings": True, "rope_theta": 1e5}),
         ("llama", llama2_tokenizer, {"num_key_value_heads": 4, "shard_size": "40KB"}),
-        ("qwen3", byte_level_tokenizer, {"spare_rows": 70, "rms_norm_eps": 1e-2}),
+        ("qwen3", qwen_tokenizer, {"spare_rows": 70, "rms_norm_eps": 1e-2}),
         ("qwen3", byte_level_tokenizer, {"tie_word_embeddings": True, "dtype": "bfloat16"}),
     ],
 )
