@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import struct
 import subprocess
 
 import pytest
@@ -107,7 +108,13 @@ def llama_cpp_ids(model, text):
 
 
 def llama_cpp_greedy(model, prompt, tokens):
-    """Its cache is 16-bit unless told otherwise."""
-    options = "--temp 0 --no-display-prompt -no-cnv -ctk f32 -ctv f32 -fa off -t 1 --no-warmup"
-    shown = llama_cpp("llama-completion", "-m", model, "-p", prompt, "-n", tokens, *options.split())
-    return shown.decode(errors="replace").removesuffix("\n\n")
+    """The ids that it writes, from its session file: on a busy machine it drops printed text."""
+    session = model.with_name("session.bin")
+    session.unlink(missing_ok=True)
+    # Its cache is 16-bit unless told otherwise, and the last token is never in it.
+    options = "--temp 0 -no-cnv -ctk f32 -ctv f32 -fa off -t 1 --no-warmup --prompt-cache-all"
+    request = "-m", model, "-p", prompt, "-n", tokens + 1, "--prompt-cache", session
+    llama_cpp("llama-completion", *request, *options.split())
+    _magic, _version, count = struct.unpack_from("3I", saved := session.read_bytes())
+    ids = struct.unpack_from(f"{count}i", saved, offset=12)
+    return list(ids[len(llama_cpp_ids(model, prompt)) :][:tokens])

@@ -28,7 +28,7 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_text(shaped, tmp_path):
     assert llama_cpp_ids(file, text) == [2, *model.encode(text)]
     [own] = lmp.generate(model, "The cat", temperature=0, max_tokens=32)
     assert len(own["ids"]) == 32
-    assert llama_cpp_greedy(file, "The cat", 32) == own["text"]
+    assert llama_cpp_greedy(file, "The cat", 32) == own["ids"]
 
 
 @pytest.mark.parametrize("make_tokenizer", [byte_level_tokenizer, llama2_tokenizer, qwen_tokenizer])
@@ -49,7 +49,7 @@ def test_matrices_are_stored_in_the_type_asked_for(trained, tmp_path, dtype, tol
     error = gguf.dequantize(stored.data, stored.tensor_type) - own
     assert np.abs(error).max() <= tolerance * np.abs(own).max()
     [expected] = lmp.generate(lmp.load(trained), "The cat fol", temperature=0, max_tokens=4)
-    assert llama_cpp_greedy(file, "The cat fol", 4) == expected["text"]
+    assert llama_cpp_greedy(file, "The cat fol", 4) == expected["ids"]
 
 
 def test_rows_that_do_not_fill_blocks_stay_16_bit(text, exp, tmp_path):
