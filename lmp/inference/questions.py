@@ -104,7 +104,7 @@ def read_questions(kind: str, specs: Sequence[str], encoding: str | None = None)
     if not specs:
         raise InputError(f"Give the file or folder that holds {kind} as DATA.")
     encoding = encoding and codec_name(encoding)
-    listings, questions = [Listing(spec) for spec in specs], []
+    listings, questions = [Listing(spec) for spec in specs], list[Question]()
     named = [listing.files[0] for listing in listings if listing.is_one_file]
     labels = [file for file in named if kind == "piqa" and file.path.endswith(".lst")]
     for listing in listings:

@@ -51,7 +51,7 @@ def to_config(shape: Shape, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def to_settings(config: dict[str, Any]) -> Settings:
-    family = config.get("model_type")
+    family: Any = config.get("model_type")
     if family not in FAMILIES.values():
         raise InputError(f"model_type is {json.dumps(family)}. Only llama and qwen3 can be read.")
     config = _ASSUMED | _ASSUMED_BY_FAMILY[family] | _given(config) | _rotary(config)

@@ -112,7 +112,7 @@ def _weight_files(files: Files) -> list[Path]:
             "so they are not read: convert them with transformers' save_pretrained."
         )
     shards = files.json(_INDEX).get("weight_map")
-    names = list(shards.values()) if isinstance(shards, dict) else [None]
+    names: list[Any] = list(shards.values()) if isinstance(shards, dict) else [None]
     if not all(isinstance(name, str) and name == Path(name).name for name in names):
         raise InputError(f"{_INDEX} in {files.label} must list files that lie beside it.")
     return [files.get(name) for name in sorted(set(names))]
