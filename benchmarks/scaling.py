@@ -22,6 +22,7 @@ Settings = dict[str, object]
 
 COMMON: Settings = {"model.dropout": 0, "train.eval_tokens": 256, "train.device": "cpu"}
 COMMON |= {"tokenizer.vocab_size": 2048, "data.max_bytes": 2_000_000, "train.log_every": 1}
+COMMON |= {"train.eval_every": 1000, "train.save_every": 1000}
 SMALL: Settings = {"model.layers": 4, "model.width": 256, "model.context": 256}
 LARGE: Settings = {"model.layers": 13, "model.width": 768, "model.context": 64}
 SPEED_ROUNDS = 3
@@ -91,8 +92,8 @@ def speed(corpus: Path) -> None:
 def memory(corpus: Path) -> None:
     # Muon's iteration would take most of the time here, and AdamW has the larger state.
     settings = LARGE | {"optim.kind": "adamw", "train.batch_size": 4, "train.steps": 2}
-    commands = {"one process": ["train"], "ddp, 2": layout(2, "ddp")}
-    commands |= {f"{s}, {n}": layout(n, s) for s in ("fsdp", "pipeline") for n in (2, 4)}
+    commands = {"one process": ["train"]}
+    commands |= {f"{name}, two processes": layout(2, name) for name in ("fsdp", "pipeline")}
     for number, (name, command) in enumerate(commands.items()):
         run = Run(corpus, command, settings)
         if number == 0:
@@ -102,20 +103,19 @@ def memory(corpus: Path) -> None:
 
 def traffic(corpus: Path) -> None:
     """From the difference of two runs, so that starting, scoring and saving cancel out."""
-    settings, extra_steps = SMALL | {"train.batch_size": 2}, 10
-    cases = [(s, kind) for s in ("ddp", "fsdp") for kind in ("adamw", "muon")]
-    print("Sent in a step by two processes together: 512 tokens, width 256")
-    for strategy, kind in [*cases, ("pipeline", "muon")]:
+    settings, extra_steps = SMALL | {"train.batch_size": 2}, 4
+    print("Sent in a step by two processes together: 512 tokens, width 256, Muon")
+    for strategy in ("ddp", "fsdp", "pipeline"):
         short, long = (
-            Run(corpus, layout(2, strategy), settings | {"optim.kind": kind, "train.steps": steps})
-            for steps in (2, 2 + extra_steps)
+            Run(corpus, layout(2, strategy), settings | {"train.steps": steps})
+            for steps in (1, 1 + extra_steps)
         )
         sent = (long.sent_bytes - short.sent_bytes) / extra_steps
         if strategy == "pipeline":
             relative = f"{sent / 512 / 256:.1f} bytes for each token and unit of width"
         else:
             relative = f"{sent / long.parameters:.1f} bytes a parameter"
-        print(f"  {f'{strategy}, {kind}':<24}{sent / 1e6:>10.2f} MB, {relative}")
+        print(f"  {strategy:<24}{sent / 1e6:>10.2f} MB, {relative}")
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-STEPS = 300
+STEPS = 200
 SETTINGS = [
     *("tokenizer.kind=char", "model.layers=2", "model.width=32", "model.context=16"),
     *("model.dropout=0.1", "train.batch_size=5", "train.device=cpu", "train.kernels=false"),

@@ -40,7 +40,16 @@ def processor() -> str:
 
 def keep_freed_memory() -> None:
     """Stop glibc from returning large buffers to the system, only to fault them in next step."""
+    _tune_allocator(mapped_from=32 * 2**20, spare=2**30)  # 32 MiB is the most that it accepts
+
+
+def return_freed_memory() -> None:
+    """For when memory matters more. Kept, large buffers leave holes that glibc seldom reuses."""
+    _tune_allocator(mapped_from=2**20, spare=2**24)
+
+
+def _tune_allocator(mapped_from: int, spare: int) -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it accepts
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(_M_MMAP_THRESHOLD, mapped_from)
+        libc.mallopt(_M_TRIM_THRESHOLD, spare)

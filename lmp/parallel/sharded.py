@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
+from lmp.hardware import host
 from lmp.parallel.distributed import Distributed
 from lmp.parallel.single import Collate, Size
 
@@ -69,6 +70,7 @@ class Sharded(Distributed):
         return parts.flatten(0, 1)[: shape[0]]
 
     def _place(self) -> dict[str, Tensor]:
+        host.return_freed_memory()
         mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
         # Until they are filled, the module's weights are address space and take no memory.
         for unit in (*self.module.blocks, self.module):
