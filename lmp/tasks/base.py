@@ -46,7 +46,7 @@ class Objective(nn.Module):
     def sums(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         """Each loss term, and whatever else the scores need, summed over the batch."""
 
-    def parameters_by_layer(self) -> list[list[Tensor]]:
+    def parameters_by_layer(self) -> list[Sequence[Tensor]]:
         """What `embed`, each block and `finish` use. A tied table appears twice."""
         before, after = self.backbone.outer_parameters()
         return [before, *([*block.parameters()] for block in self.blocks), after]
