@@ -55,7 +55,7 @@ def _sized(given: Layer, facts: Facts) -> Layer:
         budget = steps * batch
     else:
         budget = tokens or sizing.default_tokens(facts.corpus_tokens)
-        batch = given.get("train.batch_tokens") or sizing.batch_tokens(budget)
+        batch = given.get("train.batch_tokens") or sizing.batch_tokens(budget, facts.corpus_tokens)
 
     layer = given | sizing.model(given, budget, facts.corpus_tokens)
     context = layer["model.context"]
@@ -66,8 +66,16 @@ def _sized(given: Layer, facts: Facts) -> Layer:
     batch = context * layer.setdefault("train.batch_size", max(1, batch // context))
     fewest = 1 if tokens else _FEWEST_DEFAULT_STEPS
     steps = layer.setdefault("train.steps", max(fewest, math.ceil(budget / batch)))
-    rates = sizing.rates(layer.get("optim.kind", "muon"), layer["model.width"])
-    return sizing.regularisation(steps * batch / facts.corpus_tokens) | rates | layer
+    return _optimisation(layer, steps, steps * batch / facts.corpus_tokens) | layer
+
+
+def _optimisation(layer: Layer, steps: int, epochs: float) -> Layer:
+    kind = layer.get("optim.kind", "muon")
+    choice = sizing.rates(kind, layer["model.width"], steps)
+    # The rule is for decay that is kept apart from the gradient, and would erase earlier training.
+    decays = kind in ("muon", "adamw") and "train.init_from" not in layer
+    decay = sizing.weight_decay(choice["optim.lr"], steps, epochs) if decays else 0.0
+    return choice | {"optim.weight_decay": decay, "model.dropout": sizing.dropout(epochs)}
 
 
 def _schedule(layer: Layer, facts: Facts) -> Layer:

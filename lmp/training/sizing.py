@@ -9,12 +9,15 @@ from lmp.config.layers import Layer
 from lmp.config.schema import ModelSettings
 from lmp.models.shape import Shape
 
-# (layers, width), each about twice the weights of the one before.
+# (layers, width). Narrow models win short budgets, since the head costs them less.
 LADDER = [
-    *[(1, 64), (2, 64), (2, 96), (2, 128), (3, 128), (3, 192), (4, 224), (4, 256), (6, 320)],
-    *[(8, 384), (8, 512), (10, 640), (12, 768), (16, 1024), (20, 1280), (24, 1536), (28, 2048)],
+    *[(1, 64), (2, 64), (3, 64), (4, 64), (3, 96), (4, 96), (4, 128), (6, 128), (5, 192), (6, 256)],
+    *[(8, 320), (9, 384), (10, 512), (12, 640), (14, 768), (18, 1024), (22, 1280), (26, 1536)],
+    (30, 2048),
 ]
-_TOKENS_PER_WEIGHT = 8
+_TOKENS_PER_WEIGHT = 16
+# However often a text is repeated, it teaches no more than this many epochs of new text would.
+_MOST_USEFUL_EPOCHS = 16
 
 
 def default_tokens(corpus_tokens: int) -> int:
@@ -22,23 +25,29 @@ def default_tokens(corpus_tokens: int) -> int:
     return round(min(8 * corpus_tokens, 3e6 * (corpus_tokens / 1e6) ** 0.25))
 
 
+def useful_tokens(tokens: float, corpus_tokens: int) -> float:
+    """How many new tokens a budget is worth, as each repetition adds less than the one before."""
+    repeats, most = tokens / corpus_tokens - 1, _MOST_USEFUL_EPOCHS - 1
+    return tokens if repeats <= 0 else corpus_tokens * (1 - most * math.expm1(-repeats / most))
+
+
 def vocabulary(tokens: float) -> int:
     """The most pieces that so many training tokens can teach."""
-    return _power_of_two(4096 * (tokens / 1e7) ** 0.4, 1024, 32768)
+    return _power_of_two(4096 * (tokens / 2e6) ** 0.25, 1024, 32768)
 
 
-def batch_tokens(tokens: float) -> int:
-    return _power_of_two(4096 * (tokens / 3.3e6) ** 0.5, 512, 2**21)
+def batch_tokens(tokens: float, corpus_tokens: int) -> int:
+    return _power_of_two(4096 * (useful_tokens(tokens, corpus_tokens) / 6e6) ** 0.5, 512, 2**21)
 
 
 def batch_tokens_for_steps(steps: int) -> int:
-    """The batch that `batch_tokens` would choose for the budget that it leads to."""
-    return _power_of_two(4096 * steps / 800, 512, 2**19)
+    return _power_of_two(2048 * (steps / 500) ** 0.5, 512, 2**19)
 
 
 def model(given: Layer, tokens: float, corpus_tokens: int) -> Layer:
     """All of the model's shape, keeping what is `given`."""
     layers, width = given.get("model.layers"), given.get("model.width")
+    tokens = useful_tokens(tokens, corpus_tokens)
 
     def misfit(rung: tuple[int, int]) -> tuple[float, float]:
         weights = 13 * (layers or rung[0]) * (width or rung[1]) ** 2
@@ -52,6 +61,7 @@ def model(given: Layer, tokens: float, corpus_tokens: int) -> Layer:
     heads = heads or _multiple(width / usual, given.get("model.kv_heads", 1))
     context = _power_of_two(128 * (tokens / 3.3e6) ** (1 / 3), 64, 2048)
     most_context = min(corpus_tokens // 4, given.get("train.batch_tokens", context))
+    context = given.get("model.context") or min(context, 2 ** int(math.log2(max(8, most_context))))
     return {
         "model.layers": layers,
         "model.width": width,
@@ -59,32 +69,38 @@ def model(given: Layer, tokens: float, corpus_tokens: int) -> Layer:
         "model.kv_heads": heads,
         "model.head_width": _multiple(width / heads, 2),
         "model.ffn_width": _multiple(3 * width, 32),
-        "model.context": min(context, 2 ** int(math.log2(max(8, most_context)))),
+        "model.context": context,
+        # Rotations that are too slow to show within the context say nothing of position.
+        "model.rope_base": float(min(10000, 8 * context)),
     } | {key: value for key, value in given.items() if key.startswith("model.")}
 
 
-def regularisation(epochs: float) -> Layer:
+def rates(kind: str, width: int, steps: int) -> Layer:
+    if kind != "muon":
+        lr = 0.3 if kind == "sgd" else min(3e-3, 0.5 / width)
+        scales = {f"optim.{role}_lr_scale": 1.0 for role in ("embedding", "head", "vector")}
+        return {"optim.lr": _round(lr), "optim.momentum": 0.9, **scales}
+    lr, narrowness = 0.03 if width <= 128 else 0.02, math.sqrt(min(1, 256 / width))
+    return {
+        "optim.lr": lr,
+        "optim.embedding_lr_scale": _round(0.2 * narrowness / lr),
+        "optim.head_lr_scale": _round(0.008 * narrowness / lr),
+        "optim.vector_lr_scale": _round(0.008 * narrowness / lr),
+        # A short run has no time for a long memory.
+        "optim.momentum": 0.9 if steps < 1500 else 0.95,
+        "optim.betas": [0.8, 0.99],
+    }
+
+
+def dropout(epochs: float) -> float:
     """Text seen again and again is memorised, unless something stands in the way."""
-    doublings = max(0.0, math.log2(epochs / 3))
-    return {
-        "model.dropout": round(min(0.3, 0.05 * doublings), 2),
-        "optim.weight_decay": round(min(0.2, 0.05 * doublings), 2),
-    }
+    return round(min(0.3, max(0.0, 0.05 * math.log2(epochs / 4))), 2)
 
 
-def rates(kind: str, width: int) -> Layer:
-    if kind == "muon":
-        narrowness = math.sqrt(min(1, 256 / width))
-        lr, scales = 0.02, (10 * narrowness, 0.4 * narrowness, 0.4 * narrowness)
-    else:
-        lr, scales = 0.3 if kind == "sgd" else min(3e-3, 0.5 / width), (1.0, 1.0, 1.0)
-    return {
-        "optim.lr": _round(lr),
-        "optim.embedding_lr_scale": _round(scales[0]),
-        "optim.head_lr_scale": _round(scales[1]),
-        "optim.vector_lr_scale": _round(scales[2]),
-        "optim.momentum": 0.95 if kind == "muon" else 0.9,
-    }
+def weight_decay(lr: float, steps: int, epochs: float) -> float:
+    """Weights forget in 1 / (lr × decay) steps: about the whole run, or less if text repeats."""
+    memory = steps * min(1, 0.55 / math.sqrt(epochs), 3 / epochs)
+    return _round(min(0.5, 1 / (lr * memory)))
 
 
 def parameter_count(settings: ModelSettings, vocab_size: int) -> int:

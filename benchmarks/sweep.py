@@ -1,0 +1,70 @@
+"""Train the sizing rule's choice and its neighbours for the same time, and compare their scores.
+
+    python -m benchmarks.sweep CORPUS [--valid DATA] --time 30s --time 2m [--try SETTINGS]...
+
+A neighbour halves or doubles one choice, or takes the next size of model. --try gives your own
+instead, such as --try "model.layers=3 optim.lr=0.02". The rule in lmp/training/sizing.py is right
+where no neighbour beats it. Every text is tokenized before its clock starts.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import click
+
+import lmp
+from lmp.config import layers
+from lmp.config.layers import Layer
+from lmp.training.sizing import LADDER
+
+SIZE = ("model.layers", "model.width")
+HELD = (*SIZE, "tokenizer.vocab_size", "model.context", "train.batch_size")
+SCALED = (*HELD[2:], "optim.lr", "optim.weight_decay", "model.dropout")
+NUMBERS = count()
+
+
+def neighbours(choice: Layer) -> Iterator[Layer]:
+    rung = LADDER.index(tuple(choice[key] for key in SIZE))
+    for other in LADDER[max(0, rung - 1) : rung] + LADDER[rung + 1 : rung + 2]:
+        yield dict(zip(SIZE, other, strict=True))
+    for key in filter(choice.get, SCALED):
+        yield from ({key: type(choice[key])(choice[key] * factor)} for factor in (0.5, 2))
+
+
+def trial(label: str, settings: Layer, **arguments: Any) -> Layer:
+    """Print how one run does, and return its settings."""
+    name = f"trial-{next(NUMBERS)}"
+    lmp.train(name=name, settings=settings, dry_run=True, **arguments)
+    result = lmp.train(name=name, settings=settings, **arguments)
+    bits = lmp.score(lmp.load(name))["bits_per_byte"]
+    print(f"  {bits:.4f} bits per byte, {result['step']:,} steps: {label}", flush=True)
+    return layers.flatten(result["settings"])
+
+
+def spelled(settings: Layer) -> str:
+    return " ".join(f"{key}={value}" for key, value in settings.items())
+
+
+@click.command(help=__doc__)
+@click.argument("corpus")
+@click.option("--valid", multiple=True, metavar="DATA")
+@click.option("--time", "times", multiple=True, required=True, metavar="30s")
+@click.option("--try", "tries", multiple=True, metavar="SETTINGS")
+def main(corpus: str, valid: tuple[str, ...], times: tuple[str, ...], tries: tuple[str]) -> None:
+    with tempfile.TemporaryDirectory() as work:
+        os.environ["LMP_EXP_DIR"] = work
+        for time in times:
+            print(f"{corpus} for {time}")
+            arguments = {"data": corpus, "valid": valid, "time": time}
+            choice = trial("the rule", {}, **arguments)
+            print(f"    {spelled({key: choice[key] for key in SIZE + SCALED})}")
+            own = [layers.from_assignments(settings.split()) for settings in tries]
+            for change in own or neighbours(choice):
+                trial(spelled(change), {key: choice[key] for key in HELD} | change, **arguments)
+
+
+if __name__ == "__main__":
+    main()
