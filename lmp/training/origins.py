@@ -20,7 +20,7 @@ _BRANCH_FORGETS = {
 # Trained weights would not survive the rate that suits random ones.
 _CONTINUED_LR = 0.25
 # A published model names no rate. Adam's, times the model's width, and the others' relative to it.
-_IMPORTED_LR_TIMES_WIDTH = 0.05
+_IMPORTED_LR_TIMES_WIDTH = 0.015
 _IMPORTED_LR_FACTORS = {"muon": 5, "sgd": 20}
 _IMPORTED_CONTEXT = 1024
 
