@@ -98,8 +98,8 @@ def dropout(epochs: float) -> float:
 
 
 def weight_decay(lr: float, steps: int, epochs: float) -> float:
-    """Weights forget in 1 / (lr × decay) steps: about the whole run, or less if text repeats."""
-    memory = steps * min(1, 0.55 / math.sqrt(epochs), 3 / epochs)
+    """Weights forget in 1 / (lr × decay) steps: the whole run, or 1.5 epochs if that is less."""
+    memory = steps * min(1, 1.5 / epochs)
     return _round(min(0.5, 1 / (lr * memory)))
 
 
