@@ -5,11 +5,12 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing import connection, forkserver
 from typing import Any
@@ -17,7 +18,7 @@ from typing import Any
 import psutil
 
 from lmp import terminal
-from lmp.errors import LmpError, LostContact
+from lmp.errors import LmpError, LostContact, RunError
 from lmp.hardware import signals
 from lmp.parallel.job import Outcome
 from lmp.terminal import log
@@ -33,10 +34,24 @@ def preload(modules: Sequence[str]) -> None:
     forkserver.set_forkserver_preload(list(modules))
     children = set(psutil.Process().children())
     # It must outlast a signal to the whole job, or nobody would learn how its workers ended.
-    with signals.handled_by(signal.SIG_IGN):
+    with signals.handled_by(signal.SIG_IGN), _same_import_path():
         forkserver.ensure_running()
     for helper in set(psutil.Process().children()) - children:
         atexit.register(_end, helper)
+
+
+@contextmanager
+def _same_import_path() -> Iterator[None]:
+    """Python would give its helpers the working folder, where a `tokenize.py` hides its own."""
+    wanted = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    before = {name: os.environ[name] for name in wanted if name in os.environ}
+    os.environ.update(wanted)
+    try:
+        yield
+    finally:
+        for name in wanted:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _end(process: psutil.Process) -> None:
@@ -65,8 +80,16 @@ class Workers:
         self._names = [f"Rank {environment['RANK']}{place}" for environment in environments]
         self._pipes, ends = zip(*(multiprocessing.Pipe(False) for _ in complete), strict=True)
         arguments = work, complete, ends, self._names, terminal.shows_notices()
-        context = start_processes(_work, arguments, len(ends), False, start_method="forkserver")
+        try:
+            context = start_processes(_work, arguments, len(ends), False, start_method="forkserver")
+        except (EOFError, OSError) as error:
+            raise RunError(f"The processes{place} could not be started: {error}") from error
         self._processes = context.processes
+        # multiprocessing takes them for dead, and kills none, if the process they came from dies.
+        self._handles: list[psutil.Process] = []
+        for process in self._processes:
+            with suppress(psutil.Error):
+                self._handles.append(psutil.Process(process.pid))
         for end in ends:
             end.close()
         self._moving = [time.monotonic()] * len(ends)
@@ -90,11 +113,15 @@ class Workers:
             process.terminate()
 
     def end(self) -> None:
+        family = list(self._handles)
+        for handle in self._handles:
+            with suppress(psutil.Error):
+                family += handle.children(recursive=True)  # such as a compiler
+        for member in family:
+            _end(member)
         for process, pipe in zip(self._processes, self._pipes, strict=True):
-            process.kill()
-            pipe.close()
-        for process in self._processes:
             process.join()
+            pipe.close()
         terminal.erase_bar()
 
     def _news(self, number: int, patience: float) -> Report | None:

@@ -1,7 +1,13 @@
 import os
+import resource
 import signal
 import socket
+import subprocess
+import sys
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -16,7 +22,7 @@ from tests.parallel.support import (
     wait_until,
     workers,
 )
-from tests.support import flags, folder, kept_steps, run, spawn, weight_bytes
+from tests.support import flags, folder, kept_steps, run, weight_bytes
 
 pytestmark = pytest.mark.usefixtures("exp")
 
@@ -38,6 +44,19 @@ def test_a_suspended_worker_ends_the_job(text):
         result = train_in("ddp-2", text, "run", None, "--timeout", "1s", status=1)
     assert "Rank 1 has been suspended" in result.stderr
     assert workers() == []
+
+
+def start_child_and_crash(note, _):
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"])
+    note.write_text(str(child.pid))
+    raise ZeroDivisionError
+
+
+def test_what_a_worker_has_started_ends_with_it(text, tmp_path):
+    with in_rank(1, 1, partial(start_child_and_crash, tmp_path / "pid")):
+        train_in("ddp-2", text, "run", status=1)
+    with suppress(psutil.NoSuchProcess):
+        wait_until(partial(is_gone, psutil.Process(int((tmp_path / "pid").read_text()))))
 
 
 def crash_once(marker, _):
@@ -76,6 +95,25 @@ def test_divergence_on_one_rank_stops_all_and_is_not_retried(text, layout):
     assert kept_steps("run") == [2]
 
 
+def test_workers_that_cannot_be_started_are_an_error_and_no_abort(text):
+    with mock.patch("torch.multiprocessing.start_processes", side_effect=EOFError("EOF")):
+        assert "could not be started" in train_in("ddp-2", text, "run", status=1).stderr
+
+
+def fill_disk(_):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
+
+
+@pytest.mark.parametrize("layout", EACH_STRATEGY)
+def test_a_full_disk_in_a_save_frees_the_ranks_that_wait_for_it(text, layout):
+    with in_rank(0, 3, fill_disk):
+        result = train_in(layout, text, "run", SAVING, "--restarts", 1, status=1)
+    assert str(folder("run") / "checkpoints") in result.stderr
+    assert "Restart" not in result.stderr
+    assert kept_steps("run") == [2]
+    assert workers() == []
+
+
 def test_a_port_in_use_is_named(text):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -106,12 +144,16 @@ def test_bad_usage_is_refused_before_anything_is_written(text, options, named):
     assert not folder("run").exists()
 
 
-def test_one_host_listens_on_loopback_and_ctrl_c_saves(text):
-    arguments = "--nproc", 2, text, "--name", "run", *flags({"train.steps": 10**6})
-    with spawn("train-ddp", *arguments, start_new_session=True) as launcher:
+def test_one_host_listens_on_loopback_and_ctrl_c_saves(text, tmp_path):
+    (tmp_path / "tokenize.py").write_text("raise SystemExit('the working folder is imported')")
+    command = [Path(sys.executable).with_name("lmp"), "train-ddp", "--nproc=2", text, "--name=run"]
+    command += flags({"train.steps": 10**6})
+    options = {"cwd": tmp_path, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, **options) as launcher:
         try:
             metrics = folder("run") / "metrics.jsonl"
-            wait_until(lambda: metrics.exists() and metrics.stat().st_size)
+            wait_until(lambda: launcher.poll() or (metrics.exists() and metrics.stat().st_size))
+            assert launcher.poll() is None, launcher.communicate()[1]
             family = [psutil.Process(launcher.pid), *psutil.Process(launcher.pid).children(True)]
             sockets = [found for process in family for found in process.net_connections("tcp")]
             os.killpg(launcher.pid, signal.SIGINT)
