@@ -104,7 +104,13 @@ class _Attempt:
                     return failures[0].outcome
             elif running.done and self._job.host == 0:
                 return Outcome()
-            meeting.check(patience)
+            try:
+                meeting.check(patience)
+            except Ended as ended:
+                # The first host leaves once the run is done, and may not wait for a slow one.
+                if ended.outcome.accident and running.done and not failures:
+                    return Outcome()
+                raise
 
     def _located(self, outcome: Outcome, meeting: "Meeting") -> Outcome:
         """An error that every host will print must say where it happened."""

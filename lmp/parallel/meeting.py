@@ -25,6 +25,7 @@ from lmp.terminal import duration, log
 Value = TypeVar("Value")
 _RETRY_SECONDS = 0.1
 _FAREWELL_SECONDS = 3
+_ANSWER_SECONDS = 9
 
 
 @dataclass(frozen=True)
@@ -54,16 +55,18 @@ class Meeting:
         deadline = time.monotonic() + job.timeout
         addresses = self._connect(deadline) if job.host else self._serve()
         card = Card(self.label, job.hosts, job.processes, *addresses)
-        self._ask(lambda: self._sign_in(card), job.timeout)
-        while missing := self._ask(self._missing, job.timeout):
-            self._raise_if_ended(job.timeout)
+        # However short the timeout, a store that is slow to answer is not yet a lost one.
+        patience = max(job.timeout, _ANSWER_SECONDS)
+        self._ask(lambda: self._sign_in(card), patience)
+        while missing := self._ask(self._missing, patience):
+            self._raise_if_ended(patience)
             if job.host == 0 and time.monotonic() > deadline:
                 raise Ended.by_accident(
                     f"Waited {duration(job.timeout)} at {self._address}, and no host came with "
                     f"--node-rank {', '.join(map(str, missing))}. Start it, or raise --timeout."
                 )
             time.sleep(_RETRY_SECONDS)
-        found = self._ask(lambda: self._store.multi_get(self._keys("card")), job.timeout)
+        found = self._ask(lambda: self._store.multi_get(self._keys("card")), patience)
         self._cards = [Card(**json.loads(text)) for text in found]
 
     def environments(self) -> list[dict[str, str]]:
@@ -144,7 +147,7 @@ class Meeting:
 
         while True:
             try:
-                self._store, own = _within(3 * _FAREWELL_SECONDS, attempt)
+                self._store, own = _within(_ANSWER_SECONDS, attempt)
                 return own, target[0]
             except (OSError, DistError) as error:
                 if time.monotonic() > deadline:

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,9 @@ from lmp.parallel import group
 from lmp.parallel.job import Job
 from lmp.parallel.launcher import launch
 from lmp.parallel.layout import Method
+from lmp.parallel.meeting import Meeting
 from lmp.parallel.network import Address
+from lmp.parallel.workers import Workers
 from tests.parallel.support import assert_close, free_port, train_in
 from tests.support import TINY, flags, kept_steps, run, train, weight_bytes
 
@@ -81,6 +84,26 @@ def test_a_host_that_differs_is_refused_by_name(text, tmp_path, content, version
     for error in two_hosts(first, partial(on_host, tmp_path, arguments, version=version)):
         assert isinstance(error, InputError)
         assert named in str(error)
+
+
+def test_a_host_that_is_done_succeeds_though_the_first_has_left(monkeypatch):
+    watch, close, left = Workers.watch, Meeting.close, threading.Event()
+
+    def watch_until_the_first_has_left(running, *arguments):
+        while not running.done:
+            watch(running, *arguments)
+        if running.reports[0].result == "1":
+            assert left.wait(120)
+
+    def close_and_tell(meeting, outcome):
+        outcome = close(meeting, outcome)
+        left.set()
+        return outcome
+
+    monkeypatch.setattr(Workers, "watch", watch_until_the_first_has_left)
+    monkeypatch.setattr(Meeting, "close", close_and_tell)
+    rank = partial(os.getenv, "RANK")
+    assert two_hosts(rank, rank) == ["0", "1"]
 
 
 def test_hosts_must_agree_on_how_many_they_are():
