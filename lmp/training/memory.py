@@ -57,6 +57,10 @@ def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
     divided = (2.5 + bool(settings.train.average_ratio)) * parameters + moments
     # Under FSDP, whole gradients gather until the last micro-batch.
     whole = parameters if layout.strategy == "fsdp" and layout.shards > 1 else 0
+    if layout.shards > 1 and settings.train.precision != "fp32":
+        # Autocast's copies wait for the backward pass: under FSDP those of every block, and in a
+        # pipeline a stage's own for each micro-batch that is under way.
+        whole += parameters // 2
     on_cpu = settings.train.device == "cpu"
     logits = head.CPU_CHUNK_LOGITS if on_cpu else head.ACCELERATOR_CHUNK_LOGITS
     return round(4 * (divided / layout.shards + whole + 3 * logits))

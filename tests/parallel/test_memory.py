@@ -1,0 +1,18 @@
+import pytest
+
+from lmp.config import layers
+from lmp.parallel.layout import Method
+from lmp.training import memory, sizing
+from lmp.training.resolution import Facts, resolve
+from tests.support import TINY
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "pipeline"])
+def test_the_estimate_does_not_divide_the_16_bit_copies(strategy):
+    layout = Method(strategy).layout(2, 2)
+    given = layers.normalise(TINY | {"train.kernels": False})
+    settings = resolve(given, Facts(10_000, 1000, 64, layout))
+    wide = memory.state_bytes(settings, 64, layout)
+    settings.train.precision = "bf16"
+    copies = 2 * sizing.parameter_count(settings.model, 64)
+    assert memory.state_bytes(settings, 64, layout) - wide == pytest.approx(copies, abs=4)
