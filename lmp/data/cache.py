@@ -8,7 +8,7 @@ from lmp import storage
 from lmp.errors import InputError
 
 # Part of every key: raise it when the same input would be prepared differently.
-FORMAT = 1
+FORMAT = 2
 _ENTRY = "entry.json"
 
 Facts = dict[str, Any]

@@ -24,6 +24,7 @@ SHAPES = {
     "wrapped": json.dumps({"version": "1.0", "data": RECORDS}, indent=2),
     "by key": json.dumps({f"r{record['id']}": record for record in RECORDS}, indent=2),
     "by column": json.dumps({"text": dict(enumerate(TEXTS))}, indent=2),
+    "split": json.dumps({"columns": ["id", "text"], "data": list(enumerate(TEXTS))}, indent=2),
     "strings": json.dumps(TEXTS, indent=2),
     "capitals": json_lines(TEXTS).replace('"text"', '"Text"', 2),
 }

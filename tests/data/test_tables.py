@@ -51,6 +51,12 @@ def test_a_table_needs_no_header(tmp_path):
     assert read(path) == read(path, field="1") == TEXTS
 
 
+def test_a_short_first_row_is_no_header_if_its_label_comes_again(tmp_path):
+    texts = ["great film", "far too long for me", "it was fine I suppose"]
+    content = table(zip(texts, ["good", "bad", "good"], strict=True))
+    assert read(write(tmp_path / "a.csv", content)) == texts
+
+
 @pytest.mark.parametrize("suffix", ["csv", "tsv"])
 def test_cells_arrive_unchanged(tmp_path, suffix):
     cells = ["null", "NA", "007", "1e3", "TRUE", " a ", 'a "b"', "a\n\nb", "=1+1", "long " * 40_000]

@@ -183,6 +183,9 @@ class _Parser:
 
 def _unwrapped(whole: dict[str, Any]) -> list[Any]:
     """The records in a file's only object, which may be the one record itself."""
+    match whole:
+        case {"columns": list(names), "data": list(rows)} if all(type(r) is list for r in rows):
+            return [dict(zip(map(str, names), row, strict=False)) for row in rows]  # pandas "split"
     values = list(whole.values())
     if values and all(isinstance(v, dict) and v and v.keys() == values[0].keys() for v in values):
         by_column = all(key.isdigit() for key in values[0])  # How pandas saves by default.

@@ -73,7 +73,7 @@ def find_layout(head: list[str], usual: str, wanted: str | None) -> Layout:
     rows = tables[delimiter]
     filled = Counter(row.filled for row in rows).most_common(1)[0][0]
     first = next(row for row in rows if row.filled + _has_index(row, rows) >= filled)
-    if _could_be_header(first):
+    if _could_be_header(first) and not _recurs(first, rows):
         return _with_header(head, delimiter, rows, first)
     width = _usual_width(rows)
     return Layout(delimiter, _names([""] * width), width, bool(hint))
@@ -143,6 +143,14 @@ def _could_be_header(row: _Row) -> bool:
         is_number_or_date(cell) or word_count(cell) > _MOST_NAME_WORDS or cell[-1] in ".!。"
         for cell in cells
     )
+
+
+def _recurs(first: _Row, rows: list[_Row]) -> bool:
+    """A cell that comes again in its column, as a label does, is a value and not a name."""
+    others = (row for row in rows if row.start > first.start and row.cells != first.cells)
+    pairs = (pair for row in others for pair in zip(first.cells, row.cells, strict=False))
+    # pandas numbers the columns that have no name.
+    return any(above == below and above.strip() and not above.isdigit() for above, below in pairs)
 
 
 def _with_header(head: list[str], delimiter: str, rows: list[_Row], header: _Row) -> Layout:
