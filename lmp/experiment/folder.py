@@ -18,6 +18,8 @@ from lmp.experiment.checkpoints import Checkpoints
 from lmp.terminal import log, printable
 
 FORMAT = 1
+# These may be edited, but a run cannot go on without them.
+_INTERVALS = ("log_every", "eval_every", "save_every")
 
 
 class Manifest(BaseModel, defer_build=True):
@@ -76,6 +78,9 @@ class Experiment:
                 "\n".join([f"{self._config} was edited:", *edits])
                 + "\nUndo that, or start a new run from it with --config and another --name."
             )
+        for key in _INTERVALS:
+            if getattr(settings.train, key) is None:
+                raise InputError(f"{self._config} was edited: train.{key} is gone. Put it back.")
         return settings
 
     def describe(self, settings: Settings, manifest: Manifest) -> None:

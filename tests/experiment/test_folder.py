@@ -1,9 +1,12 @@
+import hashlib
 import json
+import re
 import shutil
 
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
+from lmp import storage
 from lmp.config import layers
 from lmp.experiment.naming import default_name
 from lmp.experiment.records import Records
@@ -68,6 +71,25 @@ def test_an_edited_config_is_noticed(text):
     config = folder("run") / "config.toml"
     config.write_text(config.read_text().replace("layers = 2", "layers = 1"))
     assert "model.layers: 2 -> 1" in run("eval", "run", status=2).stderr
+
+
+@pytest.mark.parametrize("key", ["log_every", "eval_every", "save_every"])
+def test_a_line_deleted_from_the_config_is_named(text, key):
+    train(text, "run")
+    shutil.rmtree(folder("run") / "checkpoints")
+    config = folder("run") / "config.toml"
+    config.write_text(re.sub(f"{key} = .*", "", config.read_text()))
+    assert f"train.{key}" in run("train", "--name=run", status=2).stderr
+
+
+@pytest.mark.parametrize("content", [b"[1]", b"7"])
+def test_a_forged_tokenizer_gives_a_clear_error(text, content):
+    run("tokenize", text, "--name=t", "--kind=char")
+    (folder("t") / "tokenizer/vocabulary.json").write_bytes(content)
+    path = folder("t") / "tokenizer/description.json"
+    forged = storage.read_sealed(path, 1) | {"sha256": hashlib.sha256(content).hexdigest()}
+    storage.write_sealed(path, forged)
+    assert "damaged" in run("tokenize", "--name=t", "--encode", stdin="a", status=2).stderr
 
 
 @pytest.mark.parametrize("link", ["metrics.jsonl", "logs/rank-0.log", "tensorboard"])

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 
-from pydantic import ValidationError
-
 from lmp import storage
 from lmp.config.schema import TokenizerSettings
 from lmp.data.cache import Facts, cached
@@ -83,5 +81,5 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         if hashlib.sha256(model).hexdigest() != description["sha256"]:
             raise ValueError(f"{kind.filename} does not match its checksum")
         return kind(settings, model)
-    except (OSError, KeyError, RuntimeError, ValueError, ValidationError) as error:
+    except (OSError, AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{folder} is damaged: {error}. Restore it from a copy.") from error
