@@ -14,6 +14,7 @@ from lmp.experiment.folder import Experiment
 from lmp.terminal import log
 
 _SHOWN_CHARACTERS = 300
+_FOR_TRAINING = ("tokenizer.source", "data.valid", "data.weights")
 
 
 def tokenize(
@@ -49,7 +50,8 @@ def tokenize(
         "text_sha256": survey.text_sha256,
     }
     if show:
-        documents = corpus.first_documents(show, _SHOWN_CHARACTERS)
+        # More is read than is shown, since a word that is cut short has other tokens.
+        documents = corpus.first_documents(show, 2 * _SHOWN_CHARACTERS)
         result["shown"] = [_pieces(tokenizer, document) for document in documents]
     return result
 
@@ -63,17 +65,19 @@ def stored_tokenizer(name: str) -> Tokenizer:
 
 def _refuse_others(given: Layer) -> None:
     for key, value in given.items():
-        usable = key.startswith(("data.", "tokenizer.")) and key != "tokenizer.source"
+        usable = key.startswith(("data.", "tokenizer.")) and key not in _FOR_TRAINING
         if value is not None and not usable:
             raise InputError(f"{key} has no effect on a tokenizer. Give it to lmp train instead.")
 
 
 def _pieces(tokenizer: Tokenizer, text: str) -> list[str]:
-    """The text of each token, with the bytes that spell one character joined."""
-    pieces, waiting = [], b""
+    """The text of each of the first tokens, with the bytes that spell one character joined."""
+    pieces, waiting = list[str](), b""
     for token in tokenizer.encode(text):
         waiting += tokenizer.pieces[token]
         if waiting.decode(errors="ignore").encode() == waiting:
             pieces.append(waiting.decode())
             waiting = b""
+            if sum(map(len, pieces)) >= _SHOWN_CHARACTERS:
+                break
     return pieces

@@ -86,6 +86,8 @@ def _request(
     )
     experiment = Experiment(default_name(given, recipe) if name is None else name)
     trace = None if profile is None else Path(profile)
+    if trace and trace.is_dir():
+        raise InputError(f"{trace} is a folder. Give --profile a file, such as trace.json.")
     return Request(experiment.name, given, began, dry_run, trace)
 
 

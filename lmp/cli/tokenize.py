@@ -25,7 +25,9 @@ from lmp.terminal import printable
 )
 @click.option("--vocab-size", metavar="V", help="The most pieces. Default: follows the text.")
 @options.assignments
-@click.option("--show", "shown", type=click.IntRange(0), metavar="K", help="Print K documents.")
+@click.option(
+    "--show", "shown", type=click.IntRange(0), metavar="K", help="Print the start of K documents."
+)
 @click.option("--encode", is_flag=True, help="Turn standard input into a JSON list of ids.")
 @click.option("--decode", is_flag=True, help="Turn such a list back into text.")
 @options.as_json

@@ -7,6 +7,7 @@ from pathlib import Path
 from torch import profiler
 
 from lmp import storage
+from lmp.errors import RunError
 from lmp.terminal import log
 
 # The first steps compile and allocate, and are like no others.
@@ -19,17 +20,21 @@ def tracing(path: Path | None) -> Iterator[Callable[[], None]]:
     if path is None:
         yield lambda: None
         return
-    written = False
+    traced = False
 
     def write(profile: profiler.profile) -> None:
-        nonlocal written
-        with storage.staged(path) as aside:
-            profile.export_chrome_trace(str(aside))
-        written = True
-        log.info(f"Wrote a trace of a few steps to {path}. Open it with ui.perfetto.dev.")
+        nonlocal traced
+        traced = True
+        try:
+            with storage.staged(path) as aside:
+                profile.export_chrome_trace(str(aside))
+        except RunError as error:  # a trace is not worth the run
+            log.warning(f"Could not write a trace to {path}: {error.__cause__}.")
+        else:
+            log.info(f"Wrote a trace of a few steps to {path}. Open it with ui.perfetto.dev.")
 
     schedule = profiler.schedule(**_SCHEDULE)
     with profiler.profile(schedule=schedule, on_trace_ready=write) as profile:
         yield profile.step
-    if not written:
+    if not traced:
         log.warning("No trace was written, since that takes at least four steps.")

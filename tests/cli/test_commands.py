@@ -92,3 +92,20 @@ def test_char_quick_beats_nanogpts_published_cpu_loss(corpora):
     scores = run_json("eval", "plays")
     assert scores["bytes"] == (plays / "valid.txt").stat().st_size
     assert scores["loss"] <= 1.88
+
+
+def test_a_trace_that_cannot_be_written_does_not_cost_the_run(text):
+    result = run("train", text, "--name=run", *flags(), "--profile", text / "trace.json")
+    assert "Could not write a trace" in result.stderr
+    assert "6 steps" in result.stdout
+
+
+@pytest.mark.parametrize("setting", ["data.valid=a.txt", "data.weights=[2]", "model.layers=2"])
+def test_tokenize_refuses_settings_that_it_would_ignore(text, setting):
+    assert "no effect" in run("tokenize", text, "--name=t", "--set", setting, status=2).stderr
+
+
+def test_show_does_not_cut_a_word_into_one_that_is_unknown(tmp_path):
+    (path := tmp_path / "words.txt").write_text("sixsix " * 100)
+    result = run_json("tokenize", path, "--name=t", "--kind=whitespace", "--show=1")
+    assert set(result["shown"][0]) == {" sixsix"}
