@@ -50,16 +50,22 @@ def from_file(path: Path) -> Layer:
         raw = path.read_bytes()
         utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = raw.decode("utf-16" if utf16 else "utf-8-sig")
-        layer = flatten(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
-        return _known(layer)
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        return _known(flatten(tomllib.loads(text)))
     except OSError as error:
         raise InputError(f"Could not read {path}: {error.strerror}.") from error
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from error
+        raise InputError(f"{path} is not valid TOML: {error}{_line_at(error, text)}.") from error
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def _line_at(error: Exception, text: str) -> str:
+    """The line that `error` names, spelled so that a no-break space shows."""
+    place = re.search(r"at line (\d+)", str(error))
+    return ", in " + repr(text.split("\n")[int(place[1]) - 1][:200]) if place else ""
 
 
 def from_assignments(assignments: Iterable[str]) -> Layer:
@@ -73,7 +79,7 @@ def from_assignments(assignments: Iterable[str]) -> Layer:
         layer[key] = _parse(text)
         if key in _TEXT_KEYS and not isinstance(layer[key], str):
             layer[key] = text
-    return layer
+    return _known(layer)
 
 
 def _parse(text: str) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
@@ -27,21 +27,34 @@ def _count(value: Any) -> Any:
         return value
 
 
+def _number(value: Any) -> Any:
+    """Accept a number in quotes."""
+    try:
+        return float(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
 Positive = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_count)]
 Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_count)]
-Rate = Annotated[float, Field(gt=0)]
-Amount = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(gt=0), BeforeValidator(_number)]
+Amount = Annotated[float, Field(ge=0), BeforeValidator(_number)]
+Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Sources = Annotated[list[str], BeforeValidator(_listed)]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
+
+    @field_validator("kind", "document", "device", "precision", mode="before", check_fields=False)
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
 
 
 class DataSettings(Section):
@@ -110,7 +123,10 @@ class ModelSettings(Section):
 
 class OptimSettings(Section):
     kind: Literal["muon", "adamw", "adam", "sgd"] = "muon"
-    lr: Rate | None = None
+    # Larger rates would not diverge but overflow inside torch.
+    lr: Annotated[float, Field(gt=0, le=1e30), BeforeValidator(_number)] | None = Field(
+        default=None, description="a number, above 0 and at most 1e30"
+    )
     embedding_lr_scale: Amount | None = None
     head_lr_scale: Amount | None = None
     vector_lr_scale: Amount | None = None
@@ -135,7 +151,7 @@ class ScheduleSettings(Section):
     decay_start: Count | None = None
     decay_interval: Positive | None = None
     decay_count: Positive = 4
-    decay_factor: Annotated[float, Field(gt=0, le=1)] = 0.5
+    decay_factor: Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)] = 0.5
 
 
 class TrainSettings(Section):

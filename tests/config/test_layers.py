@@ -18,7 +18,7 @@ TEXT = st.text(st.characters(exclude_categories=["Cs"]))
         optional={
             "data.train": st.lists(TEXT, max_size=3),
             "data.field": TEXT,
-            "optim.lr": st.floats(min_value=1e-300, allow_infinity=False),
+            "optim.lr": st.floats(1e-300, 1e30),
             "optim.betas": st.lists(st.floats(0, 0.999), min_size=2, max_size=2),
             "train.seed": st.integers(0, 2**63 - 1),
             "train.compile": st.sampled_from(["auto", True, False]),
@@ -47,6 +47,9 @@ def test_a_file_as_editors_save_it(tmp_path, encoding, newline):
         ("train.tokens=1.5B", 1_500_000_000),
         ("train.compile=False", False),
         ("optim.betas=0.8,0.9", [0.8, 0.9]),
+        ('optim.lr="0.003"', 0.003),
+        ("optim.kind=AdamW", "adamw"),
+        ("train.device=CPU", "cpu"),
         ("data.field=007", "007"),
         ("data.field=true", "true"),
         ("data.train=a b.txt", ["a b.txt"]),
@@ -91,6 +94,9 @@ def test_later_layers_win(text, exp, tmp_path):
         (["--steps=5", "--time=1m"], "only one"),
         (["--steps=0"], "at least 1"),
         (["--set=oops"], "KEY=VALUE"),
+        (["--set=--time=soon"], "no setting"),
+        (["--set=optim.lr=1e300"], "at most 1e30"),
+        (["--profile=."], "is a folder"),
         (["--recipe=nope"], "char-quick"),
         (["--config=nope.toml"], "nope.toml"),
     ],
@@ -98,3 +104,10 @@ def test_later_layers_win(text, exp, tmp_path):
 def test_bad_settings_are_refused_before_the_data_is_opened(exp, arguments, message):
     assert message in run("train", "missing.txt", *arguments, status=2).stderr
     assert not exp.exists()
+
+
+def test_a_line_that_is_not_toml_is_shown_with_what_is_invisible(tmp_path):
+    path = tmp_path / "settings.toml"
+    path.write_text("[model]\nlayers =\u00a02\n", encoding="utf-8")
+    with pytest.raises(InputError, match=r"line 2.*layers =\\xa02"):
+        layers.from_file(path)
