@@ -15,6 +15,12 @@ from lmp.experiment.history import is_running
 
 Check = dict[str, Any]
 
+_UNEXPLAINED = """\
+The recorded versions, hardware and settings are those of this replay.
+So the run was altered, or something differs that it does not record:
+  lmp's source code under the same version number, or the compiler of its kernels
+  the conditions before a resume whose checkpoint is no longer kept"""
+
 
 def verify(name: str, data: Sequence[str], valid: Sequence[str], whole: bool) -> Iterator[Check]:
     """The outcome of each check as it is made. One that needs what has failed is left out."""
@@ -101,9 +107,9 @@ def _replay(
             *changed,
         ]
     elif changed := changes.differences(before, recorded, before):
-        lines += ["The run was resumed with these changed, which changes the rounding:", *changed]
+        lines += ["The run was resumed with these changed, perhaps within these steps:", *changed]
     else:
-        lines.append("Nothing differs in the environment that the run recorded.")
+        lines.append(_UNEXPLAINED)
         if result.conditions["train.device"] != "cpu":
-            lines.append("Some GPU operations add in an order that varies from run to run.")
+            lines.append("  the order in which a GPU adds")
     raise InputError("\n".join(lines))

@@ -50,7 +50,7 @@ def replay(name: str, settings: Settings, start: Checkpoint | None, end: Checkpo
     if processes != recorded.get("processes") or train.device == "auto":
         train.micro_batch_size = None
     work = partial(_replay, name, settings, start, end)
-    if processes == 1:
+    if method is None:
         return work(Strategy())
 
     from lmp.parallel.job import Job
@@ -59,13 +59,16 @@ def replay(name: str, settings: Settings, start: Checkpoint | None, end: Checkpo
     return launch(Job(processes), partial(_in_group, work, method), __name__)
 
 
-def _arrangement(recorded: Layer, device: str) -> tuple[int, Method]:
-    """The run's processes, all on this host; or only one, if they do not fit."""
+def _arrangement(recorded: Layer, device: str) -> tuple[int, Method | None]:
+    """The run's processes, all on this host; or only this one, if they do not fit.
+
+    A group of one stays a group, since a strategy may add in another order even then.
+    """
     strategy, *more = str(recorded.get("strategy", "single")).split()
     processes = _count(recorded, "processes")
     room = torch.cuda.device_count() if device == "cuda" else _MOST_PER_CORE * host.cores()
     if strategy not in STRATEGIES or device == "auto" or not 0 < processes <= room:
-        return 1, Method()
+        return 1, None
     return processes, Method(strategy, next((int(w) for w in more if w.isdecimal()), None))
 
 

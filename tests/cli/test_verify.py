@@ -67,8 +67,10 @@ def test_a_changed_byte_fails(own_text):
 
 def test_one_changed_bit_fails_even_with_its_checksum_mended(own_text):
     nudge_a_weight(checkpoints("run")[-1])
-    assert "model/final_norm" in failures()["replay"]
-    assert "Nothing differs in the environment" in failures()["replay"]
+    detail = failures()["replay"]
+    assert "model/final_norm" in detail
+    assert "the run was altered, or" in detail
+    assert "source code under the same version" in detail
 
 
 def test_a_mismatch_names_what_differs_in_the_environment(own_text):
@@ -100,10 +102,13 @@ def test_a_run_in_training_is_refused(own_text):
         assert "being trained" in run("verify", "run", status=2).stderr
 
 
-def test_a_run_of_two_processes_is_replayed_by_two(text):
-    spread = ["train-ddp", "--nproc=2", "--strategy=fsdp", text, "--name=run", *flags(SETTINGS)]
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_run_is_replayed_under_its_own_strategy(text, processes):
+    # fsdp rounds the gradient's norm in its own way, which shows only in steps that are clipped.
+    settings = flags(SETTINGS | {"optim.clip": 0.01, "train.steps": 24, "train.save_every": 12})
+    spread = ["train-ddp", "--nproc", processes, "--strategy=fsdp", text, "--name=run", *settings]
     for command in (spread, ["verify", "run"]):
         with spawn(*command) as process:
             shown, errors = process.communicate()
         assert process.returncode == 0, shown + errors
-    assert "match bit for bit" in shown
+    assert "From step 12 to 24, the weights match bit for bit" in shown
