@@ -18,7 +18,8 @@ from lmp.terminal import log
 def run(
     model: Transformer, tokenizer: Tokenizer, kind: str, questions: Sequence[Question]
 ) -> dict[str, Any]:
-    endings = [Ending.of(tokenizer, q.context, f" {c}") for q in questions for c in q.choices]
+    asked = [[Ending.of(tokenizer, q.context, f" {c}") for c in q.choices] for q in questions]
+    endings = [ending for choices in asked for ending in choices]
     if cut := sum(len(ending.ids) - 1 > model.shape.context for ending in endings):
         log.info(
             f"{cut:,} of {len(endings):,} texts outgrow the context of {model.shape.context} "
@@ -26,14 +27,18 @@ def run(
         )
     totals, greedy = likelihoods(model, endings)
     if kind == "lambada":
+        # To predict <unk> is not to write the word that it stands for.
+        unwritable = set(tokenizer.suppressed_ids)
+        greedy &= [unwritable.isdisjoint(ids[-length:].tolist()) for ids, length in endings]
         return _accuracy(greedy.tolist()) | {"perplexity": math.exp(min(-totals.mean(), 700))}
 
     each = np.split(totals, np.cumsum([len(question.choices) for question in questions])[:-1])
     right, right_by_length, groups = [], [], defaultdict(list)
-    for question, scores in zip(questions, each, strict=True):
-        right.append(scores.argmax() == question.answer)
+    for question, choices, scores in zip(questions, asked, each, strict=True):
+        distinct = _tells_apart(question, choices)
+        right.append(distinct and scores.argmax() == question.answer)
         lengths = [len(choice) for choice in question.choices]
-        right_by_length.append((scores / lengths).argmax() == question.answer)
+        right_by_length.append(distinct and (scores / lengths).argmax() == question.answer)
         if question.group is not None:
             groups[question.group].append(right[-1])
     result = _accuracy(right)
@@ -43,6 +48,13 @@ def run(
     normalized = _accuracy(right_by_length)
     result |= {f"normalized_{key}": normalized[key] for key in ("accuracy", "standard_error")}
     return result | ({"groups": by_group} if by_group else {})
+
+
+def _tells_apart(question: Question, endings: list[Ending]) -> bool:
+    """A lossy tokenizer may give two choices the same ids, and the tie would go to the first."""
+    text, ids = question.choices[question.answer], endings[question.answer].ids
+    pairs = zip(question.choices, endings, strict=True)
+    return not any(choice != text and np.array_equal(ending.ids, ids) for choice, ending in pairs)
 
 
 def _accuracy(right: Sequence[bool]) -> dict[str, Any]:

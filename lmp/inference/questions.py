@@ -13,6 +13,8 @@ from lmp.data.readers.streams import byte_chunks
 from lmp.errors import InputError
 
 _TABLES = ("jsonl", "json", "parquet", "arrow")
+# These are published beside their training sets or translations, which must not be mixed in.
+_ONE_FILE = ("lambada", "piqa")
 _LABELS = "-labels.lst"
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
@@ -103,21 +105,35 @@ def read_questions(kind: str, specs: Sequence[str], encoding: str | None = None)
         raise InputError(f'There is no benchmark "{kind}". Choose from: {", ".join(KINDS)}.')
     if not specs:
         raise InputError(f"Give the file or folder that holds {kind} as DATA.")
+    if remote := [spec for spec in specs if spec.startswith(("hf:", "builtin:"))]:
+        raise InputError(f"A benchmark is read from local files, which {remote[0]} is not.")
     encoding = encoding and codec_name(encoding)
     listings, questions = [Listing(spec) for spec in specs], list[Question]()
     named = [listing.files[0] for listing in listings if listing.is_one_file]
     labels = [file for file in named if kind == "piqa" and file.path.endswith(".lst")]
     for listing in listings:
-        for file in listing.files:
-            # A folder also holds its licence, its README and its labels.
-            if file.format in _TABLES or (listing.is_one_file and file not in labels):
-                rows = list(_rows(file, encoding))
-                if kind == "piqa" and rows and "goal" in rows[0].fields:
-                    _add_labels(rows, file, labels, encoding)
-                questions += map(KINDS[kind], rows)
+        for file in _question_files(kind, listing, labels):
+            rows = list(_rows(file, encoding))
+            if kind == "piqa" and rows and "goal" in rows[0].fields:
+                _add_labels(rows, file, labels, encoding)
+            questions += map(KINDS[kind], rows)
     if not questions:
         raise InputError(f"{specs[0]} holds no questions. Give JSON Lines or Parquet files.")
     return questions
+
+
+def _question_files(kind: str, listing: Listing, labels: list[File]) -> list[File]:
+    if listing.is_one_file:
+        return [file for file in listing.files if file not in labels]
+    # A folder also holds its licence, its README and its labels.
+    files = [file for file in listing.files if file.format in _TABLES]
+    if kind in _ONE_FILE and len(files) > 1:
+        names = ", ".join(file.name for file in files[:5]) + ", ..." * (len(files) > 5)
+        raise InputError(
+            f"{kind} is scored on one file, but there are {len(files):,}: {names}. "
+            "Give the one to score."
+        )
+    return files
 
 
 def _rows(file: File, encoding: str | None) -> Iterator[Row]:

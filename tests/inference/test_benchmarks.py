@@ -11,7 +11,7 @@ import torch
 import lmp
 from lmp.inference.likelihood import Ending, likelihoods
 from lmp.inference.questions import Question, read_questions
-from tests.support import prose, run, run_json
+from tests.support import prose, run, run_json, train
 
 PIQA = [
     {"goal": "Who?", "sol1": "A dog", "sol2": "Zq"},
@@ -88,6 +88,34 @@ def test_normalising_by_length_stops_favouring_short_choices(model, tmp_path):
     file = save(tmp_path / "own.jsonl", [{"context": prose(3), "choices": choices, "answer": 1}])
     result = lmp.score(model, file, benchmark="multiple-choice")
     assert (result["accuracy"], result["normalized_accuracy"]) == (0, 1)
+
+
+def test_words_that_the_tokenizer_lacks_earn_no_credit(tmp_path):
+    (text := tmp_path / "rare.txt").write_text(" ".join(f"the word{n}" for n in range(2000)))
+    settings = {"tokenizer.kind": "whitespace", "tokenizer.vocab_size": 6, "train.steps": 20}
+    train(text, "words", settings)
+    model = lmp.load("words", device="cpu")
+    file = save(tmp_path / "lambada.jsonl", [{"text": "the cat the dog"}, {"text": "the cat the"}])
+    result = lmp.score(model, file, benchmark="lambada")
+    assert result["perplexity"] < 2  # so it does predict <unk> for "dog"
+    assert result["accuracy"] == 0.5
+    pair = {"sentence_good": "the cat", "sentence_bad": "the cats", "UID": "number"}
+    file = save(tmp_path / "blimp.jsonl", [pair])
+    assert lmp.score(model, file, benchmark="blimp")["accuracy"] == 0
+
+
+@pytest.mark.parametrize("kind", ["lambada", "piqa"])
+def test_the_splits_in_a_folder_are_not_mixed(tmp_path, kind):
+    rows = [row | {"label": 0, "text": "Two words"} for row in PIQA]
+    files = [str(save(tmp_path / name, rows)) for name in ("dev.jsonl", "train.jsonl")]
+    with pytest.raises(lmp.LmpError, match=r"there are 2: .*dev.jsonl, .*train.jsonl"):
+        read_questions(kind, [str(tmp_path)])
+    assert len(read_questions(kind, files)) == 4
+
+
+def test_a_hub_name_is_not_taken_for_a_missing_file():
+    with pytest.raises(lmp.LmpError, match="read from local files"):
+        read_questions("piqa", ["hf:org/piqa"])
 
 
 def test_piqa_is_read_in_each_of_its_published_forms(tmp_path):
