@@ -1,6 +1,7 @@
 """`lmp.export`."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ def export(
     if format == "gguf":
         extras.require("gguf", "Exporting as GGUF")
     path = Path(out)
+    if format == "hf" and re.search("[\ud800-\udfff]", str(path)):
+        raise InputError(f"transformers cannot open {path}, whose name is not UTF-8.")
     _refuse_taken(path, may_be_folder=format == "hf")
 
     from lmp.interop.stored import open_stored
@@ -60,7 +63,7 @@ def export(
 def _refuse_taken(path: Path, may_be_folder: bool) -> None:
     if not os.path.lexists(path):
         return
-    # The working directory has no name to rename another folder to.
-    usable = may_be_folder and path.name and path.is_dir() and not path.is_symlink()
+    # Replacing the working directory would leave the user's shell in a deleted one.
+    usable = may_be_folder and path.is_dir() and not (path.is_symlink() or path.samefile("."))
     if not usable or any(path.iterdir()):
         raise InputError(f"{path} already exists. Remove it, or choose another --out.")

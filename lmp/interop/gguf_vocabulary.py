@@ -68,8 +68,11 @@ def _with_marked_spaces(names: list[str]) -> list[str]:
 def _cutter(description: dict[str, Any]) -> str:
     steps = stages(description.get("pre_tokenizer"))
     key = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps)
-    usual = all(s.get("individual_digits", True) and not s.get("add_prefix_space") for s in steps)
-    if key not in _CUTTERS or not usual:
+    # ByteLevel cuts as GPT-2 does, unless it is told to leave that to a pattern before it.
+    usual = {"individual_digits": True, "add_prefix_space": False, "invert": False}
+    options = usual | {"behavior": "Isolated", "use_regex": not any("pattern" in s for s in steps)}
+    unusual = any(s.get(name, value) != value for s in steps for name, value in options.items())
+    if key not in _CUTTERS or unusual:
         raise _refusal("is not known to cut text into words as this tokenizer does")
     return _CUTTERS[key]
 

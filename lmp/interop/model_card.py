@@ -80,6 +80,7 @@ def _settings(stored: StoredModel) -> str:
     data, train = settings.data, settings.train
     data.train, data.valid = [*map(public, data.train)], [*map(public, data.valid)]
     train.init_from = train.init_from and public(train.init_from)
+    settings.tokenizer.vocab_size = stored.tokenizer.vocab_size  # the setting is only a ceiling
     text = layers.as_toml(settings)
     # Of a model that was trained elsewhere, only the shape is known.
     return text if stored.experiment else text[text.index("[model]") : text.index("\n[optim]")]

@@ -9,6 +9,7 @@ import lmp
 from tests.interop.support import (
     AWKWARD,
     byte_level_tokenizer,
+    edit_json,
     llama2_tokenizer,
     llama_cpp_greedy,
     llama_cpp_ids,
@@ -63,6 +64,13 @@ def test_a_normalising_tokenizer_is_refused(text, exp, tmp_path):
     train(text, "run", {"tokenizer.lowercase": True, "train.steps": 1})
     assert "does not lower-case" in export("run", tmp_path / "model.gguf", status=2).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["exp"]
+
+
+def test_a_tokenizer_that_cuts_no_words_is_refused(tmp_path):
+    publish(folder := tmp_path / "hf", "llama", byte_level_tokenizer())
+    uncut = {"add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    edit_json(folder / "tokenizer.json", pre_tokenizer={"type": "ByteLevel", **uncut})
+    assert "cut text into words" in export(folder, tmp_path / "model.gguf", status=2).stderr
 
 
 def test_a_missing_package_is_named_with_its_command(trained, tmp_path, monkeypatch):

@@ -69,6 +69,8 @@ def test_the_card_has_the_scores_of_the_checkpoint_and_no_local_path(trained, tm
     card = (tmp_path / "out" / "README.md").read_text(encoding="utf-8")
     assert f"| Bits per byte | {values(trained, 'valid/bits_per_byte')[0]:.4f} |" in card
     assert "    width = 32" in card
+    size = json.loads((tmp_path / "out" / "config.json").read_bytes())["vocab_size"]
+    assert f"    vocab_size = {size}\n" in card
     assert text.name in card
     assert str(text.parent) not in card
 
@@ -107,6 +109,13 @@ def test_nothing_is_overwritten(trained, tmp_path, kind):
     for out in (tmp_path, tmp_path / "mine.txt"):
         assert "exists" in run("export", trained, "--format", kind, "--out", out, status=2).stderr
     assert snapshot(tmp_path) == before
+
+
+def test_a_place_that_would_be_of_no_use_is_refused(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "exists" in export(trained, tmp_path, status=2).stderr
+    assert "not UTF-8" in export(trained, "caf\udce9", status=2).stderr
+    assert not any(tmp_path.iterdir())
 
 
 def test_an_export_that_fails_its_check_is_not_kept(trained, tmp_path, monkeypatch):
