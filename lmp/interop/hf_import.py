@@ -52,7 +52,7 @@ def _tokenizer(files: Files, config: dict[str, Any], vocab_size: int) -> Tokeniz
     description = files.json("tokenizer.json")
     try:
         return ImportedTokenizer.of(description, vocab_size, end if start is None else start, end)
-    except (ValueError, LookupError, TypeError, StopIteration) as error:
+    except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"The tokenizer.json of {files.label} is unusable: {error}.") from error
 
 

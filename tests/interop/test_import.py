@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import huggingface_hub
@@ -134,6 +135,11 @@ def test_a_file_that_is_cut_short_or_missing_is_named(published, name):
     assert name in run("generate", published, status=2).stderr
     (published / name).unlink()
     assert f"has no {name}" in run("generate", published, status=2).stderr
+
+
+def test_a_malformed_tokenizer_is_refused_with_a_reason(published):
+    edit_json(published / "tokenizer.json", normalizer={"type": "Sequence"})
+    assert re.search(r"is unusable: \w", run("generate", published, status=2).stderr)
 
 
 def test_an_index_cannot_point_outside_its_folder(published, tmp_path):

@@ -29,7 +29,7 @@ _PREPEND_THEN_REPLACE = [
 def stages(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
     """The steps of one stage of a `tokenizer.json`, which may be a sequence of them."""
     if stage and stage["type"] == "Sequence":
-        parts = next(value for value in stage.values() if isinstance(value, list))
+        parts = next((value for value in stage.values() if isinstance(value, list)), [])
         return [step for part in parts for step in stages(part)]
     return [stage] if stage else []
 
