@@ -25,8 +25,8 @@ COMMON |= {"tokenizer.vocab_size": 2048, "data.max_bytes": 2_000_000, "train.log
 COMMON |= {"train.eval_every": 1000, "train.save_every": 1000}
 SMALL: Settings = {"model.layers": 4, "model.width": 256, "model.context": 256}
 LARGE: Settings = {"model.layers": 13, "model.width": 768, "model.context": 64}
-SPEED_ROUNDS = 3
-WARMUP_STEPS = 3
+# A step is 240 GFLOP, so these take about a minute and a half on cores of 75 GFLOP/s.
+SPEED_ROUNDS, SPEED_STEPS, WARMUP_STEPS = 2, 6, 1
 
 
 def layout(processes: int, strategy: str) -> list[str]:
@@ -36,7 +36,9 @@ def layout(processes: int, strategy: str) -> list[str]:
 class Run:
     """One finished command with one thread a process, and what it used."""
 
-    def __init__(self, corpus: Path, command: list[str], settings: Settings) -> None:
+    def __init__(
+        self, corpus: Path, command: list[str], settings: Settings, *, watch_memory: bool = False
+    ) -> None:
         arguments = [sys.executable, "-m", "lmp", *command, str(corpus), "--name", "run", "--json"]
         arguments += [f"--set={key}={value}" for key, value in (COMMON | settings).items()]
         with tempfile.TemporaryDirectory() as exp, tempfile.TemporaryFile("w+") as errors:
@@ -45,7 +47,8 @@ class Run:
             with psutil.Popen(
                 arguments, env=environment, stdout=subprocess.PIPE, stderr=errors
             ) as process:
-                self.peak_bytes = _largest_peak(process)
+                # Watching takes time from a job that fills every core, and none from the other.
+                self.peak_bytes = _largest_peak(process) if watch_memory else 0
                 output = process.stdout.read()
             self.sent_bytes = _loopback_bytes() - before
             if process.returncode:
@@ -74,7 +77,7 @@ def _largest_peak(process: psutil.Popen) -> int:
 
 
 def speed(corpus: Path) -> None:
-    settings = SMALL | {"train.batch_size": 32, "train.steps": 15}
+    settings = SMALL | {"train.batch_size": 32, "train.steps": SPEED_STEPS}
     commands = {"one process": ["train"], "ddp, two processes": layout(2, "ddp")}
     speeds: dict[str, list[float]] = {name: [] for name in commands}
     # In turns, so that a slow spell of the machine falls on both.
@@ -95,7 +98,7 @@ def memory(corpus: Path) -> None:
     commands = {"one process": ["train"]}
     commands |= {f"{name}, two processes": layout(2, name) for name in ("fsdp", "pipeline")}
     for number, (name, command) in enumerate(commands.items()):
-        run = Run(corpus, command, settings)
+        run = Run(corpus, command, settings, watch_memory=True)
         if number == 0:
             print(f"Peak memory of the largest process: {run.parameters:,} parameters, AdamW")
         print(f"  {name:<24}{run.peak_bytes / 1e6:>10,.0f} MB")
