@@ -24,6 +24,7 @@ from lmp.parallel.job import Outcome
 from lmp.terminal import log
 
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+_preloaded = threading.Event()
 
 
 def preload(modules: Sequence[str]) -> None:
@@ -31,6 +32,9 @@ def preload(modules: Sequence[str]) -> None:
 
     None of them may touch CUDA, which does not survive a fork.
     """
+    if _preloaded.is_set():
+        return  # one such process serves every launch
+    _preloaded.set()
     forkserver.set_forkserver_preload(list(modules))
     children = set(psutil.Process().children())
     # It must outlast a signal to the whole job, or nobody would learn how its workers ended.
