@@ -1,6 +1,7 @@
 """Measure lmp beside its peers, in one run. The machine must be otherwise idle.
 
-PARTS are rates, plays, novels and clock; by default, all. A peer without a checkout is left out.
+PARTS are rates, plays, novels, clock and saving; by default, all.
+A peer without a checkout is left out.
 """
 
 import tempfile
@@ -17,6 +18,7 @@ PARTS = {
     "plays": quality.plays,
     "novels": quality.novels,
     "clock": quality.clock,
+    "saving": quality.saving,
 }
 FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 

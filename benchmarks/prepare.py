@@ -29,6 +29,7 @@ from typing import Any, NamedTuple, TypeVar
 import click
 import sentencepiece
 
+from benchmarks.processes import Finished, Lmp
 from lmp.config.schema import DataSettings, TokenizerSettings
 from lmp.data.corpus import Corpus
 from lmp.data.dataset import Dataset
@@ -111,6 +112,13 @@ def in_fresh_process(function: Callable[..., Result], *arguments: Any) -> Result
         return pool.submit(function, *arguments).result()
 
 
+def warm_start(path: Path) -> Finished:
+    """A whole run of a few steps, of the same model at any size, once the text is in the cache."""
+    lmp, model = Lmp(path.parent), ("--set=tokenizer.vocab_size=4096", "--tokens=100k")
+    lmp.train(path, *model, "--dry-run")
+    return lmp.train(path, *model)
+
+
 def row(layout: str, run: Preparation, bare: float) -> str:
     whole, tokenize = run.size / run.seconds, run.size / run.tokenize_seconds
     return ROW.format(
@@ -139,6 +147,9 @@ def main(corpus: str, megabytes: tuple[int, ...], vocab_size: int | None) -> Non
                 run = in_fresh_process(prepare, folder / filename, vocab_size)
                 bare = in_fresh_process(bare_rate, folder / LAYOUTS["one file"], run.model)
                 print(row(layout, run, bare), flush=True)
+            warm = warm_start(folder / LAYOUTS["one file"])
+            peak = f"{warm.peak_bytes / MEGABYTE:.0f} MB"
+            print(f"{size:>6} a short run from the cache: {warm.seconds:.1f} s, peak {peak}")
 
 
 if __name__ == "__main__":

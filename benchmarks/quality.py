@@ -2,12 +2,12 @@
 
 from benchmarks.peers import nanogpt
 from benchmarks.peers.nanochat import Nanochat
-from benchmarks.processes import Lmp
+from benchmarks.processes import Lmp, python
 from benchmarks.setting import Setting, row
 
 # nanoGPT's published losses, on a CPU and on an A100, and the seeds that each recipe is tried with.
 _RECIPES = {"char-quick": (1.88, (1, 2, 3)), "char-best": (1.4697, (1,))}
-_NANOCHAT_SECONDS, _NANOCHAT_DEPTHS = 360, (2,)
+_NANOCHAT_SECONDS, _NANOCHAT_DEPTHS = 360, (1, 2)
 _BUDGETS = (30, 45, 60, 90, 120, 180, 360)
 
 
@@ -73,6 +73,12 @@ def clock(setting: Setting) -> None:
             row(
                 f"{language}, {budget} s", took, f"{lmp.score()['bits_per_byte']:.4f} bits per byte"
             )
+
+
+def saving(setting: Setting) -> None:
+    print("Saving, in a run with no options")
+    arguments = "-m", "benchmarks.probes", "saving", setting.plays("train")
+    row("tinyshakespeare", f"{python(*arguments, env=Lmp(setting.work).env).result:.2%} of the run")
 
 
 def _verdict(score: float, target: float) -> str:

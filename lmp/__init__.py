@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 __all__ = ["LmpError", "Model", "export", "generate", "load", "score", "tokenize", "train"]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `lmp --help` answers at once."""
     if name not in __all__:

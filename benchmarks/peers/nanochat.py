@@ -69,16 +69,22 @@ def _write(folder: str, *parts: str) -> None:
 
 
 def _score(checkout: str, tag: str, step: str, valid: str) -> float:
-    """Every token once, in windows that open with the start token as its training rows do."""
+    """Every token once, after the start token that it is used to and the token before."""
     import torch
+    from torch.nn.functional import pad
+    from torch.nn.utils.rnn import pad_sequence
 
     sys.path.insert(0, checkout)
     load = importlib.import_module("nanochat.checkpoint_manager").load_model
     model, tokenizer, _ = load("base", torch.device("cpu"), "eval", model_tag=tag, step=int(step))
     texts, start = documents(Path(valid)), tokenizer.get_bos_token_id()
-    windows = [part for ids in tokenizer.encode(texts) for part in torch.tensor(ids).split(CONTEXT)]
-    targets = torch.nn.utils.rnn.pad_sequence(windows, batch_first=True, padding_value=-1)
-    inputs = torch.nn.functional.pad(targets[:, :-1].clamp_min(0), (1, 0), value=start)
+    ids = torch.tensor([i for own in tokenizer.encode(texts, prepend=start) for i in own])
+    inputs, targets = (
+        pad_sequence(list(part.split(CONTEXT - 1)), batch_first=True, padding_value=start)
+        for part in (ids[:-1], ids[1:])
+    )
+    inputs, targets = (pad(rows, (1, 0), value=start) for rows in (inputs, targets))
+    targets[targets == start] = -1
     with torch.no_grad():
         batches = zip(inputs.split(4), targets.split(4), strict=True)
         nats = sum(float(model(x, y, loss_reduction="sum")) for x, y in batches)

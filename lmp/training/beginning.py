@@ -7,11 +7,12 @@ from lmp.data.dataset import Dataset
 from lmp.data.tokenizers import Tokenizer, default_vocab_size, train_tokenizer
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment
+from lmp.hardware import devices
 from lmp.parallel.single import Strategy
 from lmp.terminal import log
 from lmp.training import hosts, origins
 from lmp.training.plan import Plan, facts_of
-from lmp.training.resolution import resolve
+from lmp.training.resolution import refuse_contradictions, resolve
 from lmp.training.timing import Clock
 from lmp.training.trainer import Trainer
 
@@ -26,6 +27,8 @@ def plan_beginning(
             done = chosen(origin.checkpoint).progress.step if "train.branch_from" in given else 0
         ready = origins.ready_tokenizer(given, experiment, origin)
     given, done = strategy.agree((given, done))
+    refuse_contradictions(given)
+    devices.choose_device(given.get("train.device", "auto"))  # refuses one that is missing
     dataset = hosts.own_dataset(layers.validate(given).data, places, strategy)
     hosts.refuse_other_text(dataset, strategy)
     for corpus in dataset.train + dataset.valid:

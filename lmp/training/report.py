@@ -16,6 +16,8 @@ from lmp.terminal import human, log
 from lmp.training import schedules, sizing
 from lmp.training.plan import Plan
 
+_TOO_MANY_EPOCHS = 100
+
 
 def announce(plan: Plan, given: Layer, layout: Layout) -> None:
     settings, vocab_size = plan.settings, plan.tokenizer.vocab_size
@@ -23,7 +25,8 @@ def announce(plan: Plan, given: Layer, layout: Layout) -> None:
     tokens, corpus = _budget(settings), plan.streams.train_tokens
     held_out = "" if settings.data.valid else " (held out)"
     method = "compiled" if train.compile else "with kernels" if train.kernels else "eager"
-    spread = "" if layout == Layout() else f"; {layout} on {layout.processes} processes"
+    processes = f"{layout.processes} process{'es' * (layout.processes > 1)}"
+    spread = "" if layout == Layout() else f"; {layout} on {processes}"
     log.info(
         f"Tokens: {human(corpus)} to train on, {human(plan.streams.valid_tokens)} to validate"
         f"{held_out}; {settings.tokenizer.kind}, {vocab_size:,} pieces\n"
@@ -40,6 +43,8 @@ def announce(plan: Plan, given: Layer, layout: Layout) -> None:
         log.warning("No compiler was found, so this run is eager.")
     elif missed_kernels and method == "eager" and (reason := kernels.failure()):
         log.warning(f"No working C++ compiler, so this run is eager and slower: {reason}")
+    if tokens > _TOO_MANY_EPOCHS * corpus:
+        log.warning("This text has little to teach after a few dozen epochs. More text would help.")
     if schedule.min_lr and schedule.kind in schedules.WITHOUT_MIN_LR:
         log.warning(f"schedule.min_lr has no effect on the {schedule.kind} schedule.")
 

@@ -36,8 +36,8 @@ def resolve(given: Layer, facts: Facts) -> Settings:
     given = {key: value for key, value in given.items() if value != "auto" or "train." not in key}
     layer = _sized(given, facts)
     layer = _schedule(layer, facts) | layer
+    refuse_contradictions(layer)
     settings = layers.validate({k: v for k, v in layer.items() if k not in _REPLACED})
-    _check_schedule(settings)
     choose_execution(settings, facts)
     _choose_intervals(settings, facts)
     return settings
@@ -59,22 +59,19 @@ def _sized(given: Layer, facts: Facts) -> Layer:
 
     layer = given | sizing.model(given, budget, facts.corpus_tokens)
     context = layer["model.context"]
-    if given.get("train.batch_tokens", context) % context:
-        raise InputError(
-            f"train.batch_tokens ({batch}) must be a multiple of model.context ({context})."
-        )
     batch = context * layer.setdefault("train.batch_size", max(1, batch // context))
     fewest = 1 if tokens else _FEWEST_DEFAULT_STEPS
-    steps = layer.setdefault("train.steps", max(fewest, math.ceil(budget / batch)))
-    return _optimisation(layer, steps, steps * batch / facts.corpus_tokens) | layer
+    layer.setdefault("train.steps", max(fewest, math.ceil(budget / batch)))
+    return _optimisation(layer, layer["train.steps"] * batch / facts.corpus_tokens) | layer
 
 
-def _optimisation(layer: Layer, steps: int, epochs: float) -> Layer:
-    kind = layer.get("optim.kind", "muon")
+def _optimisation(layer: Layer, epochs: float) -> Layer:
+    kind, steps = layer.get("optim.kind", "muon"), layer["train.steps"]
     choice = sizing.rates(kind, layer["model.width"], steps)
     # The rule is for decay that is kept apart from the gradient, and would erase earlier training.
     decays = kind in ("muon", "adamw") and "train.init_from" not in layer
-    decay = sizing.weight_decay(choice["optim.lr"], steps, epochs) if decays else 0.0
+    lr = max(choice["optim.lr"], layer.get("optim.lr", 0))
+    decay = sizing.weight_decay(lr, steps, epochs) if decays else 0.0
     return choice | {"optim.weight_decay": decay, "model.dropout": sizing.dropout(epochs)}
 
 
@@ -103,16 +100,22 @@ def _floor(product: float) -> int:
     return math.floor(product + 1e-9)  # 0.29 * 100 is just under 29
 
 
-def _check_schedule(settings: Settings) -> None:
-    schedule, steps, lr = settings.schedule, chosen(settings.train.steps), chosen(settings.optim.lr)
-    if chosen(schedule.warmup_steps) >= steps:
+def refuse_contradictions(layer: Layer) -> None:
+    """Among the settings that `layer` has so far, so that they need not wait for the text."""
+    batch, context = layer.get("train.batch_tokens", 0), layer.get("model.context", 1)
+    if batch % context:
         raise InputError(
-            f"The warmup ({schedule.warmup_steps} steps) must be shorter than the run ({steps} "
-            "steps). Lower schedule.warmup_steps, or raise the budget."
+            f"train.batch_tokens ({batch}) must be a multiple of model.context ({context})."
         )
-    for key, rate in (("min_lr", schedule.min_lr), ("start_lr", schedule.start_lr)):
-        if rate and rate > lr:
-            raise InputError(f"schedule.{key} ({rate}) must be at most optim.lr ({lr}).")
+    warmup, steps = layer.get("schedule.warmup_steps", 0), layer.get("train.steps", math.inf)
+    if warmup >= steps:
+        raise InputError(
+            f"The warmup ({warmup} steps) must be shorter than the run ({steps} steps). "
+            "Lower schedule.warmup_steps, or raise the budget."
+        )
+    for key in ("schedule.min_lr", "schedule.start_lr"):
+        if (rate := layer.get(key, 0)) > (lr := layer.get("optim.lr", math.inf)):
+            raise InputError(f"{key} ({rate}) must be at most optim.lr ({lr}).")
 
 
 def choose_execution(settings: Settings, facts: Facts) -> None:

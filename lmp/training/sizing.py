@@ -49,10 +49,10 @@ def model(given: Layer, tokens: float, corpus_tokens: int) -> Layer:
     layers, width = given.get("model.layers"), given.get("model.width")
     tokens = useful_tokens(tokens, corpus_tokens)
 
-    def misfit(rung: tuple[int, int]) -> tuple[float, float]:
+    def misfit(rung: tuple[int, int]) -> float:
         weights = 13 * (layers or rung[0]) * (width or rung[1]) ** 2
         off_given = _distance(rung[0], layers) + _distance(rung[1], width)
-        return off_given, _distance(weights * _TOKENS_PER_WEIGHT, tokens)
+        return _distance(weights * _TOKENS_PER_WEIGHT, tokens) + off_given
 
     rung = min(LADDER, key=misfit)
     heads, head_width = given.get("model.heads"), given.get("model.head_width")

@@ -58,8 +58,8 @@ def _whole(trainer: Trainer, tensors: Mapping[str, Tensor]) -> Tensors:
 
 def diverged(step: int, what: str) -> RunError:
     return RunError(
-        f"Training diverged at step {step}: {what} is not finite. Earlier checkpoints are intact. "
-        "Start again, or --branch-from one of them, with a lower optim.lr."
+        f"Training diverged at step {step}: {what} is not finite. Any earlier checkpoints are "
+        "intact. Lower optim.lr under a new --name; --branch-from goes on from a checkpoint."
     )
 
 

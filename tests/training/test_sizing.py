@@ -50,6 +50,38 @@ def test_only_repeated_text_is_regularised():
     assert fresh.optim.weight_decay < repeated.optim.weight_decay
 
 
+def test_a_given_depth_does_not_outgrow_the_budget():
+    deep = resolve({"model.layers": 12, "train.tokens": 6 * 10**6}, LARGE)
+    assert deep.model.width <= 96
+
+
+def test_a_higher_rate_does_not_make_weights_forget_sooner():
+    low, high = (resolve({"optim.lr": lr, "train.steps": 1000}, LARGE).optim for lr in (0.04, 0.4))
+    assert low.lr * low.weight_decay == pytest.approx(high.lr * high.weight_decay)
+
+
+@pytest.mark.usefixtures("exp")
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["train.device=cuda:99"], "no cuda:99 device"),
+        (["train.steps=5", "schedule.warmup_steps=5"], "shorter than the run"),
+        (["train.batch_tokens=100", "model.context=64"], "multiple of model.context"),
+        (["optim.lr=0.01", "schedule.min_lr=0.1"], "at most optim.lr"),
+    ],
+)
+def test_impossible_settings_are_refused_before_any_text_is_read(text, settings, message):
+    errors = run("train", text, *(f"--set={setting}" for setting in settings), status=2).stderr
+    assert message in errors
+    assert "Read " not in errors
+
+
+@pytest.mark.usefixtures("exp")
+def test_a_budget_far_beyond_the_text_gets_a_warning(text):
+    assert "More text" in run("train", text, "--epochs", 500, "--dry-run").stderr
+    assert "More text" not in run("train", text, "--epochs", 5, "--dry-run").stderr
+
+
 @pytest.mark.parametrize("recipe", layers.recipe_names())
 def test_recipes_resolve(recipe, monkeypatch):
     monkeypatch.setattr(devices, "memory", lambda device: 10**12)
