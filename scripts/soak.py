@@ -21,9 +21,16 @@ import click
 
 STEPS_PER_KILL = 20
 SETTINGS = {
-    **{"model.layers": 2, "model.width": 64, "model.context": 32, "model.dropout": 0.1},
-    **{"train.batch_size": 8, "train.average_ratio": 0.5, "train.eval_tokens": 1024},
-    **{"train.log_every": 1, "train.save_every": 3, "train.eval_every": 20},
+    "model.layers": 2,
+    "model.width": 64,
+    "model.context": 32,
+    "model.dropout": 0.1,
+    "train.batch_size": 8,
+    "train.average_ratio": 0.5,
+    "train.eval_tokens": 1024,
+    "train.log_every": 1,
+    "train.save_every": 3,
+    "train.eval_every": 20,
 }
 
 
