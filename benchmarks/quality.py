@@ -8,7 +8,7 @@ from benchmarks.setting import Setting, row
 # nanoGPT's published losses, on a CPU and on an A100, and the seeds that each recipe is tried with.
 _RECIPES = {"char-quick": (1.88, (1, 2, 3)), "char-best": (1.4697, (1,))}
 _NANOCHAT_SECONDS, _NANOCHAT_DEPTHS = 360, (1, 2)
-_BUDGETS = (30, 45, 60, 90, 120, 180, 360)
+_BUDGETS = (45, 60, 90, 120, 180, 360)
 
 
 def plays(setting: Setting) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 # The shape at which rates are compared.
 LAYERS, WIDTH, HEADS, CONTEXT, ROWS, PIECES = 4, 256, 4, 256, 16, 4096
-# Of a rate's steps, the first few compile and allocate, and are left out.
+# A rate is that of the fastest step, since other work on the host can only slow one down.
 STEPS, WARM_STEPS = 15, 3
 
 

@@ -31,14 +31,13 @@ class Nanochat:
     def rate(self, depth: int) -> tuple[Finished, float]:
         """A short run, and its tokens per second."""
         run = self._train(depth, STEPS)
-        milliseconds = [float(time) for time in re.findall(r"dt: ([\d.]+)ms", run.output)]
-        return run, ROWS * CONTEXT * 1000 / statistics.median(milliseconds[WARM_STEPS:])
+        return run, ROWS * CONTEXT / min(_step_seconds(run))
 
     def train_for(self, depth: int, seconds: float) -> tuple[Finished, float]:
         """A run that takes about that long with its tokenizer, and its bits per byte."""
-        trial, rate = self.rate(depth)
+        trial = self._train(depth, 2 * STEPS)
         spare = seconds - self.tokenizer_seconds - trial.seconds
-        steps = STEPS + max(0, round(spare * rate / (ROWS * CONTEXT)))
+        steps = 2 * STEPS + max(0, round(spare / statistics.mean(_step_seconds(trial))))
         run = self._train(depth, steps)
         saved = f"d{depth}", steps, self._valid
         return run, python("-m", __name__, "score", self._checkout, *saved, env=self._env).result
@@ -53,6 +52,10 @@ class Nanochat:
     def _script(self, name: str, *flags: str) -> Finished:
         cold = {"TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=self._folder)}
         return python("-m", f"scripts.{name}", *flags, cwd=self._checkout, env=self._env | cold)
+
+
+def _step_seconds(run: Finished) -> list[float]:
+    return [float(ms) / 1000 for ms in re.findall(r"dt: ([\d.]+)ms", run.output)][WARM_STEPS:]
 
 
 def _write(folder: str, *parts: str) -> None:

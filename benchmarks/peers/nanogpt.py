@@ -4,7 +4,6 @@ import importlib
 import json
 import pickle
 import re
-import statistics
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -35,7 +34,7 @@ def rate(checkout: Path, folder: Path, ids: Sequence[int], pieces: int) -> tuple
     budget = {"batch_size": ROWS, "gradient_accumulation_steps": 1, "max_iters": STEPS}
     run = _train(checkout, folder, shape | budget | {"eval_iters": 1})
     milliseconds = [float(time) for time in re.findall(r"time ([\d.]+)ms", run.output)]
-    return run, ROWS * CONTEXT * 1000 / statistics.median(milliseconds[WARM_STEPS:])
+    return run, ROWS * CONTEXT * 1000 / min(milliseconds[WARM_STEPS:])
 
 
 def _write(folder: Path, train: Sequence[int], valid: Sequence[int], pieces: int) -> None:

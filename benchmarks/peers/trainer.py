@@ -4,7 +4,6 @@ python -m benchmarks.peers.trainer FOLDER IDS.json fp32|bf16 eager|compiled
 """
 
 import json
-import statistics
 import sys
 import time
 from contextlib import redirect_stdout
@@ -46,7 +45,7 @@ def rate(folder: str, ids: str, precision: str, mode: str) -> float:
     examples, stopwatch = [{"input_ids": row, "labels": row} for row in rows], Stopwatch()
     Trainer(model, settings, train_dataset=examples, callbacks=[stopwatch]).train()
     seconds = [end - start for start, end in pairwise(stopwatch.times[WARM_STEPS - 1 :])]
-    return ROWS * CONTEXT / statistics.median(seconds)
+    return ROWS * CONTEXT / min(seconds)
 
 
 if __name__ == "__main__":

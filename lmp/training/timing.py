@@ -1,7 +1,6 @@
 """`--time`: measure this machine briefly, and choose the settings that fill the time."""
 
 import math
-import statistics
 import time
 from collections.abc import Callable
 
@@ -18,8 +17,10 @@ from lmp.training.resolution import Facts, resolve
 from lmp.training.trainer import Trainer
 
 # Of the matrix-multiply rate: only the first guess, before a real step has been timed.
-_GUESSED_EFFICIENCY = 0.5
+_GUESSED_EFFICIENCY = 0.6
 _PROBES = 3
+# Of the time: a glance chooses the model, and a longer look its steps, as a machine's speed wanders.
+_GLANCE_SHARE, _LOOK_SHARE, _LONGEST_LOOK = 0.004, 0.03, 60
 _SAVING_SHARE = 0.015
 _TIMED = ("model.layers", "model.width", "model.context", "train.batch_size", "train.compile")
 
@@ -47,6 +48,7 @@ class Clock:
         # A probe has no use for a schedule, and its guessed length might not suit the user's.
         plain = {key: value for key, value in given.items() if "warmup" not in key}
         timed: Layer = {}
+        trainer: Trainer | None = None
         for _ in range(_PROBES):
             tokens = self._affordable_tokens(plain, facts)
             candidate = self._strategy.agree(resolve(plain | {"train.tokens": tokens}, facts))
@@ -54,14 +56,14 @@ class Clock:
             if shape == timed:
                 break
             timed, settings = shape, candidate
-            trainer = build(settings.model_copy(deep=True))
-            step_seconds = self._strategy.agree(self._time_step(trainer))
-            del trainer  # or two models would be in memory at once
+            trainer = None  # or two models would be in memory at once
+            trainer = _probe(build(settings.model_copy(deep=True)))
+            step_seconds = self._step_seconds(trainer, _GLANCE_SHARE)
             batch = chosen(settings.train.batch_size) * chosen(settings.model.context)
             flops_per_token = sizing.flops_per_token(settings.model, facts.vocab_size)
             self._flops = batch * flops_per_token / step_seconds
 
-        train = settings.train
+        train, step_seconds = settings.train, self._step_seconds(chosen(trainer), _LOOK_SHARE)
         evaluations = math.ceil(chosen(train.steps) / chosen(train.eval_every))
         scored = min(train.eval_tokens or facts.valid_tokens, facts.valid_tokens)
         scoring_steps = evaluations * scored / batch / 3
@@ -85,14 +87,19 @@ class Clock:
             low, high = (tokens, high) if fits else (low, tokens)
         return round(low)
 
-    def _time_step(self, trainer: Trainer) -> float:
-        state.initialise(trainer)
-        trainer.settings.train.steps = 2**40  # so that no probe outruns its schedule
-        wanted, times = min(max(0.5, self._seconds / 100), 30), list[float]()
-        # The first step allocates and compiles, and is left out.
-        while self._strategy.agree(len(times) < 3 or sum(times[1:]) < wanted):
-            began = time.perf_counter()
+    def _step_seconds(self, trainer: Trainer, share: float) -> float:
+        wanted, began, steps = min(share * self._seconds, _LONGEST_LOOK), time.perf_counter(), 0
+        while self._strategy.agree(steps < 2 or time.perf_counter() - began < wanted):
             trainer.update()
             devices.synchronize(trainer.strategy.device)
-            times.append(time.perf_counter() - began)
-        return statistics.median(times[1:])
+            steps += 1
+        return self._strategy.agree((time.perf_counter() - began) / steps)
+
+
+def _probe(trainer: Trainer) -> Trainer:
+    """Past its first step, which allocates and compiles."""
+    state.initialise(trainer)
+    trainer.settings.train.steps = 2**40  # so that it never outruns its schedule
+    trainer.update()
+    devices.synchronize(trainer.strategy.device)
+    return trainer

@@ -92,7 +92,7 @@ def test_recipes_resolve(recipe, monkeypatch):
 @pytest.fixture
 def steady_machine(monkeypatch):
     """Makes every step take 10 ms by a clock that otherwise stands still."""
-    monkeypatch.setattr(timing.Clock, "_time_step", lambda self, trainer: 0.01)
+    monkeypatch.setattr(timing.Clock, "_step_seconds", lambda self, trainer, share: 0.01)
     monkeypatch.setattr(timing.Clock, "_left", lambda self: self._seconds)
 
 
