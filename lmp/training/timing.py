@@ -19,7 +19,7 @@ from lmp.training.trainer import Trainer
 # Of the matrix-multiply rate: only the first guess, before a real step has been timed.
 _GUESSED_EFFICIENCY = 0.6
 _PROBES = 3
-# Of the time: a glance chooses the model, and a longer look its steps, as a machine's speed wanders.
+# Of the time: a glance chooses the model, and a longer look its steps, since speed wanders.
 _GLANCE_SHARE, _LOOK_SHARE, _LONGEST_LOOK = 0.004, 0.03, 60
 _SAVING_SHARE = 0.015
 _TIMED = ("model.layers", "model.width", "model.context", "train.batch_size", "train.compile")
