@@ -13,7 +13,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -25,7 +27,7 @@ COMMON |= {"tokenizer.vocab_size": 2048, "data.max_bytes": 2_000_000, "train.log
 COMMON |= {"train.eval_every": 1000, "train.save_every": 1000}
 SMALL: Settings = {"model.layers": 4, "model.width": 256, "model.context": 256}
 LARGE: Settings = {"model.layers": 13, "model.width": 768, "model.context": 64}
-# A step is 240 GFLOP, so these take about a minute and a half on cores of 75 GFLOP/s.
+# A step is 240 GFLOP, so these take about two minutes on cores of 75 GFLOP/s.
 SPEED_ROUNDS, SPEED_STEPS, WARMUP_STEPS = 2, 6, 1
 
 
@@ -78,18 +80,24 @@ def _largest_peak(process: psutil.Popen) -> int:
 
 def speed(corpus: Path) -> None:
     settings = SMALL | {"train.batch_size": 32, "train.steps": SPEED_STEPS}
-    commands = {"one process": ["train"], "ddp, two processes": layout(2, "ddp")}
-    speeds: dict[str, list[float]] = {name: [] for name in commands}
-    # In turns, so that a slow spell of the machine falls on both.
+    halves = [settings | {"train.batch_size": 16}] * 2
+    one, two, apart = [], [], []
+    # In turns, so that a slow spell of the machine falls on all.
     for _ in range(SPEED_ROUNDS):
-        for name, command in commands.items():
-            run = Run(corpus, command, settings)
-            speeds[name] += run.speeds[WARMUP_STEPS:]
+        one += (run := Run(corpus, ["train"], settings)).speeds[WARMUP_STEPS:]
+        two += Run(corpus, layout(2, "ddp"), settings).speeds[WARMUP_STEPS:]
+        # What the cores give when nothing is exchanged.
+        with ThreadPoolExecutor() as pool:
+            pair = [other.speeds for other in pool.map(partial(Run, corpus, ["train"]), halves)]
+        apart += [2 * min(step) for step in zip(*pair, strict=True)][WARMUP_STEPS:]
     print(f"Speed: {run.parameters:,} parameters, 8,192 tokens a step, one thread a process")
-    one, two = medians = [statistics.median(values) for values in speeds.values()]
-    for name, median in zip(commands, medians, strict=True):
-        print(f"  {name:<24}{median:>10,.0f} tokens/s")
-    print(f"  {'ratio':<24}{two / one:>10.2f}")
+    rows = {"one process": one, "ddp, two processes": two, "two unrelated runs": apart}
+    for name, speeds in rows.items():
+        figures = (
+            f"{pick.__name__} {pick(speeds):,.0f} tokens/s ({pick(speeds) / pick(one):.2f}×)"
+            for pick in (statistics.median, max)
+        )
+        print(f"  {name:<24}{', '.join(figures)}")
 
 
 def memory(corpus: Path) -> None:

@@ -76,11 +76,13 @@ class Strategy:
     @torch.no_grad()
     def evaluate(self, examples: Sequence[Any], collate: Collate) -> dict[str, float]:
         """All of the module's sums over `examples`."""
-        parts = []
+        totals: dict[str, float] = {}
         for rows in self._micro_batches(examples):
             with devices.autocast(self.device, self.precision):
-                parts.append(self.module(self._to_device(collate(rows))))
-        return {key: sum(torch.stack([part[key] for part in parts]).tolist()) for key in parts[0]}
+                sums = self.module(self._to_device(collate(rows)))
+            # As numbers: each tensor kept would stop glibc from reusing the freed logits before it.
+            totals = {key: totals.get(key, 0) + value.item() for key, value in sums.items()}
+        return totals
 
     # Loading and saving. `tensors` is what this process holds of the weights, or of their like.
 

@@ -26,9 +26,14 @@ class Monitor:
 
     def note(self, update: Update) -> None:
         self._waiting.append(update)
+        if update.grad_norm.is_cpu:  # nothing to wait for, and kept tensors fragment the heap
+            self.settle()
+            self.resume()
 
     def settle(self) -> None:
         """Wait for the noted updates, stop the clock, and raise if any of them diverged."""
+        if not self._waiting:
+            return
         values = [value for u in self._waiting for value in (sum(u.losses.values()), u.grad_norm)]
         pairs = torch.stack(values).view(-1, 2).cpu()  # type: ignore[arg-type]
         self._seconds += time.perf_counter() - self._since
