@@ -19,7 +19,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from itertools import count
 from multiprocessing import get_context
 from pathlib import Path
@@ -27,9 +27,10 @@ from string import ascii_lowercase
 from typing import Any, NamedTuple, TypeVar
 
 import click
+import psutil
 import sentencepiece
 
-from benchmarks.processes import Finished, Lmp
+import lmp
 from lmp.config.schema import DataSettings, TokenizerSettings
 from lmp.data.corpus import Corpus
 from lmp.data.dataset import Dataset
@@ -112,11 +113,18 @@ def in_fresh_process(function: Callable[..., Result], *arguments: Any) -> Result
         return pool.submit(function, *arguments).result()
 
 
-def warm_start(path: Path) -> Finished:
-    """A whole run of a few steps, of the same model at any size, once the text is in the cache."""
-    lmp, model = Lmp(path.parent), ("--set=tokenizer.vocab_size=4096", "--tokens=100k")
-    lmp.train(path, *model, "--dry-run")
-    return lmp.train(path, *model)
+def short_run(path: Path, dry_run: bool) -> tuple[float, int]:
+    """Of the same model at any size: its seconds, and the most bytes that are not mapped files."""
+    os.environ |= {"LMP_CACHE_DIR": f"{path}-cache", "LMP_EXP_DIR": f"{path}-exp"}
+    settings = {"tokenizer.vocab_size": 4096, "train.tokens": 10**5}
+    start, own = time.perf_counter(), 0
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(lmp.train, path, settings=settings, dry_run=dry_run)
+        while not wait([run], timeout=0.05).done:
+            memory = psutil.Process().memory_info()
+            own = max(own, memory.rss - getattr(memory, "shared", 0))
+        run.result()
+    return time.perf_counter() - start, own
 
 
 def row(layout: str, run: Preparation, bare: float) -> str:
@@ -147,9 +155,9 @@ def main(corpus: str, megabytes: tuple[int, ...], vocab_size: int | None) -> Non
                 run = in_fresh_process(prepare, folder / filename, vocab_size)
                 bare = in_fresh_process(bare_rate, folder / LAYOUTS["one file"], run.model)
                 print(row(layout, run, bare), flush=True)
-            warm = warm_start(folder / LAYOUTS["one file"])
-            peak = f"{warm.peak_bytes / MEGABYTE:.0f} MB"
-            print(f"{size:>6} a short run from the cache: {warm.seconds:.1f} s, peak {peak}")
+            in_fresh_process(short_run, folder / LAYOUTS["one file"], True)
+            seconds, own = in_fresh_process(short_run, folder / LAYOUTS["one file"], False)
+            print(f"{size:>6} a short run from the cache: {seconds:.1f} s, {own / MEGABYTE:.0f} MB")
 
 
 if __name__ == "__main__":
