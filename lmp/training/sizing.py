@@ -1,6 +1,6 @@
 """The rule that turns a budget into a model, a batch and rates. It knows no clock.
 
-The constants are fitted to `benchmarks/sweep.py`; docs/performance.md says over what range.
+docs/performance.md says what its constants were fitted to, and `benchmarks/sweep.py` tests them.
 """
 
 import math
