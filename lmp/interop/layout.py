@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from lmp.models.shape import Shape
-from lmp.models.transformer import VOCAB_MULTIPLE
+from lmp.models.transformer import table_rows
 
 if TYPE_CHECKING:
     from lmp.interop.stored import StoredModel
@@ -45,7 +45,7 @@ class Part(NamedTuple):
 
 
 def parts(shape: Shape, vocab_size: int) -> Iterator[Part]:
-    table = -(-vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE, shape.width
+    table = table_rows(vocab_size), shape.width
     used = slice(0, vocab_size)
     yield Part("model.embed_tokens.weight", "token_embd.weight", "embedding", table, used)
     for layer in range(shape.layers):

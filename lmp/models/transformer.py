@@ -16,6 +16,11 @@ from lmp.seeding import derive_seed
 VOCAB_MULTIPLE = 64
 
 
+def table_rows(vocab_size: int) -> int:
+    """Of the embedding and the head, which are padded."""
+    return -(-vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+
+
 def _parameter(*size: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(size))
 
@@ -91,7 +96,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.shape = shape = Shape.of(settings)
         self.vocab_size = vocab_size
-        rows = -(-vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+        rows = table_rows(vocab_size)
         self.rotary = Rotary(shape)
         self.embedding = _parameter(rows, shape.width)
         self.blocks = nn.ModuleList(Block(shape, self.rotary) for _ in range(shape.layers))

@@ -19,7 +19,7 @@ from lmp.hardware import devices, host
 from lmp.interop.stored import run_tokenizer
 from lmp.parallel.layout import STRATEGIES, Method, Seat
 from lmp.parallel.single import Strategy
-from lmp.training import origins, report
+from lmp.training import origins, report, state
 from lmp.training.plan import Plan, facts_of
 from lmp.training.resolution import choose_execution
 from lmp.training.run import load_state
@@ -100,18 +100,13 @@ def _replay(
             for step in range(first + 1, last + 1):
                 trainer.update()
                 show(step, f"step {step:,}/{last:,}")
-        conditions = report.conditions(settings, strategy.processes)
-    parts = {
-        "model": trainer.weights,
-        "optimizer": trainer.optimizer.state,
-        "average": trainer.average,
-    }
+        conditions = report.conditions(settings, strategy.layout)
     differences = {
         f"{part}/{name}": difference
-        for part, tensors in parts.items()
+        for part, tensors in state.tensors_by_part(trainer).items()
         for name, difference in _differences(strategy, tensors, end, part)
     }
-    return Result(first, differences, conditions | {"strategy": str(strategy.layout)})
+    return Result(first, differences, conditions)
 
 
 def _differences(

@@ -49,13 +49,12 @@ def announce(plan: Plan, given: Layer, layout: Layout) -> None:
         log.warning(f"schedule.min_lr has no effect on the {schedule.kind} schedule.")
 
 
-def conditions(settings: Settings, processes: int) -> Layer:
+def conditions(settings: Settings, layout: Layout) -> Layer:
     """All that can change the rounding, and so the last bits of the result."""
     layer = layers.as_layer(settings)
     environment = devices.environment(torch.device(settings.train.device))
-    return {**environment, "processes": processes} | {
-        k: layer[k] for k in sorted(changes.EXECUTION)
-    }
+    execution = {key: layer[key] for key in sorted(changes.EXECUTION)}
+    return {**environment, "processes": layout.processes, **execution, "strategy": str(layout)}
 
 
 def summary(

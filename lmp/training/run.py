@@ -73,8 +73,7 @@ def _train(plan: Plan, request: Request, experiment: Experiment, strategy: Strat
     trace = request.trace if strategy.leads else None
     with experiment.logging(strategy.rank), tracing(trace) as after_step:
         report.announce(plan, request.given, strategy.layout)
-        conditions = report.conditions(plan.settings, strategy.processes)
-        conditions["strategy"] = str(strategy.layout)
+        conditions = report.conditions(plan.settings, strategy.layout)
         if plan.checkpoint:
             log.info(f"Resuming at step {trainer.progress.step:,}.")
             if lines := changes.differences(trainer.progress.conditions, conditions):

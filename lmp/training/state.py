@@ -24,14 +24,14 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     trainer.progress = checkpoint.progress.model_copy(deep=True)
     if trainer.progress.averaged:
         trainer.start_average()
-    for part, tensors in _parts(trainer).items():
+    for part, tensors in tensors_by_part(trainer).items():
         trainer.strategy.fill(tensors, partial(checkpoint.tensor, part))
 
 
 def save(trainer: Trainer, checkpoints: Checkpoints) -> None:
     """The leader writes, and the other processes hand it their parts as it asks for them."""
     strategy = trainer.strategy
-    parts = {part: _whole(trainer, tensors) for part, tensors in _parts(trainer).items()}
+    parts = {part: _whole(trainer, tensors) for part, tensors in tensors_by_part(trainer).items()}
     if strategy.leads:
         checkpoints.save(trainer.progress, parts)
         checkpoints.prune(trainer.settings.train.keep, trainer.progress.best_step)
@@ -63,7 +63,8 @@ def diverged(step: int, what: str) -> RunError:
     )
 
 
-def _parts(trainer: Trainer) -> dict[str, Mapping[str, Tensor]]:
+def tensors_by_part(trainer: Trainer) -> dict[str, Mapping[str, Tensor]]:
+    """All that a checkpoint holds of a trainer."""
     parts = {
         "model": trainer.weights,
         "optimizer": trainer.optimizer.state,
