@@ -31,9 +31,9 @@ import psutil
 import sentencepiece
 
 import lmp
-from lmp.config.schema import DataSettings, TokenizerSettings
+from lmp.config.schema import DataSettings, Settings, TokenizerSettings
 from lmp.data.corpus import Corpus
-from lmp.data.dataset import Dataset
+from lmp.data.datasets import open_dataset
 from lmp.data.tokenizers import train_tokenizer
 from lmp.hardware.host import cores, processor
 
@@ -82,7 +82,7 @@ def write_texts(spec: str, size: int, folder: Path) -> None:
 def prepare(path: Path, vocab_size: int | None) -> Preparation:
     os.environ["LMP_CACHE_DIR"] = f"{path}-cache"
     start = time.perf_counter()
-    dataset = Dataset(DataSettings(train=[str(path)]))
+    dataset = open_dataset(Settings(data=DataSettings(train=[str(path)])))
     tokenizer = train_tokenizer(dataset.train, TokenizerSettings(vocab_size=vocab_size))
     learned = time.perf_counter()
     streams = dataset.tokenize(tokenizer)

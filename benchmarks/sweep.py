@@ -3,7 +3,7 @@
     python -m benchmarks.sweep CORPUS [--valid DATA] --time 30s --time 2m [--try SETTINGS]...
 
 A neighbour halves or doubles one choice, or takes the next size of model. --try gives your own
-instead, such as --try "model.layers=3 optim.lr=0.02". The rule in lmp/training/sizing.py is right
+instead, such as --try "model.layers=3 optim.lr=0.02". The rule in lmp/training/sizing/ is right
 where no neighbour beats it. Every text is tokenized before its clock starts.
 """
 

@@ -50,3 +50,13 @@ def trained(text, shared_cache):
     settings |= {"train.save_every": 60}
     train(text, "trained", settings | {"train.eval_tokens": 0, "train.eval_every": 60})
     return "trained"
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """A folder with a little data for every task."""
+    from tests.tasks.support import write_all
+
+    folder = tmp_path_factory.mktemp("data")
+    write_all(folder)
+    return folder

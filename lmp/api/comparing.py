@@ -45,5 +45,7 @@ def _facts(run: History) -> dict[str, Any]:
         "seconds": seconds,
         "best_step": best.get("step"),
         "best_loss": best.get("valid/loss"),
+        "best_by": (name := run.settings.train.best_by),
+        "best_score": best.get(f"valid/{name}"),
         "best_bits_per_byte": best.get("valid/bits_per_byte"),
     }

@@ -2,14 +2,18 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
 from lmp import extras, storage
 from lmp.api.arguments import Place, model_source
+from lmp.config import kinds
+from lmp.config.schema import Settings
 from lmp.errors import InputError
 
 _DTYPES = {"hf": ("f32",), "gguf": ("f32", "f16", "q8_0")}
+_LLAMA = 'llama-completion -m {} -n 100 -p "Your prompt"'
 
 
 def export(
@@ -36,9 +40,11 @@ def export(
         raise InputError(f"transformers cannot open {path}, whose name is not UTF-8.")
     _refuse_taken(path, may_be_folder=format == "hf")
 
+    from lmp.interop.model_card import usage
     from lmp.interop.stored import open_stored
 
     stored = open_stored(model_source(source), None if checkpoint is None else str(checkpoint))
+    _refuse_model(stored.settings, format)
     difference = None
     with storage.staged(path) as aside:
         if format == "hf":
@@ -55,9 +61,24 @@ def export(
         "source": stored.source,
         "path": str(path),
         "format": format,
-        "bytes": sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path])),
+        "bytes": sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file()),
         "logit_difference": difference,
+        "usage": usage(stored.settings, str(path))
+        if format == "hf"
+        else _LLAMA.format(shlex.quote(str(path))),
     }
+
+
+def _refuse_model(settings: Settings, format: str) -> None:
+    task, model = settings.task.kind, settings.model.kind
+    architecture = kinds.architecture(task, model)
+    if architecture == "encoder" and format == "gguf":
+        raise InputError("Only a causal model is written as GGUF. Use --format hf for an encoder.")
+    if architecture not in ("encoder", "decoder"):
+        raise InputError(
+            f"No other tool has a stock class for --task {task} --model {model}, so it cannot be "
+            "exported. Its folder can be moved, and lmp.load opens it."
+        )
 
 
 def _refuse_taken(path: Path, may_be_folder: bool) -> None:

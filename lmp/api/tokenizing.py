@@ -14,7 +14,10 @@ from lmp.experiment.folder import Experiment
 from lmp.terminal import log
 
 _SHOWN_CHARACTERS = 300
-_FOR_TRAINING = ("tokenizer.source", "data.valid", "data.weights")
+_FOR_TRAINING = (
+    *("tokenizer.source", "tokenizer.separate", "data.valid", "data.weights"),
+    *("data.pair_field", "data.label_field"),
+)
 
 
 def tokenize(

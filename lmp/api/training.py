@@ -36,6 +36,7 @@ def train(
 
     `settings` holds dotted keys, as in `{"train.steps": 100}`, and wins over `config`, which wins
     over `recipe`. `time` is a length such as "10m". `profile` is a file for a trace of a few steps.
+    A run that misses its `train.target` returns with "target_reached" false.
     Under torchrun, the processes that call it train together.
     """
     request = _request(data, name, valid, recipe, config, settings, time, dry_run, profile)

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from lmp.config import changes
-from lmp.config.schema import DataSettings, Settings
-from lmp.data.dataset import Dataset
+from lmp.config.schema import Settings
+from lmp.data.datasets import open_dataset
 from lmp.data.tokenizers import load_tokenizer
 from lmp.errors import InputError, NewerFormat
 from lmp.experiment.checkpoints import Checkpoint
@@ -36,7 +36,7 @@ def verify(name: str, data: Sequence[str], valid: Sequence[str], whole: bool) ->
     stored = [
         _outcome("tokenizer", partial(_tokenizer, experiment)),
         _outcome("checkpoints", partial(_checkpoints, experiment)),
-        _outcome("data", partial(_data, experiment, settings.data)),
+        _outcome("data", partial(_data, experiment, settings)),
     ]
     yield from stored
     if all(check["passed"] for check in stored):
@@ -74,9 +74,10 @@ def _checkpoints(experiment: Experiment) -> str:
     return f"The checksums match at step {', '.join(map(str, steps))}."
 
 
-def _data(experiment: Experiment, data: DataSettings) -> str:
+def _data(experiment: Experiment, settings: Settings) -> str:
+    data = settings.data
     try:
-        found, stored = Dataset(data).fingerprints(), experiment.manifest().data
+        found, stored = open_dataset(settings).fingerprints(), experiment.manifest().data
     except InputError as error:
         raise InputError(f"{error}\nIf the text has moved, give it as DATA and --valid.") from error
     if lines := [

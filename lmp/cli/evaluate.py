@@ -1,5 +1,7 @@
 """`lmp eval`."""
 
+from typing import Any
+
 import click
 
 from lmp.cli import options
@@ -12,11 +14,13 @@ from lmp.cli.output import show, show_facts, show_json, show_table
 @options.checkpoint
 @click.option("--text", metavar="STRING", help="Score this string.")
 @click.option("--stride", type=int, metavar="S", help="Tokens between windows. Default: context.")
+@click.option("--carry", is_flag=True, help="Carry a recurrent state through each document.")
 @click.option(
     "--benchmark",
     type=click.Choice(["lambada", "blimp", "piqa", "multiple-choice"]),
     help="Report zero-shot accuracy on DATA.",
 )
+@options.beam_search
 @options.assignments
 @options.device
 @options.as_json
@@ -24,12 +28,10 @@ def evaluate(
     name: str,
     data: tuple[str, ...],
     checkpoint: str | None,
-    text: str | None,
-    stride: int | None,
-    benchmark: str | None,
     assignments: tuple[str, ...],
     device: str,
     as_json: bool,
+    **scoring: Any,
 ) -> None:
     """Score a model on DATA, or on its validation text.
 
@@ -40,9 +42,7 @@ def evaluate(
 
     settings = layers.from_assignments(assignments)
     model = api.load(name, checkpoint=checkpoint, device=device)
-    result = api.score(
-        model, data, text=text, stride=stride, benchmark=benchmark, settings=settings
-    )
+    result = api.score(model, data, settings=settings, **scoring)
     if as_json:
         return show_json(result)
     if groups := result.pop("groups", None):

@@ -1,6 +1,6 @@
 """`lmp export`."""
 
-import shlex
+from textwrap import indent
 
 import click
 
@@ -41,11 +41,5 @@ def export(
     if (difference := result["logit_difference"]) is not None:
         logits = f"logits within {difference:.1e}" if difference else "the same logits"
         lines.append(f"transformers gives the same ids, and {logits}.")
-    if kind == "hf":
-        lines.append(
-            f'Next, in Python:\n  write = transformers.pipeline("text-generation", {path!r})'
-        )
-        lines.append('  write("Your prompt", max_new_tokens=50)')
-    else:
-        lines.append(f'Next:\n  llama-completion -m {shlex.quote(path)} -n 100 -p "Your prompt"')
+    lines += ["Next, in Python:" if kind == "hf" else "Next:", indent(result["usage"], "  ")]
     return show(printable("\n".join(lines)))

@@ -16,10 +16,11 @@ from lmp.errors import InputError
 @click.argument("prompt", required=False)
 @options.checkpoint
 @click.option("--input", "file", type=click.File("rb"), help="One prompt on each line; - is stdin.")
-@click.option("--max-tokens", type=click.IntRange(0), default=200, metavar="K")
-@click.option("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy.")
+@click.option("--max-tokens", type=click.IntRange(0), metavar="K", help="Default: 200.")
+@click.option("--temperature", type=float, metavar="T", help="0 is greedy. Default: 0.8.")
 @click.option("--top-k", type=int, metavar="K", help="Draw from the K likeliest tokens.")
-@click.option("--top-p", type=float, default=1.0, metavar="P", help="Draw from this much mass.")
+@click.option("--top-p", type=float, metavar="P", help="Draw from this much mass.")
+@options.beam_search
 @click.option("--stop", multiple=True, metavar="STRING", help="End before this text; repeatable.")
 @click.option("--samples", type=click.IntRange(1), default=1, metavar="K", help="For each prompt.")
 @click.option("--seed", type=int, default=0, metavar="S", help="Another seed gives other texts.")
@@ -34,7 +35,7 @@ def generate(
     as_json: bool,
     **sampling: Any,
 ) -> None:
-    """Have a model continue PROMPT.
+    """Have a model continue PROMPT, translate it, fill its [MASK] or label it.
 
     NAME is a run, the folder of a Hugging Face model, or hf:ORG/MODEL.
     """
@@ -46,6 +47,9 @@ def generate(
     model = api.load(name, checkpoint=checkpoint, device=device)
     if as_json:
         show_json(api.generate(model, prompts, **sampling))
+    elif model._task != "causal":
+        results = api.generate(model, prompts, **sampling)
+        show("\n".join(" ".join(result["text"].splitlines()) for result in results))
     elif len(prompts) * sampling["samples"] == 1:
         unshown = prompts.copy()  # the prompt waits, so that notices and errors come before it
 

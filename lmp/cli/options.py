@@ -1,5 +1,8 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
+from typing import Any
+
 import click
 
 from lmp.cli import completion
@@ -23,3 +26,13 @@ device = click.option(
     "--device", default="auto", metavar="D", help="auto (default), cpu, mps, cuda or cuda:N."
 )
 model_source = click.argument("name", shell_complete=completion.sources)
+
+
+def beam_search(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in (
+        click.option("--coverage-penalty", type=float, metavar="B", help="For skipped source."),
+        click.option("--length-penalty", type=float, metavar="A", help="Higher is longer."),
+        click.option("--beam", type=int, metavar="B", help="Search with B texts at a time."),
+    ):
+        command = option(command)
+    return command

@@ -48,7 +48,11 @@ def runs(names: tuple[str, ...], plot: Path | None, against: str | None, as_json
     if as_json:
         show_json(results)
     elif results:
-        show_table([_HEADINGS, *map(_row, results)], text_columns=2)
+        table = [_HEADINGS, *map(_row, results)]
+        if any(run["best_by"] != "loss" for run in results):
+            scores = ["best score", *map(_best_score, results)]
+            table = [[*row, score] for row, score in zip(table, scores, strict=True)]
+        show_table(table, text_columns=2)
         _show_settings(results)
     else:
         log.info(f"There are no runs in {experiments_root()}. Start one with lmp train.")
@@ -60,6 +64,10 @@ def _row(run: dict[str, Any]) -> list[str]:
     scores = ["-" if value is None else format(value, form) for value, form in best]
     spent = [human(run["tokens"]), duration(run["seconds"])]
     return [run["name"], run["state"], steps, *spent, *scores]
+
+
+def _best_score(run: dict[str, Any]) -> str:
+    return "-" if run["best_score"] is None else f"{run['best_by']} {run['best_score']:.4f}"
 
 
 def _show_settings(results: list[dict[str, Any]]) -> None:

@@ -8,6 +8,7 @@ import click
 
 from lmp.cli import completion, options
 from lmp.cli.output import show, show_json
+from lmp.errors import RunError
 from lmp.parallel.layout import is_first
 from lmp.terminal import duration, human, printable
 
@@ -21,6 +22,17 @@ _FLAGS = {
     "steps": "train.steps",
     "epochs": "train.epochs",
     "tokens": "train.tokens",
+}
+
+# For each task: the scores to show beside the loss, and a prompt to try.
+_CLOSING = {
+    "causal": ((), '"Your prompt"'),
+    "bert": (("mlm_accuracy", "mlm_baseline", "nsp_accuracy"), '"The [MASK] was open."'),
+    "electra": (("rtd_auc", "mlm_accuracy", "mlm_baseline"), '"The [MASK] was open."'),
+    "classify": (("accuracy", "macro_f1", "mcc"), '"Your text"'),
+    "tag": (("f1", "precision", "recall"), '"Your words"'),
+    "span": (("exact_match", "f1"), "$'Your question\\tYour passage'"),
+    "translate": (("bleu", "chrf", "average/bleu"), "--input source.txt"),
 }
 
 
@@ -41,12 +53,18 @@ _FLAGS = {
     "--recipe",
     metavar="R",
     shell_complete=completion.recipes,
-    help="char-quick, char-best or gpt2-124m.",
+    help="Shipped settings, such as char-quick or bert-laptop.",
 )
 @click.option("--config", type=click.Path(readable=False), metavar="FILE", help="TOML settings.")
 @options.assignments
-@click.option("--task", metavar="T", help="What to learn: causal.")
-@click.option("--model", metavar="M", help="The architecture: transformer.")
+@click.option(
+    "--task", metavar="T", help="causal (default), bert, electra, classify, tag, span or translate."
+)
+@click.option(
+    "--model",
+    metavar="M",
+    help="transformer (default), elman, gru, lstm, lstm-1997, lstm-2000, lstm-2002 or gnmt.",
+)
 @click.option(
     "--tokenizer",
     metavar="N",
@@ -72,8 +90,9 @@ _FLAGS = {
 def train(**arguments: Any) -> None:
     """Train a model on DATA, or resume a run.
 
-    DATA is a file, a folder, a glob, hf:NAME[:CONFIG[:SPLIT]] or builtin:python. The same command
-    again, or --name alone, goes on from the newest checkpoint.
+    DATA is a file, a folder, a glob, hf:NAME[:CONFIG[:SPLIT]] or builtin:python. For translate it
+    is two aligned files or a table, for classify a table, for tag CoNLL and for span SQuAD's JSON.
+    The same command again, or --name alone, goes on from the newest checkpoint.
     """
     from lmp import api
 
@@ -98,21 +117,34 @@ def run_training(
         show(layers.as_toml(layers.validate(layers.flatten(result["settings"]))), end="")
     else:
         show(printable(_closing(result)))
+    if result["finished"] and result["target_reached"] is False:
+        train = result["settings"]["train"]
+        raise RunError(
+            f"The run missed its target: the best {train['best_by']} was "
+            f"{result['best_score']:.4f}, not {train['target']:g}. A larger budget may reach it."
+        )
 
 
 def _closing(result: dict[str, Any]) -> str:
     name, scores = shlex.quote(result["name"]), result["scores"]
-    best, which = "", ""
+    best, which, settings = "", "", result["settings"]
+    keys, prompt = _CLOSING[settings["task"]["kind"]]
+    shown = [f"{key} {scores[key]:.4f}" for key in ("loss", *keys) if key in scores]
+    if "bits_per_byte" in scores:
+        shown.append(f"{scores['bits_per_byte']:.4f} bits per byte")
+    unit = "examples" if "examples" in scores else "tokens"
     if result["best_step"] != result["step"]:
-        best = f" The best was {result['best_loss']:.4f}, at step {result['best_step']:,}."
+        best = (
+            f" The best {settings['train']['best_by']} was {result['best_score']:.4f}, "
+            f"at step {result['best_step']:,}."
+        )
         which = " --checkpoint best"
     return (
         f"Trained {result['path']}: {result['step']:,} steps, {human(result['tokens'])} tokens, "
         f"{duration(result['seconds'])}.\n"
-        f"Validation loss {scores['loss']:.4f}, {scores['bits_per_byte']:.4f} bits per byte, "
-        f"on {human(scores['tokens'])} tokens.{best}\n"
+        f"Validation {', '.join(shown)}, on {human(scores[unit])} {unit}.{best}\n"
         "Next:\n"
-        f'  lmp generate {name} "Your prompt"{which}\n'
+        f"  lmp generate {name} {prompt}{which}\n"
         f"  lmp eval {name}{which}\n"
         f"  tensorboard --logdir {shlex.quote(result['path'])}"
     )

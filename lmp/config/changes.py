@@ -23,7 +23,7 @@ LOCATIONS = {"data.train", "data.valid"}
 def fixed(settings: Layer) -> Layer:
     """The settings that define a run."""
     free = BOOKKEEPING | EXECUTION | LOCATIONS
-    if not settings["train.patience"]:
+    if not settings["train.patience"] and settings["train.target"] is None:
         free |= {"train.eval_every"}
     return {key: value for key, value in settings.items() if key not in free}
 

@@ -31,7 +31,10 @@ ALTERNATIVES = [
     ("schedule.warmup_steps", "schedule.warmup_ratio", "schedule.warmup_epochs"),
     ("train.init_from", "train.branch_from"),
 ]
-_TEXT_KEYS = ("data.field", "data.encoding", "tokenizer.source", *ALTERNATIVES[-1])
+_TEXT_KEYS = (
+    *("data.field", "data.pair_field", "data.label_field", "data.encoding", "tokenizer.source"),
+    *ALTERNATIVES[-1],
+)
 _RECIPES = resources.files("lmp") / "recipes"
 
 

@@ -39,6 +39,12 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _spelled(value: Any) -> Any:
+    """Accept labels that are numbers."""
+    listed = isinstance(value, list)
+    return [str(item) if type(item) is int else item for item in value] if listed else value
+
+
 Positive = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_count)]
 Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_count)]
 Rate = Annotated[float, Field(gt=0), BeforeValidator(_number)]
@@ -62,6 +68,8 @@ class DataSettings(Section):
     valid: Sources = []
     weights: list[Rate] = []
     field: str | None = None
+    pair_field: str | None = None
+    label_field: str | None = None
     encoding: str | None = None
     document: Literal["file", "paragraph", "line"] = "file"
     max_documents: Positive | None = None
@@ -83,15 +91,60 @@ class TokenizerSettings(Section):
     min_count: Positive = 1
     lowercase: bool = False
     nfkc: bool = False
+    line_ends: bool = False
+    separate: bool = False
     source: str | None = None
+
+    @model_validator(mode="after")
+    def _line_ends_are_words(self) -> Self:
+        if self.line_ends and self.kind != "whitespace":
+            raise ValueError(
+                "tokenizer.line_ends is for the whitespace tokenizer. The others always keep them"
+            )
+        return self
 
 
 class TaskSettings(Section):
-    kind: Literal["causal"] = "causal"
+    """`kinds.py` says which task takes which of these, and gives their defaults."""
+
+    kind: Literal["causal", "bert", "electra", "translate", "classify", "tag", "span"] = "causal"
+    mask_ratio: Annotated[float, Field(gt=0, lt=1), BeforeValidator(_number)] | None = None
+    whole_words: bool | None = None
+    max_predictions: Positive | None = None
+    short_ratio: Fraction | None = None
+    pairs: Literal["next", "order", "none"] | None = None
+    generator_weight: Amount | None = None
+    discriminator_weight: Amount | None = None
+    temperature: Rate | None = None
+    labels: Annotated[list[str], Field(min_length=2), BeforeValidator(_spelled)] | None = None
+    scheme: Literal["bio", "iob1", "bioes"] | None = None
+    doc_stride: Positive | None = None
+    max_question: Positive | None = None
+    max_answer: Positive | None = None
+    unanswerable: bool | None = None
+    label_smoothing: Share | None = None
+    min_length: Positive | None = None
+    beam: Annotated[int, Field(ge=1, le=4096)] | None = None
+    length_penalty: Annotated[float, Field(ge=0, le=10), BeforeValidator(_number)] | None = None
+    coverage_penalty: Annotated[float, Field(ge=0, le=10), BeforeValidator(_number)] | None = None
+    batching: Literal["tokens", "buckets", "shards", "random"] | None = None
+    buckets: Annotated[int, Field(ge=1, le=1000)] | None = None
+    bucket_widths: Literal["constant", "linear", "exponential"] | None = None
+
+    @model_validator(mode="after")
+    def _labels_differ(self) -> Self:
+        if self.labels and len(set(self.labels)) < len(self.labels):
+            raise ValueError("task.labels names a label twice")
+        return self
 
 
 class ModelSettings(Section):
-    kind: Literal["transformer"] = "transformer"
+    """`kinds.py` says which architecture takes which of these."""
+
+    kind: Literal[
+        "transformer", "elman", "gru", "lstm", "lstm-1997", "lstm-2000", "lstm-2002", "gnmt"
+    ] = "transformer"
+    family: Literal["bert", "electra"] | None = None
     layers: Positive | None = None
     width: Positive | None = None
     heads: Positive | None = None
@@ -100,10 +153,16 @@ class ModelSettings(Section):
     ffn_width: Positive | None = None
     context: Positive | None = None
     dropout: Share | None = None
-    tied: bool = False
-    qk_norm: bool = True
-    rope_base: Rate = 10000.0
-    norm_eps: Rate = 1e-6
+    tied: bool | None = None
+    qk_norm: bool | None = None
+    rope_base: Rate | None = None
+    norm_eps: Rate | None = None
+    norm_first: bool | None = None
+    embedding_width: Positive | None = None
+    positions: Positive | None = None
+    generator_ratio: Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)] | None = None
+    residual: bool | None = None
+    cells: Positive | None = None
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -116,7 +175,14 @@ class ModelSettings(Section):
         if self.width and self.heads and not self.head_width and self.width % (2 * self.heads):
             raise ValueError(
                 f"model.width ({self.width}) must be a multiple of twice model.heads "
-                f"({self.heads}), unless model.head_width is set"
+                f"({self.heads}), unless a causal model has model.head_width"
+            )
+        if self.width and self.cells and self.width % self.cells:
+            raise ValueError(f"model.cells ({self.cells}) must divide model.width ({self.width})")
+        if self.context and self.positions and self.context > self.positions:
+            raise ValueError(
+                f"model.context ({self.context}) is more than the {self.positions} positions that "
+                "the model has. Lower it, or pretrain with more model.positions"
             )
         return self
 
@@ -172,14 +238,18 @@ class TrainSettings(Section):
     kernels: bool | Literal["auto"] = "auto"
     recompute: bool = False
     average_ratio: Fraction = 0.0
+    best_by: str | None = None
+    target: Annotated[float, BeforeValidator(_number)] | None = None
     patience: Positive | None = None
     init_from: str | None = None
+    keep_optimizer: bool = False
     branch_from: str | None = None
     log_every: Positive | None = None
     eval_every: Positive | None = None
     eval_tokens: Count | None = None
     save_every: Positive | None = None
     keep: Positive = 3
+    mlperf_log: bool = False
 
 
 class Settings(Section):

@@ -14,7 +14,7 @@ from lmp.config.schema import DataSettings
 from lmp.data import passages
 from lmp.data.cache import Facts, cached
 from lmp.data.passages import Passage
-from lmp.data.readers import Tally, open_source
+from lmp.data.readers import Source, Tally, open_source
 from lmp.errors import InputError
 from lmp.terminal import human, log, progress
 
@@ -33,8 +33,11 @@ class Survey:
 
 
 class Corpus:
-    def __init__(self, specs: Sequence[str], settings: DataSettings, limited: bool = True) -> None:
-        self._sources = [open_source(spec, settings) for spec in specs]
+    def __init__(
+        self, sources: Sequence[str | Source], settings: DataSettings, limited: bool = True
+    ) -> None:
+        self._sources = [open_source(s, settings) if isinstance(s, str) else s for s in sources]
+        specs = [source if isinstance(source, str) else source.label for source in sources]
         self._limits = (settings.max_documents, settings.max_bytes) if limited else (None, None)
         self.specs = [source.spec for source in self._sources]
         self.label = specs[0] + (f" and {len(specs) - 1} more" if len(specs) > 1 else "")
@@ -65,6 +68,15 @@ class Corpus:
         """About this much text, drawn evenly from the whole corpus and the same every time."""
         share, draw = characters / self.survey.characters, random.Random(0).random
         return (text for text, _ in self.passages("Sampling") if draw() < share)
+
+    def documents(self) -> Iterator[str]:
+        """Each as one string, so for short ones."""
+        parts = []
+        for text, ends in self._read_again():
+            parts.append(text)
+            if ends:
+                yield "".join(parts)
+                parts = []
 
     def first_documents(self, count: int, characters: int) -> list[str]:
         """The start of each of the first `count` documents."""

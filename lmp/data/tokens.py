@@ -20,6 +20,7 @@ from lmp.errors import InputError
 
 _BATCH_CHARACTERS = 4_000_000
 _BATCH_PASSAGES = 50_000
+_SCANNED_TOKENS = 2**24
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class TokenStream:
     path: Path
     dtype: str
     bytes: int  # of the text that was encoded
+    end_id: int
 
     @cached_property
     def ids(self) -> np.ndarray:
@@ -36,6 +38,23 @@ class TokenStream:
     def tokens(self) -> int:
         """How many there are to predict: all but the first."""
         return len(self.ids) - 1
+
+    @cached_property
+    def documents(self) -> np.ndarray:
+        """Where each document's own tokens begin and end, as [documents, 2]."""
+
+        def index(folder: Path) -> Facts:
+            ids, parts = self.ids, range(0, len(self.ids), _SCANNED_TOKENS)
+            found = [at + np.flatnonzero(ids[at : at + _SCANNED_TOKENS] == ids[0]) for at in parts]
+            starts = np.concatenate(found)
+            # One token may both end a document and start the next. Held-out text may lack its end.
+            closed = ids[-1] == self.end_id
+            ends = np.append(starts[1:] - (ids[0] != self.end_id), len(ids) - closed)
+            np.save(folder / "edges.npy", np.stack((starts + 1, ends), 1)[starts < len(ids) - 1])
+            return {}
+
+        folder, _ = cached("documents", self.path.parts[-2:], index)
+        return np.asarray(np.load(folder / "edges.npy", mmap_mode="r"))
 
 
 def tokenize(corpus: Corpus, tokenizer: Tokenizer) -> TokenStream:
@@ -71,7 +90,8 @@ def _streams(corpus: Corpus, tokenizer: Tokenizer, parts: list[str]) -> list[Tok
 
     key = corpus.survey.text_sha256, tokenizer.fingerprint, parts
     folder, sizes = cached("tokens", key, encode)
-    return [TokenStream(folder / f"{part}.bin", _dtype(tokenizer), sizes[part]) for part in parts]
+    dtype, end = _dtype(tokenizer), tokenizer.end_id
+    return [TokenStream(folder / f"{part}.bin", dtype, sizes[part], end) for part in parts]
 
 
 def _dtype(tokenizer: Tokenizer) -> str:
@@ -84,6 +104,7 @@ class _Writer:
     def __init__(self, file: BinaryIO, tokenizer: Tokenizer, encode: BatchEncoder) -> None:
         self._file, self._encode, self._dtype = file, encode, _dtype(tokenizer)
         self._start, self._end = tokenizer.start_id, tokenizer.end_id
+        self._line_ends = tokenizer.settings.line_ends
         self._texts: list[str] = []
         # Each control token, after the number of texts that come before it.
         self._controls = [(0, self._start)]
@@ -96,7 +117,8 @@ class _Writer:
         if self._ended and self._start != self._end:
             self._controls.append((len(self._texts), self._start))
         text, self._ended = passage
-        self._texts.append(text)
+        # Where line ends are words, the end token serves as the last one.
+        self._texts.append(text.removesuffix("\n") if self._ended and self._line_ends else text)
         if self._ended:
             self._controls.append((len(self._texts), self._end))
         self._bytes += len(text.encode())

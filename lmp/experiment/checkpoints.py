@@ -31,8 +31,10 @@ class Progress(BaseModel, defer_build=True):
     finished: bool = False
     scores: dict[str, float] = {}  # the latest validation scores
     best_step: int | None = None
-    best_loss: float | None = None
+    best_loss: float | None = None  # at the best step, whichever score chose that
+    best_score: float | None = None
     stale_evaluations: int = 0
+    earlier_updates: int = 0  # of the run whose optimizer this one took over
     averaged: int = 0  # how many sets of weights the average holds
     loss_scale: float | None = None
     steps_at_scale: int = 0
@@ -66,6 +68,15 @@ class Checkpoint:
 
     def file(self, part: str) -> Path:
         return self.path / f"{part}.safetensors"
+
+    def names(self, part: str) -> list[str]:
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            with safe_open(self.file(part), framework="np") as file:
+                return list(file.keys())
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{self.file(part)} is damaged: {error}.") from error
 
     def tensor(self, part: str, name: str, shape: tuple[int, ...]) -> "Tensor":
         from safetensors import SafetensorError, safe_open

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lmp import storage
+from lmp.config import kinds
 from lmp.config.schema import Settings, chosen
 from lmp.errors import InputError, RunError
 from lmp.experiment.checkpoints import Progress
@@ -62,10 +63,12 @@ class History:
         return step, step * self._batch_tokens(), saved.seconds + seconds[step] - before
 
     def best(self) -> Line | None:
-        """The line with the lowest validation loss."""
-        step = self.position()[0]
-        scored = [line for line in self.lines if "valid/loss" in line and line["step"] <= step]
-        return min(scored, key=lambda line: line["valid/loss"], default=None)
+        """The line with the best validation score."""
+        step, name = self.position()[0], self.settings.train.best_by or "loss"
+        scored = [line for line in self.lines if f"valid/{name}" in line and line["step"] <= step]
+        return min(
+            scored, key=lambda line: kinds.shortfall(name, line[f"valid/{name}"], 0), default=None
+        )
 
     def curve(self, tag: str, against: str) -> tuple[list[float], list[float]]:
         """The values of `tag`, and the "steps", "tokens" or "time" at which each was taken."""
@@ -77,7 +80,11 @@ class History:
         return [step * unit for step in steps], values
 
     def _batch_tokens(self) -> int:
-        return chosen(self.settings.train.batch_size) * chosen(self.settings.model.context)
+        """On average, once a checkpoint tells. Until then, at most."""
+        train, saved = self.settings.train, self.progress
+        if saved.step:
+            return round(saved.tokens / saved.step)
+        return train.batch_tokens or chosen(train.batch_size) * chosen(self.settings.model.context)
 
     def _seconds(self) -> dict[int, float]:
         """The time spent on updates up to each line, from the speeds that were logged."""

@@ -11,11 +11,6 @@ from lmp.errors import InputError
 from lmp.experiment.history import History
 from lmp.terminal import human, printable
 
-# Bits per byte compare runs with different tokenizers, which a loss per token cannot.
-_PANELS = {
-    "train/loss": "Training loss (nats per token)",
-    "valid/bits_per_byte": "Validation (bits per byte)",
-}
 _MAKER = "lmp runs --plot"
 _MAKER_KEYS = {".png": "Software", ".svg": "Creator", ".pdf": "Creator"}
 _TIME_UNITS = {"hours": 3600, "minutes": 60, "seconds": 1}
@@ -45,6 +40,20 @@ def _is_our_plot(path: Path) -> bool:
     return path.is_file() and os.access(path, os.R_OK) and _MAKER.encode() in path.read_bytes()
 
 
+def _panels(runs: Sequence[History]) -> dict[str, str]:
+    """The training loss, and the most telling validation score that all the runs have."""
+    tasks = {run.settings.task.kind for run in runs}
+    if tasks == {"causal"}:
+        # Bits per byte compare runs with different tokenizers, which a loss per token cannot.
+        return {
+            "train/loss": "Training loss (nats per token)",
+            "valid/bits_per_byte": "Validation (bits per byte)",
+        }
+    names = {run.settings.train.best_by for run in runs}
+    name = names.pop() if len(names) == len(tasks) == 1 else "loss"
+    return {"train/loss": "Training loss", f"valid/{name}": f"Validation ({name})"}
+
+
 def _figure(runs: Sequence[History], against: str) -> Any:
     from matplotlib.figure import Figure
 
@@ -55,7 +64,9 @@ def _figure(runs: Sequence[History], against: str) -> Any:
         label, unit = f"Time spent on updates ({name})", _TIME_UNITS[name]
     columns = max(1, min(len(runs), 110 // (10 + max(len(run.name) for run in runs))))
     figure = Figure(figsize=(10, 3.8 + 0.25 * len(runs) / columns), layout="constrained")
-    for axes, (tag, title) in zip(figure.subplots(1, 2, sharex=True), _PANELS.items(), strict=True):
+    for axes, (tag, title) in zip(
+        figure.subplots(1, 2, sharex=True), _panels(runs).items(), strict=True
+    ):
         curves = [run.curve(tag, against) for run in runs]
         for number, (xs, ys) in enumerate(curves):
             style = {"color": f"C{number % 10}", "linestyle": _LINE_STYLES[number // 10 % 4]}

@@ -19,6 +19,8 @@ from lmp.config import layers
 from lmp.config.schema import Settings
 from lmp.terminal import printable
 
+MLPERF_LOG = "mlperf.log"
+
 
 class Records:
     def __init__(self, folder: Path, step: int, sizes: Mapping[str, int]) -> None:
@@ -39,7 +41,7 @@ class Records:
         self._event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        self._append(self._metrics, json.dumps({"step": step, **values}).encode() + b"\n")
+        append(self._metrics, json.dumps({"step": step, **values}).encode() + b"\n")
         tagged = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
         self.summary(step, Summary(value=tagged))
 
@@ -65,19 +67,22 @@ class Records:
     def sizes(self) -> dict[str, int]:
         """Flush the files for a checkpoint, and say how far they go."""
         with storage.writing(self._metrics):
-            storage.flush(self._metrics)
-            storage.flush(self._events)
+            for path in (self._metrics, self._events, *self._mlperf_log()):
+                storage.flush(path)
             return {path.name: path.stat().st_size for path in self._files()}
 
     def _files(self) -> list[Path]:
-        return [self._metrics, *self._board.glob("events.out.tfevents.*.lmp")]
+        return [self._metrics, *self._mlperf_log(), *self._board.glob("events.out.tfevents.*.lmp")]
+
+    def _mlperf_log(self) -> list[Path]:
+        return list(self._metrics.parent.glob(MLPERF_LOG))
 
     def _event(self, **fields: Any) -> None:
         record = io.BytesIO()
         RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
-        self._append(self._events, record.getvalue())
+        append(self._events, record.getvalue())
 
-    @staticmethod
-    def _append(path: Path, data: bytes) -> None:
-        with storage.writing(path), path.open("ab") as file:
-            file.write(data)
+
+def append(path: Path, data: bytes) -> None:
+    with storage.writing(path), path.open("ab") as file:
+        file.write(data)

@@ -11,18 +11,18 @@ import numpy as np
 from lmp.data.tokenizers import Tokenizer
 from lmp.inference.likelihood import Ending, likelihoods
 from lmp.inference.questions import Question
-from lmp.models.transformer import Transformer
+from lmp.models.network import LanguageModel
 from lmp.terminal import log
 
 
 def run(
-    model: Transformer, tokenizer: Tokenizer, kind: str, questions: Sequence[Question]
+    model: LanguageModel, tokenizer: Tokenizer, kind: str, questions: Sequence[Question]
 ) -> dict[str, Any]:
     asked = [[Ending.of(tokenizer, q.context, f" {c}") for c in q.choices] for q in questions]
     endings = [ending for choices in asked for ending in choices]
-    if cut := sum(len(ending.ids) - 1 > model.shape.context for ending in endings):
+    if cut := sum(len(ending.ids) - 1 > model.context for ending in endings):
         log.info(
-            f"{cut:,} of {len(endings):,} texts outgrow the context of {model.shape.context} "
+            f"{cut:,} of {len(endings):,} texts outgrow the context of {model.context} "
             "tokens, so the model does not see their start."
         )
     totals, greedy = likelihoods(model, endings)

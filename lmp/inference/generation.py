@@ -1,4 +1,4 @@
-"""Extending a batch of texts with a key-value cache."""
+"""Extending a batch of texts, by sampling or by beam search, without reading them again."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from lmp.data.tokenizers import Tokenizer
+from lmp.inference.beam import Beam
 from lmp.inference.continuation import Continuation
 from lmp.inference.sampling import Sampler
-from lmp.models.transformer import Transformer
+from lmp.models.network import LanguageModel
 
 
 def window_start(length: int, context: int) -> int:
@@ -23,15 +24,14 @@ def window_start(length: int, context: int) -> int:
 
 @torch.no_grad()
 def extend(
-    model: Transformer, tokenizer: Tokenizer, rows: Sequence[Continuation], sampler: Sampler
+    model: LanguageModel, tokenizer: Tokenizer, rows: Sequence[Continuation], sampler: Sampler
 ) -> None:
     """Add tokens to every row until it has no room left."""
-    context, device = model.shape.context, model.embedding.device
+    device = model.device
     penalty = torch.zeros(model.vocab_size, device=device)
     penalty[tokenizer.suppressed_ids] = -torch.inf
     while rows := [row for row in rows if row.room]:
-        starts = [window_start(len(row.history), context) for row in rows]
-        logits, state = _read(model, rows, starts)
+        logits, state = _read(model, [row.history for row in rows], max(row.room for row in rows))
         while True:
             tokens = sampler(logits + penalty, [row.draw for row in rows])
             for row, token in zip(rows, tokens, strict=True):
@@ -46,14 +46,44 @@ def extend(
             logits = model.step(torch.tensor([[tokens[i]] for i in live], device=device), state)
 
 
-def _read(
-    model: Transformer, rows: Sequence[Continuation], starts: Sequence[int]
-) -> tuple[Tensor, Any]:
-    """Fill a new cache with each row's window, padded on the left."""
-    windows = [row.history[start:] for row, start in zip(rows, starts, strict=True)]
+@torch.no_grad()
+def search(
+    model: LanguageModel, tokenizer: Tokenizer, rows: Sequence[Continuation], beam: Beam
+) -> None:
+    """Give every row the best continuation that the beam finds."""
+    if rows := [row for row in rows if row.room]:
+        limits = [row.room for row in rows]
+        texts = _Texts(model, [row.history for row in rows], max(limits))
+        found = beam.search(texts, limits, tokenizer.end_id, tokenizer.suppressed_ids)
+        for row, ids in zip(rows, found, strict=True):
+            for token in (*ids, tokenizer.end_id):
+                if row.room:
+                    row.add(token)
+
+
+class _Texts:
+    attention: Tensor | None = None
+
+    def __init__(self, model: LanguageModel, histories: list[list[int]], room: int) -> None:
+        self._model, self._histories, self._room = model, histories, room
+        self.logits, self._state = _read(model, histories, room)
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> None:
+        grown = zip(parents.tolist(), tokens.tolist(), strict=True)
+        self._histories = [[*self._histories[parent], token] for parent, token in grown]
+        if self._state.length == self._state.capacity:
+            self.logits, self._state = _read(self._model, self._histories, self._room)
+        else:
+            self._state.reorder(parents)
+            self.logits = self._model.step(tokens[:, None], self._state)
+
+
+def _read(model: LanguageModel, histories: list[list[int]], room: int) -> tuple[Tensor, Any]:
+    """Fill a new state with each text's window, padded on the left, and leave it some `room`."""
+    windows = [ids[window_start(len(ids), model.reach) :] for ids in histories]
     longest = max(map(len, windows))
     padding = [longest - len(window) for window in windows]
     ids = [[0] * blank + window for blank, window in zip(padding, windows, strict=True)]
-    capacity = min(model.shape.context, longest + max(row.room for row in rows))
+    capacity = min(model.reach, longest + room)
     state = model.start(torch.tensor(padding), capacity)
-    return model.step(torch.tensor(ids, device=model.embedding.device), state), state
+    return model.step(torch.tensor(ids, device=model.device), state), state

@@ -12,7 +12,7 @@ from lmp.inference.scoring import BATCH_TOKENS
 from lmp.inference.windows import Window
 from lmp.models import head
 from lmp.models.base import IGNORED
-from lmp.models.transformer import Transformer
+from lmp.models.network import LanguageModel
 from lmp.terminal import progress
 
 
@@ -44,9 +44,9 @@ class Ending(NamedTuple):
 
 
 @torch.no_grad()
-def likelihoods(model: Transformer, endings: Sequence[Ending]) -> tuple[np.ndarray, np.ndarray]:
+def likelihoods(model: LanguageModel, endings: Sequence[Ending]) -> tuple[np.ndarray, np.ndarray]:
     """The log-probability of each ending, and whether greedy decoding would have written it."""
-    context, device = model.shape.context, model.embedding.device
+    context, device = model.context, model.device
     rows = [(w, owner) for owner, ending in enumerate(endings) for w in ending.windows(context)]
     rows.sort(key=lambda row: row[0].start - row[0].end)  # like lengths need little padding
     totals, misses = np.zeros(len(endings)), np.zeros(len(endings), int)

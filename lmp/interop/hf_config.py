@@ -53,31 +53,39 @@ def to_config(shape: Shape, tokenizer: Tokenizer) -> dict[str, Any]:
 def to_settings(config: dict[str, Any]) -> Settings:
     family: Any = config.get("model_type")
     if family not in FAMILIES.values():
-        raise InputError(f"model_type is {json.dumps(family)}. Only llama and qwen3 can be read.")
-    config = _ASSUMED | _ASSUMED_BY_FAMILY[family] | _given(config) | _rotary(config)
-    for key, value in _FIXED.items():
-        if config.get(key, value) != value:
-            found = json.dumps(config[key])[:100]
-            raise InputError(f"{key} is {found}. Only {json.dumps(value)} is supported.")
+        found = json.dumps(family)
+        raise InputError(f"model_type is {found}. Only llama, qwen3, bert and electra can be read.")
+    config = _ASSUMED | _ASSUMED_BY_FAMILY[family] | without_nulls(config) | _rotary(config)
     config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
-    for key in ("vocab_size", *CONFIG_KEYS.values()):
-        if config.get(key) is None and key != "head_dim":
-            raise InputError(f"{key} is missing.")
-    layer = {f"model.{ours}": config.get(theirs) for ours, theirs in CONFIG_KEYS.items()}
-    layer |= {"model.qk_norm": family == "qwen3", "model.dropout": 0.0}
-    layer |= {"tokenizer.kind": "imported", "tokenizer.vocab_size": config["vocab_size"]}
-    try:
-        settings = layers.validate(layer)
-    except InputError as error:
-        names = r"\b(?:model|tokenizer)\.(\w+)"
-        theirs = re.sub(names, lambda name: CONFIG_KEYS.get(name[1], name[1]), str(error))
-        raise InputError(theirs) from None
+    settings = read(config, CONFIG_KEYS, _FIXED, {"model.qk_norm": family == "qwen3"})
     model = settings.model
     model.head_width = model.head_width or (model.width or 0) // (model.heads or 1)
     return settings
 
 
-def _given(table: dict[str, Any]) -> dict[str, Any]:
+def read(
+    config: dict[str, Any], keys: dict[str, str], fixed: dict[str, Any], more: layers.Layer
+) -> Settings:
+    """`keys` has their name for each of our model's settings. Errors use their names."""
+    for key, value in fixed.items():
+        if config.get(key, value) != value:
+            found = json.dumps(config[key])[:100]
+            raise InputError(f"{key} is {found}. Only {json.dumps(value)} is supported.")
+    for key in ("vocab_size", *keys.values()):
+        if config.get(key) is None and key != "head_dim":
+            raise InputError(f"{key} is missing.")
+    layer = {f"model.{ours}": config.get(theirs) for ours, theirs in keys.items()}
+    layer |= {"tokenizer.kind": "imported", "tokenizer.vocab_size": config["vocab_size"]}
+    try:
+        return layers.validate(layer | {"model.dropout": 0.0} | more)
+    except InputError as error:
+        names = r"\b(?:model|tokenizer)\.(\w+)"
+        raise InputError(
+            re.sub(names, lambda name: keys.get(name[1], name[1]), str(error))
+        ) from None
+
+
+def without_nulls(table: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if value is not None}
 
 
@@ -88,4 +96,4 @@ def _rotary(config: dict[str, Any]) -> dict[str, Any]:
         raise InputError("rope_scaling and rope_parameters must be JSON objects.")
     kind = table.get("rope_type", table.get("type"))
     others = {key: table.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    return _given({"rope_type": kind, **others})
+    return without_nulls({"rope_type": kind, **others})

@@ -1,41 +1,80 @@
 """Reading a model that transformers saved. It needs no transformers, and runs no code."""
 
+import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from tokenizers import BertWordPieceTokenizer
 from torch import Tensor
 
 from lmp.config.schema import Settings, chosen
 from lmp.data.tokenizers import Tokenizer
+from lmp.data.tokenizers.base import Marks
 from lmp.data.tokenizers.imported import ImportedTokenizer
 from lmp.errors import InputError
-from lmp.interop import hf_config, layout
+from lmp.interop import hf_config, hf_encoders, layout, tokenizer_json
 from lmp.interop.hf_files import Files, open_files
 from lmp.models.shape import Shape
 
 _INDEX = "model.safetensors.index.json"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_MARKS = {"cls": "[CLS]", "sep": "[SEP]", "pad": "[PAD]", "mask": "[MASK]"}
 
 
-def open_published(source: str) -> tuple[str, Settings, Tokenizer, Callable[..., Tensor]]:
-    """The first four fields of a `StoredModel`."""
+def open_published(
+    source: str,
+) -> tuple[str, Settings, Tokenizer, Callable[..., Tensor], Collection[str]]:
+    """The first five fields of a `StoredModel`."""
     files = open_files(source)
     config = files.json("config.json")
+    is_encoder = config.get("model_type") in hf_encoders.FAMILIES
     try:
-        settings = hf_config.to_settings(config)
+        settings = (hf_encoders if is_encoder else hf_config).to_settings(config)
     except InputError as error:
         raise InputError(f"{source} cannot be imported. In its config.json, {error}") from None
-    tokenizer = _tokenizer(files, config, chosen(settings.tokenizer.vocab_size))
-    weights = _Weights(files)
-    settings.model.tied = settings.model.tied and not weights.has_own_head()
-    weights.expect(layout.parts(Shape.of(settings.model), tokenizer.vocab_size))
-    return files.source, settings, tokenizer, weights.fetch
+    vocab_size = chosen(settings.tokenizer.vocab_size)
+    if is_encoder:
+        tokenizer = _encoder_tokenizer(files, vocab_size)
+        weights = _Weights(files, partial(hf_encoders.usual_name, family=config["model_type"]))
+        settings = hf_encoders.with_task(settings, config, weights.names)
+        # Its heads may be missing, or be those of a task that we do not have.
+        wanted = list(hf_encoders.parts(settings, vocab_size))
+        body = ("embeddings.", "encoder.")
+        found = [part for part in wanted if part.ours.startswith(body) or part.hf in weights.names]
+        weights.expect(found, spare=lambda name: ".encoder.layer." not in name)
+    else:
+        tokenizer, weights = _tokenizer(files, config, vocab_size), _Weights(files)
+        settings.model.tied = settings.model.tied and not weights.has_own_head()
+        # Older files also hold rotary tables, which follow from the settings.
+        parts = layout.parts(Shape.of(settings.model), vocab_size)
+        weights.expect(parts, spare=lambda name: name == _HEAD or name.endswith("inv_freq"))
+    return files.source, settings, tokenizer, weights.fetch, weights.parts.keys()
+
+
+def _encoder_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
+    options = files.json("tokenizer_config.json") if files.find("tokenizer_config.json") else {}
+    try:
+        if files.find("tokenizer.json") or not (words := files.find("vocab.txt")):
+            description = files.json("tokenizer.json")
+        else:
+            lowercase = options.get("do_lower_case") is not False
+            description = json.loads(
+                BertWordPieceTokenizer(str(words), lowercase=lowercase).to_str()
+            )
+        ids = {name: token for token, name in tokenizer_json.token_names(description).items()}
+        names = (options.get(f"{mark}_token") or usual for mark, usual in _MARKS.items())
+        marks = Marks(*(ids[name["content"] if isinstance(name, dict) else name] for name in names))
+        return ImportedTokenizer.of(description, vocab_size, marks.sep, marks.sep, marks)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"The tokenizer of {files.label} is unusable: {problem}.") from error
 
 
 def _tokenizer(files: Files, config: dict[str, Any], vocab_size: int) -> Tokenizer:
@@ -57,28 +96,29 @@ def _tokenizer(files: Files, config: dict[str, Any], vocab_size: int) -> Tokeniz
 
 
 class _Weights:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, rename: Callable[[str], str] = str) -> None:
         self._label = files.label
-        self._places: dict[str, Path] = {}
+        self._places: dict[str, tuple[Path, str]] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._parts: dict[str, list[layout.Part]] = defaultdict(list)
+        self.parts: dict[str, list[layout.Part]] = defaultdict(list)
         for path in _weight_files(files):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118
                     view = file.get_slice(name)
-                    if view.get_dtype() not in _FLOATS:
+                    if view.get_dtype() not in _FLOATS and not name.endswith("_ids"):
                         raise InputError(f"{name} in {path} is quantized. Give the original model.")
-                    self._places[name], self._shapes[name] = path, tuple(view.get_shape())
+                    self._places[rename(name)] = path, name
+                    self._shapes[rename(name)] = tuple(view.get_shape())
+        self.names = self._places.keys()
 
     def has_own_head(self) -> bool:
         """transformers, too, leaves two tables that differ untied, whatever the config says."""
         both = {_EMBEDDING, _HEAD} <= self._places.keys()
         return both and not torch.equal(self._read(_EMBEDDING), self._read(_HEAD))
 
-    def expect(self, parts: Iterator[layout.Part]) -> None:
+    def expect(self, parts: Iterable[layout.Part], spare: Callable[[str], bool]) -> None:
         """Refuse anything missing or left over, before a model of that size is built."""
-        # Older files also hold rotary tables, which follow from the settings.
-        unused = {name for name in self._shapes if not name.endswith("inv_freq")} - {_HEAD}
+        unused = {name for name in self.names if not spare(name)}
         for part in parts:
             if (found := self._shapes.get(part.hf)) != part.shape:
                 problem = "is missing" if found is None else f"has shape {found}, not {part.shape}"
@@ -86,21 +126,22 @@ class _Weights:
                     f"{self._label} does not fit its config.json: {part.hf} {problem}."
                 )
             unused.discard(part.hf)
-            self._parts[part.ours].append(part)
+            self.parts[part.ours].append(part)
         if unused:
             raise InputError(f"{self._label} does not fit its config.json: {min(unused)} is extra.")
 
     def fetch(self, name: str, shape: tuple[int, ...]) -> Tensor:
         value = torch.zeros(shape)
-        for part in self._parts[name]:
+        for part in self.parts[name]:
             value[part.rows] = self._read(part.hf)
         if not value.isfinite().all():
             raise InputError(f"{self._label} is damaged: {part.hf} or its like is not finite.")
         return value
 
     def _read(self, name: str) -> Tensor:
-        with _opened(self._places[name]) as file:
-            return file.get_tensor(name)
+        path, stored_name = self._places[name]
+        with _opened(path) as file:
+            return file.get_tensor(stored_name)
 
 
 def _weight_files(files: Files) -> list[Path]:

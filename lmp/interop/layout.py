@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
+from lmp.models.parameters import table_rows
 from lmp.models.shape import Shape
-from lmp.models.transformer import table_rows
 
 if TYPE_CHECKING:
     from lmp.interop.stored import StoredModel

@@ -4,7 +4,8 @@ import re
 from pathlib import PurePath
 from textwrap import indent
 
-from lmp.config import layers
+from lmp.config import kinds, layers
+from lmp.config.schema import Settings
 from lmp.experiment.history import read_metrics
 from lmp.interop.layout import FAMILIES
 from lmp.interop.stored import StoredModel
@@ -13,25 +14,51 @@ from lmp.terminal import printable
 _CARD = """\
 ---
 library_name: transformers
-pipeline_tag: text-generation
+pipeline_tag: {pipeline}
 tags:
 - lmp
 ---
 
 # {title}
 
-A causal language model of the {family} architecture, exported by lmp. It continues text.
+{what}, exported by lmp.
 {training}
 ## Use
 
-    from transformers import pipeline
-
-    write = pipeline("text-generation", model="path/to/this/folder")
-    write("Once upon a time", max_new_tokens=50)
+{usage}
 {scores}
 ## Settings
 
 {settings}"""
+
+# For each task: the Hub's name for it, what the model does, and what to try it on.
+_USES = {
+    "causal": ("text-generation", "continues text", '"Once upon a time", max_new_tokens=50'),
+    "bert": ("fill-mask", "fills masks", '"The [MASK] was open."'),
+    "electra": ("feature-extraction", "finds the tokens that generator/ replaces", '"Your text"'),
+    "classify": ("text-classification", "labels texts", '"Your text"'),
+    "tag": ("token-classification", "finds entities", '"Your text"'),
+    "span": ("question-answering", "finds answers in a passage", ""),
+}
+
+
+def usage(settings: Settings, path: str) -> str:
+    """A few lines of Python that use the export."""
+    pipeline, _, arguments = _USES[settings.task.kind]
+    if not arguments:  # transformers 5 has no pipeline for it
+        return (
+            "from transformers import AutoModelForQuestionAnswering, AutoTokenizer\n\n"
+            f"tokenizer = AutoTokenizer.from_pretrained({path!r})\n"
+            f"model = AutoModelForQuestionAnswering.from_pretrained({path!r})\n"
+            'model(**tokenizer("Your question", "Your passage", return_tensors="pt"))'
+        )
+    return f"from transformers import pipeline\n\npipeline({pipeline!r}, {path!r})({arguments})"
+
+
+def _what(settings: Settings) -> str:
+    model = settings.model
+    name = model.family.upper() if model.family else FAMILIES[bool(model.qk_norm)].capitalize()
+    return f"A model of the {name} architecture that {_USES[settings.task.kind][1]}"
 
 
 def model_card(stored: StoredModel) -> str:
@@ -41,7 +68,9 @@ def model_card(stored: StoredModel) -> str:
         training = f"It was trained for {progress.step:,} steps, on {progress.tokens:,} tokens.\n"
     return _CARD.format(
         title=re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(printable(stored.name).split())),
-        family=FAMILIES[stored.settings.model.qk_norm].capitalize(),
+        pipeline=_USES[stored.settings.task.kind][0],
+        what=_what(stored.settings),
+        usage=indent(usage(stored.settings, "path/to/this/folder"), "    "),
         training=training,
         scores=_scores(stored),
         # Markdown leaves an indented block as it is, whatever it holds.
@@ -61,7 +90,7 @@ def _scores(stored: StoredModel) -> str:
     which = ", before averaging" if stored.source.endswith(":average") else ""
     rows = [
         f"| {key.replace('_', ' ').capitalize()} | {line[f'valid/{key}']:.4f} |\n"
-        for key in ("loss", "perplexity", "bits_per_byte")
+        for key in kinds.SCORES[stored.settings.task.kind]
         if f"valid/{key}" in line
     ]
     return (

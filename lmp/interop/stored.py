@@ -1,7 +1,7 @@
 """A stored model of any origin, as its shape, its tokenizer and a way to fetch each weight."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,12 +9,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lmp import models
 from lmp.config.schema import Settings
 from lmp.data.tokenizers import Tokenizer, load_tokenizer
 from lmp.errors import InputError
 from lmp.experiment.checkpoints import Checkpoint
 from lmp.experiment.folder import Experiment
-from lmp.models.transformer import Transformer
+from lmp.models.network import Network
 
 Fetch = Callable[[str, tuple[int, ...]], Tensor]
 """From a tensor's name and expected shape to its value."""
@@ -27,6 +28,8 @@ class StoredModel:
     settings: Settings
     tokenizer: Tokenizer
     weight: Fetch
+    names: Collection[str]
+    """Of the weights that it has. A published encoder may lack its heads."""
     experiment: Experiment | None = None
     checkpoint: Checkpoint | None = None
 
@@ -36,11 +39,20 @@ class StoredModel:
         return self.experiment.name if self.experiment else Path(self.source).name.partition("@")[0]
 
     @torch.no_grad()
-    def build(self, device: torch.device) -> Transformer:
-        model = Transformer(self.settings.model, self.tokenizer.vocab_size)
+    def build(self, device: torch.device) -> Network:
+        self.require_heads()
+        model = models.build(self.settings, self.tokenizer.vocab_size)
         for name, parameter in model.named_parameters():
             parameter.copy_(self.weight(name, tuple(parameter.shape)))
         return model.to(device).eval().requires_grad_(False)
+
+    def require_heads(self) -> None:
+        needed = models.outline(self.settings, self.tokenizer.vocab_size).declarations()
+        if self.experiment is None and needed.keys() - set(self.names):
+            raise InputError(
+                f"{self.source} is an encoder without a head that fills masks or gives labels. "
+                "Fine-tune it first, as in lmp train DATA --task classify --init-from SOURCE."
+            )
 
 
 def open_stored(source: str, choice: str | None = None) -> StoredModel:
@@ -60,8 +72,10 @@ def open_stored(source: str, choice: str | None = None) -> StoredModel:
     settings = experiment.settings()
     checkpoint, part = experiment.checkpoints.choose(suffix or choice or "last")
     pinned = f"{name}:{'average' if part == 'average' else checkpoint.progress.step}"
-    weight = partial(checkpoint.tensor, part)
-    return StoredModel(pinned, settings, run_tokenizer(experiment), weight, experiment, checkpoint)
+    weights = partial(checkpoint.tensor, part), checkpoint.names(part)
+    return StoredModel(
+        pinned, settings, run_tokenizer(experiment), *weights, experiment, checkpoint
+    )
 
 
 def run_tokenizer(experiment: Experiment) -> Tokenizer:

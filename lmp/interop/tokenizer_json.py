@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lmp.data.rows import marks_of
 from lmp.data.tokenizers import Tokenizer
 from lmp.data.tokenizers.base import CONTROL, RESERVED, WORD
 from lmp.data.tokenizers.imported import ImportedTokenizer
@@ -49,6 +50,23 @@ def describe(tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
+def for_encoder(tokenizer: Tokenizer) -> dict[str, Any]:
+    """With [CLS] and [SEP] around the text, and a [MASK] that stands for its space too."""
+    description, marks = describe(tokenizer), marks_of(tokenizer)
+    if isinstance(tokenizer, ImportedTokenizer):
+        return description
+    first, last = CONTROL[marks.cls], CONTROL[marks.sep]
+    single = [_special(first, 0), _text("A", 0), _special(last, 0)]
+    description["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": [*single, _text("B", 1), _special(last, 1)],
+        "special_tokens": _defined(first, marks.cls) | _defined(last, marks.sep),
+    }
+    description["added_tokens"][marks.mask]["lstrip"] = True
+    return description
+
+
 def token_names(description: dict[str, Any]) -> dict[int, str]:
     vocab = description["model"]["vocab"]
     # A unigram model lists its pieces with their scores.
@@ -83,13 +101,21 @@ def _normalizer(tokenizer: Tokenizer) -> dict[str, Any] | None:
 
 
 def _prefixing(name: str, token: int) -> dict[str, Any]:
-    def started(text: str) -> list[dict[str, Any]]:
-        start = {"SpecialToken": {"id": name, "type_id": 0}}
-        return [start, {"Sequence": {"id": text, "type_id": 0}}]
-
     return {
         "type": "TemplateProcessing",
-        "single": started("A"),
-        "pair": started("A") + started("B"),
-        "special_tokens": {name: {"id": name, "ids": [token], "tokens": [name]}},
+        "single": [_special(name, 0), _text("A", 0)],
+        "pair": [_special(name, 0), _text("A", 0), _special(name, 0), _text("B", 0)],
+        "special_tokens": _defined(name, token),
     }
+
+
+def _special(name: str, segment: int) -> dict[str, Any]:
+    return {"SpecialToken": {"id": name, "type_id": segment}}
+
+
+def _text(name: str, segment: int) -> dict[str, Any]:
+    return {"Sequence": {"id": name, "type_id": segment}}
+
+
+def _defined(name: str, token: int) -> dict[str, Any]:
+    return {name: {"id": name, "ids": [token], "tokens": [name]}}

@@ -15,7 +15,7 @@ Scorer = Callable[[Tensor, Tensor, Tensor, int, bool], tuple[Tensor, Gradients |
 # A CPU is fastest when a chunk stays in its cache; an accelerator needs much more work per call.
 CPU_CHUNK_LOGITS = 2**21
 ACCELERATOR_CHUNK_LOGITS = 2**27
-MIN_CHUNK_ROWS = 256
+MIN_CHUNK_ROWS = 128
 
 
 def compute_dtype(like: Tensor) -> torch.dtype:

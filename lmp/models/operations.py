@@ -1,4 +1,4 @@
-"""The Transformer's operations in plain torch, for any device. They define what the kernels do."""
+"""The causal Transformer's operations in plain torch. They define what the kernels do."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmp.models import head
 from lmp.models.cache import LayerCache
+from lmp.models.primitives import Primitives
 from lmp.models.shape import Shape
 
 Gains = tuple[Tensor | None, Tensor | None]
@@ -31,12 +31,9 @@ def rotate(x: Tensor, turns: Tensor) -> Tensor:
     return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
 
 
-class Operations:
+class Operations(Primitives):
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
-
-    def embed(self, ids: Tensor, table: Tensor, dropout: float) -> Tensor:
-        return F.dropout(F.embedding(ids, table), dropout)
 
     def block(
         self,
@@ -58,13 +55,6 @@ class Operations:
     def fork(self, hidden: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
         """Start a residual branch: the stream itself, and its RMSNorm."""
         return hidden, self._norm(hidden, gain)
-
-    def join(self, hidden: Tensor, branch: Tensor, dropout: float) -> Tensor:
-        """End a residual branch."""
-        return hidden + F.dropout(branch, dropout)
-
-    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        return F.linear(x, weight)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
@@ -88,11 +78,6 @@ class Operations:
         causal, grouped = mask is None and count > 1, shape.heads != shape.kv_heads
         mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
         return mixed.transpose(1, 2).flatten(2)
-
-    def cross_entropy(
-        self, hidden: Tensor, table: Tensor, targets: Tensor, vocab_size: int
-    ) -> Tensor:
-        return head.cross_entropy(hidden, table, targets, vocab_size)
 
     def _norm(self, x: Tensor, gain: Tensor) -> Tensor:
         return F.rms_norm(x.to(gain.dtype), gain.shape, gain, self.shape.norm_eps)

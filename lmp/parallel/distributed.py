@@ -11,7 +11,7 @@ from torch import Tensor
 from lmp.errors import InputError
 from lmp.hardware import devices
 from lmp.parallel.layout import Layout, Seat
-from lmp.parallel.single import Collate, Size, Strategy, Value
+from lmp.parallel.single import Collate, Size, Strategy, Totals, Value, add_to
 
 
 def part(items: Sequence[Value], number: int, parts: int) -> Sequence[Value]:
@@ -26,10 +26,18 @@ class Distributed(Strategy):
         self._hosts, self._patient = hosts, patient
         self._replica = seat.rank % layout.replicas
 
-    def evaluate(self, examples: Sequence[Any], collate: Collate) -> dict[str, float]:
-        totals: dict[str, float] = {}
+    def count(
+        self, examples: Sequence[Any], counts: Callable[[Sequence[Any]], dict[str, int]]
+    ) -> dict[str, int]:
+        own = counts(part(examples, self._replica, self.layout.replicas))
+        totals = torch.tensor(list(own.values()))
+        dist.all_reduce(totals)
+        return dict(zip(own, (totals // self.layout.stages).tolist(), strict=True))
+
+    def evaluate(self, examples: Sequence[Any], collate: Collate) -> Totals:
+        totals: Totals = {}
         for sums in self._everyones(self._evaluate_own(examples, collate)):
-            totals |= {key: totals.get(key, 0) + value for key, value in sums.items()}
+            add_to(totals, sums)
         return totals
 
     @torch.no_grad()
@@ -85,9 +93,9 @@ class Distributed(Strategy):
 
     def _compile(self) -> None:
         # In one graph, nothing could be sent until all of the backward pass was done.
-        for block in self.module.blocks:
-            block.compile(dynamic=False)
-        self.module.finish = torch.compile(self.module.finish, dynamic=False)
+        for block in self.module.backbone.units:
+            block.compile(dynamic=self._dynamic)
+        self.module.finish = torch.compile(self.module.finish, dynamic=self._dynamic)
 
     def _micro_batches(self, examples: Sequence[Any]) -> list[Sequence[Any]]:
         """As many on every process, since each takes part in collectives. None is a filler."""
@@ -96,7 +104,7 @@ class Distributed(Strategy):
         own = part(examples, self._replica, replicas)
         return [part(own, number, count) or [None] for number in range(count)]
 
-    def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> dict[str, float]:
+    def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> Totals:
         return super().evaluate(examples, collate)
 
     def _own_part(self, whole: Tensor) -> Tensor:

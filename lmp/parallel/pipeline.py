@@ -19,11 +19,12 @@ from lmp.hardware import devices
 from lmp.parallel.distributed import Distributed, part
 from lmp.parallel.group import subgroup
 from lmp.parallel.replicas import GradientSum, map_in_shares
-from lmp.parallel.single import Batch, Collate, Size
+from lmp.parallel.single import Batch, Collate, Size, Totals, add_to
 from lmp.parallel.stages import Stage, cut
 
 # A schedule keeps a buffer for each of its micro-batches, so scoring goes in rounds.
 _SCORED_PER_STAGE = 4
+_KEPT_SCHEDULES = 32
 
 
 class Pipeline(Distributed):
@@ -96,7 +97,7 @@ class Pipeline(Distributed):
 
         autocast = partial(devices.autocast, self.device, self.precision)
         self._stage = Stage(self.module, spans[self._number], autocast)
-        self._schedules: dict[bool, tuple[Any, Any]] = {}
+        self._schedules: dict[object, Any] = {}
         self._holders: dict[str, int] = {}
         return held
 
@@ -105,32 +106,38 @@ class Pipeline(Distributed):
         return [stage * replicas + replica for stage in stages for replica in range(replicas)]
 
     @torch.no_grad()
-    def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> dict[str, float]:
+    def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> Totals:
         own = part(examples, self._replica, self.layout.replicas)
         most = _SCORED_PER_STAGE * self.layout.stages * self.micro_batch_size
-        rounds, totals = math.ceil(len(own) / most), dict[str, float]()
+        rounds, totals = math.ceil(len(own) / most), Totals()
         for number in range(rounds):
             rows = part(own, number, rounds)
             batch, count = self._padded(rows, math.ceil(len(own) / rounds), collate)
             sums = self._run(batch, count, training=False)
-            totals = {key: totals.get(key, 0) + float(value) for key, value in sums.items()}
+            add_to(totals, {key: float(value) for key, value in sums.items()})
         return totals
 
     def _padded(self, rows: Sequence[Any], room: int, collate: Collate) -> tuple[Batch, int]:
         """At least `room` rows, and into how many equal micro-batches they divide."""
         count = max(self.layout.stages, math.ceil(room / self.micro_batch_size))
-        fillers = count * max(1, math.ceil(room / count)) - len(rows)
+        each = max(1, math.ceil(room / count))
+        if self.module.ragged:  # A few sizes serve every batch, so that their schedules are reused.
+            step = 2 ** max(0, each.bit_length() - 3)
+            each = min(self.micro_batch_size, math.ceil(each / step) * step)
+        fillers = count * each - len(rows)
         return self._to_device(collate([*rows, *[None] * fillers])), count
 
     def _run(self, batch: Batch, count: int, *, training: bool) -> dict[str, Tensor]:
         """The module's sums over the batch, on the last stage. The others get none."""
         # A schedule serves only the shapes that it first saw.
-        shapes = count, {key: value.shape for key, value in batch.items()}
-        if self._schedules.get(training, (None,))[0] != shapes:
-            self._schedules[training] = shapes, self._new_schedule(batch, count, training=training)
+        shapes = training, count, *(value.shape for value in batch.values())
+        schedule = self._schedules.pop(shapes, None)
+        self._schedules[shapes] = schedule or self._new_schedule(batch, count, training=training)
+        if len(self._schedules) > _KEPT_SCHEDULES:
+            del self._schedules[next(iter(self._schedules))]  # the one unused for longest
         if training:
             self._forget_gradients()
-        sums = self._step(self._schedules[training][1], batch, count, training=training)
+        sums = self._step(self._schedules[shapes], batch, count, training=training)
         if not self._stage.is_last:
             return {}
         return dict(zip(self._stage.terms, sums.detach().sum(0), strict=True))

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 
 from lmp.hardware import host
 from lmp.parallel.distributed import Distributed
-from lmp.parallel.single import Collate, Size
+from lmp.parallel.single import Collate, Size, Totals
 
 
 class Sharded(Distributed):
@@ -73,7 +73,7 @@ class Sharded(Distributed):
         host.return_freed_memory()
         mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
         # Until they are filled, the module's weights are address space and take no memory.
-        for unit in (*self.module.blocks, self.module):
+        for unit in (*self.module.backbone.units, self.module):
             fully_shard(unit, mesh=mesh)
             # The losses are divided by global counts already, so their gradients are added.
             unit.set_gradient_divide_factor(1.0)
@@ -84,7 +84,7 @@ class Sharded(Distributed):
     def _begin_micro_batch(self, *, last: bool) -> None:
         self.module.set_requires_gradient_sync(last)
 
-    def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> dict[str, float]:
+    def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> Totals:
         sums = super()._evaluate_own(examples, collate)
         self.module.reshard()  # the outermost weights wait for a backward pass that never comes
         return sums

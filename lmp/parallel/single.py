@@ -13,7 +13,19 @@ from lmp.parallel.layout import Layout
 Batch = dict[str, Tensor]
 Collate = Callable[[Sequence[Any]], Batch]
 Size = tuple[int, ...]
+Totals = dict[str, Any]
 Value = TypeVar("Value")
+
+
+def add_to(totals: Totals, more: Totals) -> None:
+    """Add numbers to numbers, and lists to lists."""
+    for key, value in more.items():
+        totals.setdefault(key, type(value)())
+        totals[key] += value
+
+
+def _off_device(value: Tensor, rows: int) -> Any:
+    return list(value[:rows].cpu().numpy().copy()) if value.ndim else value.item()
 
 
 class Strategy:
@@ -41,9 +53,16 @@ class Strategy:
         self.precision = settings.precision
         self.micro_batch_size = chosen(settings.micro_batch_size)
         self.module = self._forward = module
+        self._dynamic = None if module.ragged else False
         self.parameters = self._place()
         if settings.compile:
             self._compile()
+
+    def count(
+        self, examples: Sequence[Any], counts: Callable[[Sequence[Any]], dict[str, int]]
+    ) -> dict[str, int]:
+        """`counts` of all the examples, of which each process looks only at its own."""
+        return counts(examples)
 
     def forward_backward(
         self, examples: Sequence[Any], collate: Collate, scales: Mapping[str, float]
@@ -74,14 +93,15 @@ class Strategy:
         return function(stack)
 
     @torch.no_grad()
-    def evaluate(self, examples: Sequence[Any], collate: Collate) -> dict[str, float]:
-        """All of the module's sums over `examples`."""
-        totals: dict[str, float] = {}
+    def evaluate(self, examples: Sequence[Any], collate: Collate) -> Totals:
+        """The module's sums over `examples`, and what it says of each one as lists of arrays."""
+        totals: Totals = {}
         for rows in self._micro_batches(examples):
             with devices.autocast(self.device, self.precision):
                 sums = self.module(self._to_device(collate(rows)))
             # As numbers: each tensor kept would stop glibc from reusing the freed logits before it.
-            totals = {key: totals.get(key, 0) + value.item() for key, value in sums.items()}
+            count = sum(row is not None for row in rows)
+            add_to(totals, {key: _off_device(value, count) for key, value in sums.items()})
         return totals
 
     # Loading and saving. `tensors` is what this process holds of the weights, or of their like.
@@ -139,7 +159,7 @@ class Strategy:
         return dict(self.module.to(self.device).backbone.named_parameters())
 
     def _compile(self) -> None:
-        self._forward = torch.compile(self.module, dynamic=False)
+        self._forward = torch.compile(self.module, dynamic=self._dynamic)
 
     def _forget_gradients(self) -> None:
         for parameter in self.parameters.values():

@@ -15,9 +15,11 @@ def cut(layers: Sequence[Sequence[Tensor]], stages: int) -> list[range]:
     """Which layers each stage runs: the embedding, the blocks, and last the heads with the loss.
 
     Every stage gets a block, and about as many weights to multiply by as the others. Looking up
-    embeddings counts as no work.
+    embeddings counts as no work. A module without blocks has only one place to cut.
     """
     blocks = len(layers) - 2
+    if not blocks:
+        return [range(1), range(1, 2)]
     if blocks < stages:
         raise InputError(
             f"A pipeline of {stages} stages needs as many layers, and the model has {blocks}. "
@@ -50,7 +52,7 @@ class Stage(nn.Module):
             if self.is_first:
                 hidden = self.objective.embed(batch)
             for block in self._blocks:
-                hidden = block(hidden)
+                hidden = self.objective.through(block, hidden, batch)
             if not self.is_last:
                 return hidden
             sums = self.objective.finish(hidden, batch)

@@ -2,25 +2,39 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
-from lmp.config.schema import Settings
-from lmp.data.dataset import Streams
+from lmp.config.schema import Settings, chosen
 from lmp.data.tokenizers import Tokenizer
 
 Batch = dict[str, Tensor]
-Sums = Mapping[str, float]
+Sums = Mapping[str, Any]
+"""Numbers that are totals over a validation set, and lists with an entry for each example."""
 Example = TypeVar("Example")
+
+
+def as_batch(arrays: Mapping[str, np.ndarray]) -> Batch:
+    return {key: torch.from_numpy(value) for key, value in arrays.items()}
+
+
+def total(sums: Mapping[str, Sums], key: str) -> Any:
+    """Over all the sets."""
+    first, *rest = (part[key] for part in sums.values())
+    return sum(rest, first)
 
 
 class Objective(nn.Module):
     """A backbone with its losses, in one module, so that wrappers and compilers see them all.
 
-    It is `embed`, then `blocks`, then `finish`: FSDP2 shards each block, and a pipeline cuts
-    between them.
+    It is `embed`, then `through` each of `blocks`, then `finish`. A pipeline cuts between those.
     """
+
+    ragged: ClassVar[bool] = True
+    """Whether its batches differ in shape."""
 
     def __init__(self, backbone: Any) -> None:
         super().__init__()
@@ -29,22 +43,25 @@ class Objective(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         hidden = self.embed(batch)
         for block in self.blocks:
-            hidden = block(hidden)
+            hidden = self.through(block, hidden, batch)
         return self.finish(hidden, batch)
 
-    def embed(self, batch: Batch) -> Tensor:
-        return self.backbone.embed(batch["inputs"])
+    @abstractmethod
+    def embed(self, batch: Batch) -> Tensor: ...
 
     @property
     def blocks(self) -> Sequence[nn.Module]:
         return self.backbone.blocks
 
-    def finish(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return self.sums(self.backbone.finish(hidden), batch)
+    def through(self, block: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
+        return block(hidden)
 
     @abstractmethod
-    def sums(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
-        """Each loss term, and whatever else the scores need, summed over the batch."""
+    def finish(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """Each loss term summed over the batch, and whatever else the scores need.
+
+        That is more sums or, outside a pipeline and training, tensors with an entry for each row.
+        """
 
     def parameters_by_layer(self) -> list[Sequence[Tensor]]:
         """What `embed`, each block and `finish` use. A tied table appears twice."""
@@ -52,13 +69,31 @@ class Objective(nn.Module):
         return [before, *([*block.parameters()] for block in self.blocks), after]
 
 
+class EncoderObjective(Objective):
+    def embed(self, batch: Batch) -> Tensor:
+        return self.backbone.embed(batch["inputs"], batch["segments"])
+
+    def through(self, block: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
+        return block(hidden, batch["lengths"])
+
+
 class Task(ABC, Generic[Example]):
-    """Examples are cheap descriptions, so that a rank makes tensors of its own rows alone."""
+    """Examples are cheap descriptions, so that a rank makes tensors of its own rows alone.
+
+    `data` may lack a training part, if the task is only to score.
+    """
 
     module: Objective
+    weights: Mapping[str, float] = {}
+    """Of the loss terms that do not count once."""
+    writes: ClassVar[bool] = False
+    """Whether its scores need `write`."""
+    length_step = 1
+    """Rows are padded to a multiple of this, where each new shape has a cost."""
 
-    def __init__(self, settings: Settings, tokenizer: Tokenizer, streams: Streams) -> None:
-        self.settings, self.tokenizer, self.streams = settings, tokenizer, streams
+    def __init__(self, settings: Settings, tokenizer: Tokenizer, data: Any, backbone: Any) -> None:
+        self.settings, self.tokenizer, self.data = settings, tokenizer, data
+        self.context = chosen(settings.model.context)
 
     @abstractmethod
     def examples(self, step: int) -> Sequence[Example]:
@@ -80,9 +115,20 @@ class Task(ABC, Generic[Example]):
         """The examples to score, for each validation set."""
 
     @abstractmethod
-    def scores(self, sums: Mapping[str, Sums]) -> dict[str, float]:
+    def scores(self, sums: Mapping[str, Sums]) -> dict[str, Any]:
         """The joint scores of some validation sets, from the sums of each."""
 
-    @abstractmethod
-    def sample(self) -> str:
-        """Something for people to read that shows what the model can do."""
+    def measures(self, step: int) -> dict[str, float]:
+        """What else is worth logging of that step's batch."""
+        return {}
+
+    def write(self, model: Any) -> Mapping[str, Sums]:
+        """More for each validation set, made by a whole model that writes text."""
+        raise NotImplementedError
+
+    def sample(self, model: Any | None) -> str | None:
+        """Something for people to read. There is no `model` if this process has only a part."""
+        return None
+
+    def room(self, longest: int) -> int:
+        return min(self.context, -(-longest // self.length_step) * self.length_step)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lmp.config.schema import Settings, chosen
-from lmp.data.dataset import Streams
+from lmp.data.datasets.text import Streams
 from lmp.data.order import Order
 from lmp.data.tokenizers import Tokenizer
 from lmp.inference import windows
@@ -18,9 +18,9 @@ from lmp.inference.generation import extend
 from lmp.inference.sampling import Sampler
 from lmp.inference.windows import Window
 from lmp.models.base import IGNORED
-from lmp.models.transformer import Transformer
+from lmp.models.network import LanguageModel
 from lmp.seeding import derive_seed
-from lmp.tasks.base import Batch, Objective, Sums, Task
+from lmp.tasks.base import Batch, Objective, Sums, Task, total
 
 _SAMPLE_TOKENS = 64
 
@@ -31,20 +31,28 @@ def unscored_id(tokenizer: Tokenizer) -> int | None:
 
 
 class NextToken(Objective):
-    def sums(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
-        targets = batch["targets"]
+    ragged = False
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self.backbone.embed(batch["inputs"])
+
+    def finish(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
+        hidden, targets = self.backbone.finish(hidden), batch["targets"]
         return {"loss": self.backbone.loss(hidden, targets), "tokens": (targets != IGNORED).sum()}
 
 
 class CausalTask(Task[Window]):
     """Each stream is a ring, cut into whole windows at another offset in every epoch."""
 
-    def __init__(self, settings: Settings, tokenizer: Tokenizer, streams: Streams) -> None:
-        super().__init__(settings, tokenizer, streams)
-        self.module = NextToken(Transformer(settings.model, tokenizer.vocab_size))
-        self._context = chosen(settings.model.context)
-        self._rings = [stream.ids[1:] for stream in streams.train]
-        sizes = [math.ceil(len(ring) / self._context) for ring in self._rings]
+    data: Streams
+
+    def __init__(
+        self, settings: Settings, tokenizer: Tokenizer, data: Streams, backbone: LanguageModel
+    ) -> None:
+        super().__init__(settings, tokenizer, data, backbone)
+        self.module = NextToken(backbone)
+        self._rings = [stream.ids[1:] for stream in data.train]
+        sizes = [math.ceil(len(ring) / self.context) for ring in self._rings]
         self._order = Order(sizes, settings.data.weights, settings.train.seed)
 
     def examples(self, step: int) -> list[Window]:
@@ -55,8 +63,8 @@ class CausalTask(Task[Window]):
         source, epoch, number = self._order[position]
         ring = self._rings[source]
         offset = derive_seed(self.settings.train.seed, "offset", source, epoch)
-        start = (offset + number * self._context) % len(ring)
-        return Window(ring, start, start + self._context, self._context)
+        start = (offset + number * self.context) % len(ring)
+        return Window(ring, start, start + self.context, self.context)
 
     def counts(self, examples: Sequence[Window]) -> dict[str, int]:
         return {"loss": self.tokens(examples)}
@@ -65,7 +73,7 @@ class CausalTask(Task[Window]):
         return sum(window.scored for window in examples)
 
     def collate(self, examples: Sequence[Window | None]) -> Batch:
-        inputs, targets = windows.pack(examples, self._context, unscored_id(self.tokenizer))
+        inputs, targets = windows.pack(examples, self.context, unscored_id(self.tokenizer))
         return {"inputs": torch.from_numpy(inputs), "targets": torch.from_numpy(targets)}
 
     def validation(self) -> dict[str, list[Window]]:
@@ -73,7 +81,7 @@ class CausalTask(Task[Window]):
 
     @cached_property
     def _validation(self) -> dict[str, list[Window]]:
-        context, valid = self._context, self.streams.valid
+        context, valid = self.context, self.data.valid
         most = math.ceil(chosen(self.settings.train.eval_tokens) / context)
         return {
             name: list(windows.covering(stream.ids, context, context, most))
@@ -81,17 +89,19 @@ class CausalTask(Task[Window]):
         }
 
     def scores(self, sums: Mapping[str, Sums]) -> dict[str, float]:
-        loss, tokens = (sum(part[key] for part in sums.values()) for key in ("loss", "tokens"))
+        loss, tokens = total(sums, "loss"), total(sums, "tokens")
         return windows.scores(loss, round(tokens), sum(map(self._scored_bytes, sums)))
 
     def _scored_bytes(self, name: str) -> int:
-        stream, scored = self.streams.valid[name], self._validation[name]
+        stream, scored = self.data.valid[name], self._validation[name]
         if self.tokens(scored) == stream.tokens:
             return stream.bytes
         lengths = np.array([len(piece) for piece in self.tokenizer.pieces])
         return sum(int(lengths[w.ids[w.start + 1 : w.end + 1]].sum()) for w in scored)
 
-    def sample(self) -> str:
+    def sample(self, model: LanguageModel | None) -> str | None:
+        if model is None:
+            return None
         row = Continuation(self.tokenizer, "", _SAMPLE_TOKENS, (), self.settings.train.seed)
-        extend(self.module.backbone, self.tokenizer, [row], Sampler(temperature=0.8))
+        extend(model, self.tokenizer, [row], Sampler(temperature=0.8))
         return row.text

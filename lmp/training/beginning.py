@@ -1,10 +1,10 @@
 """Planning a new run."""
 
-from lmp.config import layers
+from lmp.config import kinds, layers
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings, TokenizerSettings, chosen
-from lmp.data.dataset import Dataset
-from lmp.data.tokenizers import Tokenizer, default_vocab_size, train_tokenizer
+from lmp.data.datasets import Dataset
+from lmp.data.tokenizers import MOST_PIECES, Tokenizer, default_vocab_size
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment
 from lmp.hardware import devices
@@ -25,29 +25,33 @@ def plan_beginning(
         if origin := origins.open_origin(given):
             given = origins.inherit(given, origin)
             done = chosen(origin.checkpoint).progress.step if "train.branch_from" in given else 0
+        given = kinds.with_defaults(given)
         ready = origins.ready_tokenizer(given, experiment, origin)
     given, done = strategy.agree((given, done))
     refuse_contradictions(given)
+    kinds.refuse_strategy(kinds.named(given)[0], strategy.layout.stages)
     devices.choose_device(given.get("train.device", "auto"))  # refuses one that is missing
-    dataset = hosts.own_dataset(layers.validate(given).data, places, strategy)
+    dataset = hosts.own_dataset(layers.validate(given), places, strategy)
     hosts.refuse_other_text(dataset, strategy)
-    for corpus in dataset.train + dataset.valid:
-        log.info(f"Read {corpus.describe()}")
+    for line in dataset.describe():
+        log.info(f"Read {line}")
+    given = strategy.decide(lambda: origins.with_labels(dataset.implied(), origin) | given)
 
     clock = Clock(given, began, strategy) if layers.TIME in given else None
-    request = _tokenizer_request(given, dataset, clock)
-    if strategy.leads and not ready:
+    # Every process takes part in asking the clock.
+    request = _tokenizer_request(given, dataset, clock) if strategy.agree(not ready) else None
+    if strategy.leads and request:
         ready = _new_tokenizer(dataset, request)
     tokenizer = hosts.leaders_tokenizer(ready[0] if ready else None, strategy)
-    streams = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
+    data = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
     if strategy.leads:
-        dataset.warn_of_overlap(streams)
+        dataset.warn_of_overlap(data)
 
     def build(settings: Settings) -> Trainer:
-        return Trainer(settings, tokenizer, streams, strategy)
+        return Trainer(settings, tokenizer, data, strategy)
 
     given = strategy.decide(lambda: layers.merge(given, chosen(ready)[1], dataset.locations()))
-    facts = facts_of(streams, tokenizer, strategy.layout)
+    facts = facts_of(data, tokenizer, strategy.layout)
     if clock:
         settings = strategy.agree(clock.settings(given, facts, done, build))
     else:
@@ -57,17 +61,19 @@ def plan_beginning(
             f"The branch starts at step {done:,}, and its budget counts from step 0. "
             f"Give more than that, such as --steps {2 * done}."
         )
-    return Plan(settings, tokenizer, dataset, streams, origin)
+    return Plan(settings, tokenizer, dataset, data, origin)
 
 
 def _tokenizer_request(given: Layer, dataset: Dataset, clock: Clock | None) -> TokenizerSettings:
     settings = layers.validate(given).tokenizer
-    if clock and not settings.vocab_size:
-        most = clock.vocabulary(sum(corpus.survey.bytes for corpus in dataset.train))
-        settings.vocab_size = default_vocab_size(settings.kind, dataset.train, most)
+    if not settings.vocab_size and (clock or dataset.vocabulary_factor > 1):
+        size = sum(corpus.survey.bytes for corpus in dataset.train)
+        most = clock.vocabulary(size) if clock else MOST_PIECES
+        factor = dataset.vocabulary_factor
+        settings.vocab_size = default_vocab_size(settings.kind, dataset.train, most, factor)
     return settings
 
 
 def _new_tokenizer(dataset: Dataset, settings: TokenizerSettings) -> tuple[Tokenizer, Layer]:
-    tokenizer = train_tokenizer(dataset.train, settings)
+    tokenizer = dataset.train_tokenizer(settings)
     return tokenizer, {"tokenizer.vocab_size": tokenizer.settings.vocab_size}

@@ -1,19 +1,20 @@
 """What the hosts of a job must have in common. Each reads the text for itself, and nothing else."""
 
 from lmp.config.layers import Layer
-from lmp.config.schema import DataSettings
-from lmp.data.dataset import Dataset
+from lmp.config.schema import Settings
+from lmp.data.datasets import Dataset, open_dataset
 from lmp.data.tokenizers import Tokenizer
 from lmp.errors import InputError
 from lmp.parallel.single import Strategy
 
 
-def own_dataset(settings: DataSettings, places: Layer, strategy: Strategy) -> Dataset:
+def own_dataset(settings: Settings, places: Layer, strategy: Strategy) -> Dataset:
     """The leader's text, which this host may have been told to find in other `places`."""
     moved = {key.removeprefix("data."): value for key, value in places.items()}
+    data = settings.data.model_copy(update=moved)
 
     def read() -> Dataset:
-        dataset = Dataset(settings.model_copy(update=moved))
+        dataset = open_dataset(settings.model_copy(update={"data": data}))
         dataset.fingerprints()
         return dataset
 

@@ -5,19 +5,24 @@ import time
 from collections.abc import Callable
 
 from lmp import terminal
-from lmp.config.schema import chosen
+from lmp.config import kinds
+from lmp.config.schema import Settings, chosen
 from lmp.errors import Interrupted
 from lmp.experiment.checkpoints import Progress
 from lmp.experiment.folder import Experiment
 from lmp.experiment.records import Records
 from lmp.terminal import log
 from lmp.training import state
+from lmp.training.mlperf import Events
 from lmp.training.monitor import Monitor
+from lmp.training.report import target_reached
 from lmp.training.signals import stop_requests
 from lmp.training.trainer import Trainer
 
 
-def train(trainer: Trainer, experiment: Experiment, after_step: Callable[[], None]) -> None:
+def train(
+    trainer: Trainer, experiment: Experiment, events: Events, after_step: Callable[[], None]
+) -> None:
     """Go on from where `trainer` stands until the run is finished or a signal stops it."""
     settings, progress, strategy = trainer.settings.train, trainer.progress, trainer.strategy
     steps, first = chosen(settings.steps), progress.step + 1
@@ -27,6 +32,7 @@ def train(trainer: Trainer, experiment: Experiment, after_step: Callable[[], Non
     )
     if records and not progress.record_sizes:
         records.settings(progress.step, trainer.settings)
+        events.start()
     began = time.monotonic() - progress.seconds
     monitor = Monitor(trainer)
 
@@ -37,21 +43,24 @@ def train(trainer: Trainer, experiment: Experiment, after_step: Callable[[], Non
         while not progress.finished:
             monitor.note(trainer.update())
             after_step()
+            events.stepped()
             step, signal = progress.step, strategy.largest(stop.signal)
             logging, scoring = due(settings.log_every), due(settings.eval_every)
             saving = due(settings.save_every) or bool(signal)
-            if logging or scoring or saving or step == first:
+            if pausing := logging or scoring or saving or step == first:
                 monitor.settle()
                 metrics = monitor.take_metrics() if logging else {}
                 if scoring:
-                    metrics |= _validate(trainer, records)
+                    metrics |= _validate(trainer, records, events)
                 if records and metrics:
                     records.scalars(step, metrics)
-                progress.finished = step == steps or _out_of_patience(progress, settings.patience)
-                if saving or progress.finished or progress.best_step == step:
-                    progress.seconds = time.monotonic() - began
-                    progress.record_sizes = records.sizes() if records else {}
-                    state.save(trainer, experiment.checkpoints)
+                progress.finished = _stops_early(trainer.settings, progress) or step == steps
+            events.go_on(scoring, success=target_reached(trainer.settings, progress) is not False)
+            if saving or progress.finished or progress.best_step == step:
+                progress.seconds = time.monotonic() - began
+                progress.record_sizes = records.sizes() if records else {}
+                state.save(trainer, experiment.checkpoints)
+            if pausing:
                 monitor.resume()
             report(step, f"step {step:,}/{steps:,}, {monitor}")
             if signal and not progress.finished:
@@ -62,22 +71,33 @@ def train(trainer: Trainer, experiment: Experiment, after_step: Callable[[], Non
                 )
 
 
-def _validate(trainer: Trainer, records: Records | None) -> dict[str, float]:
+def _validate(trainer: Trainer, records: Records | None, events: Events) -> dict[str, float]:
+    events.scoring()
     progress, scores = trainer.progress, trainer.evaluate()
     if not math.isfinite(loss := scores["loss"]):
         raise state.diverged(progress.step, "the validation loss")
-    progress.scores = scores
+    name = chosen(trainer.settings.train.best_by)
+    progress.scores, score = scores, scores[name]
     progress.stale_evaluations += 1
-    if progress.best_loss is None or loss < progress.best_loss:
-        progress.best_step, progress.best_loss, progress.stale_evaluations = progress.step, loss, 0
-    log.info(f"Step {progress.step:,}: validation loss {loss:.4f}")
-    if records and trainer.strategy.holds_whole_model:
-        records.text(progress.step, "sample", trainer.sample())
+    if progress.best_score is None or kinds.shortfall(name, score, progress.best_score) < 0:
+        progress.best_step, progress.best_loss, progress.best_score = progress.step, loss, score
+        progress.stale_evaluations = 0
+    events.scored(score)
+    other = "" if name == "loss" else f", {name} {score:.4f}"
+    log.info(f"Step {progress.step:,}: validation loss {loss:.4f}{other}")
+    if records and (sample := trainer.sample()) is not None:
+        records.text(progress.step, "sample", sample)
+    if trainer.average:
+        scores = scores | {f"average/{k}": v for k, v in trainer.evaluate_average().items()}
+        progress.scores = scores
     return {f"valid/{key}": value for key, value in scores.items()}
 
 
-def _out_of_patience(progress: Progress, patience: int | None) -> bool:
-    if patience and progress.stale_evaluations >= patience:
+def _stops_early(settings: Settings, progress: Progress) -> bool:
+    if target_reached(settings, progress):
+        log.info(f"The target of {settings.train.target:g} is reached.")
+        return True
+    if settings.train.patience and progress.stale_evaluations >= settings.train.patience:
         log.info(f"Stopping early: no better score since step {progress.best_step:,}.")
         return True
     return False

@@ -34,8 +34,8 @@ class Monitor:
         """Wait for the noted updates, stop the clock, and raise if any of them diverged."""
         if not self._waiting:
             return
-        values = [value for u in self._waiting for value in (sum(u.losses.values()), u.grad_norm)]
-        pairs = torch.stack(values).view(-1, 2).cpu()  # type: ignore[arg-type]
+        values = [value for u in self._waiting for value in (u.loss, u.grad_norm)]
+        pairs = torch.stack(values).view(-1, 2).cpu()
         self._seconds += time.perf_counter() - self._since
         self._tokens += sum(update.tokens for update in self._waiting)
         self._speed = self._tokens / self._seconds
@@ -43,7 +43,13 @@ class Monitor:
             raise diverged(self._waiting[index].step, ("the loss", "the gradient")[kind])
         last, (loss, grad_norm) = self._waiting[-1], pairs[-1].tolist()
         terms = {term: float(value) for term, value in last.losses.items()}
-        self._latest = {**terms, "loss": loss, "lr": last.lr, "grad_norm": grad_norm}
+        self._latest = {
+            **terms,
+            **last.measures,
+            "loss": loss,
+            "lr": last.lr,
+            "grad_norm": grad_norm,
+        }
         self._waiting.clear()
 
     def take_metrics(self) -> dict[str, float]:

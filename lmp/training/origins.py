@@ -1,28 +1,42 @@
 """What a new run takes over from a stored model or tokenizer."""
 
-from lmp.config import changes, layers
+from torch import Tensor
+
+from lmp.config import changes, kinds, layers
 from lmp.config.layers import Layer
-from lmp.config.schema import chosen
+from lmp.config.schema import Settings, chosen
 from lmp.data.tokenizers import Tokenizer
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment
 from lmp.hardware import devices
-from lmp.interop.stored import StoredModel, open_stored, run_tokenizer
+from lmp.interop.stored import Fetch, StoredModel, open_stored, run_tokenizer
+from lmp.models.fine_tuned import OWN_HEAD
+from lmp.models.network import Network
+from lmp.terminal import log
 
 _FREE_SHAPE = ("model.context", "model.dropout")
 # Together with the step, these are the position in the data and the meaning of the moments.
-_BRANCH_KEEPS = ("train.seed", "train.batch_size", "model.context", "optim.kind")
+_BRANCH_KEEPS = (
+    *("train.seed", "train.batch_size", "train.batch_tokens", "model.context", "optim.kind"),
+    *("task.kind", "task.pairs", "task.labels", "task.batching", "task.buckets"),
+    "task.bucket_widths",
+)
+# These followed from the parent's data or batches.
+_NEW_RUN_FORGETS = {
+    *("task.labels", "task.unanswerable", "task.max_predictions", "task.batching"),
+    *("task.buckets", "task.bucket_widths"),
+}
 # These followed from the parent's budget or start.
 _BRANCH_FORGETS = {
     *("schedule.decay_start", "schedule.decay_interval", "train.init_from", "train.eval_every"),
-    *("tokenizer.source", "train.save_every"),
+    *("tokenizer.source", "train.save_every", "train.keep_optimizer"),
 }
 # Trained weights would not survive the rate that suits random ones.
 _CONTINUED_LR = 0.25
 # A published model names no rate. Adam's, times the model's width, and the others' relative to it.
 _IMPORTED_LR_TIMES_WIDTH = 0.015
 _IMPORTED_LR_FACTORS = {"muon": 5, "sgd": 20}
-_IMPORTED_CONTEXT = 1024
+_IMPORTED_CONTEXT, _IMPORTED_ENCODER_CONTEXT = 1024, 128
 
 
 def open_origin(given: Layer) -> StoredModel | None:
@@ -33,33 +47,87 @@ def open_origin(given: Layer) -> StoredModel | None:
 def inherit(given: Layer, origin: StoredModel) -> Layer:
     """`given`, completed with what must or should stay as it is in `origin`."""
     stored = {k: v for k, v in layers.as_layer(origin.settings).items() if v is not None}
-    shape = layers.section(stored, "model")
-    must = {key: value for key, value in shape.items() if key not in _FREE_SHAPE}
-    if "train.branch_from" in given:
+    task, taken = _task(given, origin), kinds.takes(_task(given, origin), stored["model.kind"])
+    free = (*_FREE_SHAPE, "model.family") if task == "electra" else _FREE_SHAPE
+    must = {
+        k: v for k, v in layers.section(stored, "model").items() if k in taken and k not in free
+    }
+    if "train.branch_from" in given or given.get("train.keep_optimizer"):
         if origin.checkpoint is None or origin.source.endswith(":average"):
-            raise InputError(f"{origin.source} has no optimizer state. Use --init-from instead.")
-        must |= {key: stored[key] for key in _BRANCH_KEEPS}
-        if "train.batch_tokens" in given:
+            remedy = "Use --init-from, without train.keep_optimizer."
+            raise InputError(f"{origin.source} has no optimizer state. {remedy}")
+        must |= {key: stored[key] for key in ("task.kind", "optim.kind")}
+    if "train.branch_from" in given:
+        must |= {key: stored[key] for key in _BRANCH_KEEPS if key in stored}
+        if "train.batch_tokens" in given and task in kinds.RUNNING_TEXT:
             must["train.batch_tokens"] = stored["train.batch_size"] * stored["model.context"]
-        device = stored["train.device"]
-        stays = given.get("train.device", device) == device and devices.is_present(device)
-        forgotten = _BRANCH_FORGETS if stays else _BRANCH_FORGETS | changes.EXECUTION
-        defaults = {key: value for key, value in stored.items() if key not in forgotten}
-        if "data.train" in given:
-            del defaults["data.weights"]
-        pinned = {"train.branch_from": origin.source}
-    elif origin.experiment is None:
-        defaults = must | _imported_defaults(given, stored)
-        pinned = {"train.init_from": origin.source}
+        defaults, start = _branch_defaults(given, stored), "train.branch_from"
     else:
-        defaults = must | {"model.context": shape["model.context"]}
-        if given.get("optim.kind", stored["optim.kind"]) == stored["optim.kind"]:
-            defaults |= {key: value for key, value in stored.items() if key.endswith("_lr_scale")}
-            lr = chosen(origin.settings.optim.lr) * _CONTINUED_LR
-            defaults |= {"optim.kind": stored["optim.kind"], "optim.lr": lr}
-        pinned = {"train.init_from": origin.source}
+        defaults, start = must | _new_run_defaults(given, stored, origin), "train.init_from"
     _refuse_changes(must, given, f"A run that starts from {origin.source} keeps these as they are")
-    return layers.merge(defaults, given, pinned)
+    return layers.merge(defaults, given, {start: origin.source})
+
+
+def _task(given: Layer, origin: StoredModel) -> str:
+    """An encoder can go on to any of the encoders' tasks, and the others to none but their own."""
+    own = origin.settings.task.kind
+    possible = kinds.ENCODER_TASKS if own in kinds.ENCODER_TASKS else (own,)
+    if (task := given.get("task.kind", own)) not in possible:
+        raise InputError(
+            f"{origin.source} is a model for --task {own}, so --task {task} cannot start from it. "
+            f"It serves: {', '.join(possible)}."
+        )
+    return task
+
+
+def _branch_defaults(given: Layer, stored: Layer) -> Layer:
+    device = stored["train.device"]
+    stays = given.get("train.device", device) == device and devices.is_present(device)
+    forgotten = _BRANCH_FORGETS if stays else _BRANCH_FORGETS | changes.EXECUTION
+    forgotten = forgotten | {"data.weights"} if "data.train" in given else forgotten
+    return {key: value for key, value in stored.items() if key not in forgotten}
+
+
+def _new_run_defaults(given: Layer, stored: Layer, origin: StoredModel) -> Layer:
+    task, defaults = _task(given, origin), {}
+    if task == stored["task.kind"]:
+        defaults = {
+            k: v for k, v in layers.section(stored, "task").items() if k not in _NEW_RUN_FORGETS
+        }
+    if task in kinds.FINE_TUNING:
+        return defaults  # its sizing rule has the rates
+    if origin.experiment is None:
+        return defaults | _imported_defaults(given, stored)
+    defaults["model.context"] = stored["model.context"]
+    if given.get("optim.kind", stored["optim.kind"]) == stored["optim.kind"]:
+        defaults |= {key: value for key, value in stored.items() if key.endswith("_lr_scale")}
+        lr = chosen(origin.settings.optim.lr) * _CONTINUED_LR
+        defaults |= {"optim.kind": stored["optim.kind"], "optim.lr": lr}
+    return defaults
+
+
+def with_labels(implied: Layer, origin: StoredModel | None) -> Layer:
+    """If the origin knows every label in the data, the run keeps its labels, and so its head."""
+    found, known = implied.get("task.labels"), origin and origin.settings.task.labels
+    return implied | {"task.labels": known} if found and known and {*found} <= {*known} else implied
+
+
+def first_weights(origin: StoredModel | None, network: Network, settings: Settings) -> Fetch:
+    """Those of `origin` as far as it has them, and else the model's own initial values."""
+    inherited = set(origin.names) if origin else set()
+    if origin:
+        theirs, ours = origin.settings.task, settings.task
+        if (theirs.kind, theirs.labels) != (ours.kind, ours.labels):
+            inherited = {name for name in inherited if name.partition(".")[0] != OWN_HEAD}
+        if new := {name.partition(".")[0] for name in network.declarations().keys() - inherited}:
+            log.info(f"New beside the weights of {origin.source}: {', '.join(sorted(new))}.")
+
+    def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
+        if origin and name in inherited:
+            return origin.weight(name, shape)
+        return network.initial_value(name, settings.train.seed)
+
+    return fetch
 
 
 def _imported_defaults(given: Layer, stored: Layer) -> Layer:
@@ -69,7 +137,8 @@ def _imported_defaults(given: Layer, stored: Layer) -> Layer:
     lr = factor * _IMPORTED_LR_TIMES_WIDTH / stored["model.width"]
     # Beside Muon, the tables and gains are still trained by Adam.
     scale = 1 / factor if kind == "muon" else 1.0
-    longest = min(_IMPORTED_CONTEXT, given.get("train.batch_tokens", _IMPORTED_CONTEXT))
+    longest = _IMPORTED_ENCODER_CONTEXT if "model.positions" in stored else _IMPORTED_CONTEXT
+    longest = min(longest, given.get("train.batch_tokens", longest))
     return {
         "optim.kind": kind,
         "optim.lr": float(f"{lr:.2g}"),

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from lmp.config.schema import Settings
-from lmp.data.dataset import Dataset, Streams
+from lmp.data.datasets import Dataset, Prepared
 from lmp.data.tokenizers import Tokenizer
 from lmp.experiment.checkpoints import Checkpoint
 from lmp.interop.stored import StoredModel
 from lmp.parallel.layout import Layout
-from lmp.training.resolution import Facts
+from lmp.training.sizing import Facts
 
 
 @dataclass(frozen=True)
@@ -16,12 +16,12 @@ class Plan:
     settings: Settings
     tokenizer: Tokenizer
     dataset: Dataset
-    streams: Streams
+    data: Prepared
     origin: StoredModel | None = None
     """Where the first weights come from, if they are not new. Only the leader has it."""
     checkpoint: Checkpoint | None = None
     """The run's own newest checkpoint, if it has one."""
 
 
-def facts_of(streams: Streams, tokenizer: Tokenizer, layout: Layout) -> Facts:
-    return Facts(streams.train_tokens, streams.valid_tokens, tokenizer.vocab_size, layout)
+def facts_of(data: Prepared, tokenizer: Tokenizer, layout: Layout) -> Facts:
+    return Facts(data.train_tokens, data.valid_tokens, tokenizer.vocab_size, layout, data)

@@ -12,7 +12,7 @@ from lmp import terminal
 from lmp.config import changes, layers
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings
-from lmp.data.dataset import Dataset
+from lmp.data.datasets import open_dataset
 from lmp.experiment.checkpoints import Checkpoint
 from lmp.experiment.folder import Experiment
 from lmp.hardware import devices, host
@@ -88,13 +88,13 @@ def _in_group(work: partial[Result], method: Method) -> Result:
 def _replay(
     name: str, settings: Settings, start: Checkpoint | None, end: Checkpoint, strategy: Strategy
 ) -> Result:
-    dataset, tokenizer = Dataset(settings.data), run_tokenizer(Experiment(name))
-    streams = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
+    dataset, tokenizer = open_dataset(settings), run_tokenizer(Experiment(name))
+    data = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
     origin = None if start else origins.open_origin(layers.as_layer(settings))
     with _threads(_count(end.progress.conditions, "threads")):
-        choose_execution(settings, facts_of(streams, tokenizer, strategy.layout))
-        trainer = Trainer(settings, tokenizer, streams, strategy)
-        load_state(trainer, Plan(settings, tokenizer, dataset, streams, origin, start))
+        choose_execution(settings, facts_of(data, tokenizer, strategy.layout))
+        trainer = Trainer(settings, tokenizer, data, strategy)
+        load_state(trainer, Plan(settings, tokenizer, dataset, data, origin, start))
         first, last = trainer.progress.step, end.progress.step
         with terminal.progress("Replaying", last, first) as show:
             for step in range(first + 1, last + 1):

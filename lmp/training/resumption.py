@@ -2,10 +2,10 @@
 
 import shlex
 
-from lmp.config import changes, layers
+from lmp.config import changes, kinds, layers
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings
-from lmp.data.dataset import Dataset
+from lmp.data.datasets import Dataset, open_dataset
 from lmp.errors import InputError
 from lmp.experiment.checkpoints import Checkpoint
 from lmp.experiment.folder import Experiment
@@ -15,7 +15,8 @@ from lmp.parallel.single import Strategy
 from lmp.terminal import log
 from lmp.training import hosts, origins
 from lmp.training.plan import Plan, facts_of
-from lmp.training.resolution import Facts, choose_execution
+from lmp.training.resolution import choose_execution
+from lmp.training.sizing import Facts
 
 
 def continued_settings(given: Layer, experiment: Experiment) -> Settings:
@@ -36,14 +37,14 @@ def continued_settings(given: Layer, experiment: Experiment) -> Settings:
 
 def _same_request(key: str, value: object, first: Layer, stored: Layer) -> bool:
     """Whether `value` led to the stored setting, though it is spelled differently there."""
-    if key == "train.batch_tokens":
+    if key == "train.batch_tokens" and stored["task.kind"] in kinds.RUNNING_TEXT:
         return value == stored["train.batch_size"] * stored["model.context"]
     return value == first.get(key) and key in changes.fixed(stored).keys() | {layers.TIME}
 
 
 def same_dataset(settings: Settings, experiment: Experiment) -> Dataset:
     """The text that the run began with, which may have moved."""
-    dataset = Dataset(settings.data)
+    dataset = open_dataset(settings)
     _refuse_changed_text(dataset, settings, experiment)
     return dataset
 
@@ -68,19 +69,20 @@ def plan_resumption(
     checkpoint: Checkpoint | None,
     strategy: Strategy,
 ) -> Plan:
-    dataset = hosts.own_dataset(settings.data, places, strategy)
+    kinds.refuse_strategy(settings.task.kind, strategy.layout.stages)
+    dataset = hosts.own_dataset(settings, places, strategy)
     if strategy.leads:
         _refuse_changed_text(dataset, settings, experiment)
     hosts.refuse_other_text(dataset, strategy)
     tokenizer = hosts.leaders_tokenizer(
         run_tokenizer(experiment) if strategy.leads else None, strategy
     )
-    streams = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
+    data = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
     origin = None
     if strategy.leads:
-        _fit_to_machine(settings, experiment, facts_of(streams, tokenizer, strategy.layout))
+        _fit_to_machine(settings, experiment, facts_of(data, tokenizer, strategy.layout))
         origin = None if checkpoint else origins.open_origin(layers.as_layer(settings))
-    return Plan(strategy.agree(settings), tokenizer, dataset, streams, origin, checkpoint)
+    return Plan(strategy.agree(settings), tokenizer, dataset, data, origin, checkpoint)
 
 
 def _fit_to_machine(settings: Settings, experiment: Experiment, facts: Facts) -> None:

@@ -19,8 +19,9 @@ from lmp.hardware import devices
 from lmp.interop.stored import run_tokenizer
 from lmp.parallel.single import Strategy
 from lmp.terminal import log
-from lmp.training import loop, report, resumption, state
+from lmp.training import loop, origins, report, resumption, state
 from lmp.training.beginning import plan_beginning
+from lmp.training.mlperf import Events
 from lmp.training.plan import Plan
 from lmp.training.profiling import tracing
 from lmp.training.request import Request
@@ -47,7 +48,8 @@ def run(own: Request, strategy: Strategy) -> dict[str, Any]:
             progress = plan.checkpoint.progress if plan.checkpoint else Progress()
         else:
             progress = _train(plan, request, experiment, strategy)
-        return report.summary(experiment, plan.settings, plan.tokenizer.vocab_size, progress)
+        vocab_size, step_tokens = plan.tokenizer.vocab_size, report.step_tokens(plan)
+        return report.summary(experiment, plan.settings, vocab_size, progress, step_tokens)
 
 
 def _so_far(given: Layer, experiment: Experiment) -> tuple[Settings | None, Checkpoint | None]:
@@ -62,12 +64,14 @@ def _finished(
     if given.keys() & changes.LOCATIONS:
         resumption.same_dataset(settings, experiment)
     log.info(f'The run "{experiment.name}" is already finished.')
-    vocab_size = run_tokenizer(experiment).vocab_size
-    return report.summary(experiment, settings, vocab_size, checkpoint.progress)
+    vocab_size, progress = run_tokenizer(experiment).vocab_size, checkpoint.progress
+    return report.summary(
+        experiment, settings, vocab_size, progress, progress.tokens / progress.step
+    )
 
 
 def _train(plan: Plan, request: Request, experiment: Experiment, strategy: Strategy) -> Progress:
-    trainer = Trainer(plan.settings, plan.tokenizer, plan.streams, strategy)
+    trainer = Trainer(plan.settings, plan.tokenizer, plan.data, strategy)
     load_state(trainer, plan)
     strategy.decide(lambda: _write_folder(plan, request, experiment))
     trace = request.trace if strategy.leads else None
@@ -82,24 +86,34 @@ def _train(plan: Plan, request: Request, experiment: Experiment, strategy: Strat
         trainer.progress.conditions = conditions
         if strategy.leads:
             experiment.checkpoints.set_aside_after(trainer.progress.step)
-        loop.train(trainer, experiment, after_step)
+        events = Events(plan, experiment, request.began, trainer.progress, strategy.leads)
+        loop.train(trainer, experiment, events, after_step)
     return trainer.progress
 
 
 def load_state(trainer: Trainer, plan: Plan) -> None:
+    def parent() -> Checkpoint:
+        """Opened anew, so that the optimizer's state is checked too."""
+        return trainer.strategy.decide(
+            lambda: Checkpoint.open(chosen(chosen(plan.origin).checkpoint).path)
+        )
+
     if plan.checkpoint:
         state.restore(trainer, plan.checkpoint)
     elif plan.settings.train.branch_from:
-        parent = trainer.strategy.decide(
-            lambda: Checkpoint.open(chosen(chosen(plan.origin).checkpoint).path)
-        )
         # The parent's scores, average and records are its own.
-        kept = parent.progress.model_dump(
-            include={"step", "tokens", "loss_scale", "steps_at_scale"}
+        source, kept = (
+            parent(),
+            {"step", "tokens", "earlier_updates", "loss_scale", "steps_at_scale"},
         )
-        state.restore(trainer, Checkpoint(parent.path, Progress(**kept), parent.checksums))
+        progress = Progress(**source.progress.model_dump(include=kept))
+        state.restore(trainer, replace(source, progress=progress))
     else:
-        state.initialise(trainer, plan.origin.weight if plan.origin else None)
+        state.initialise(
+            trainer, origins.first_weights(plan.origin, trainer.backbone, plan.settings)
+        )
+        if plan.settings.train.keep_optimizer:
+            state.take_over_optimizer(trainer, parent())
 
 
 def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:

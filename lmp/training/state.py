@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lmp.errors import RunError
@@ -18,6 +19,17 @@ def initialise(trainer: Trainer, weight: Fetch | None = None) -> None:
     seed = trainer.settings.train.seed
     fetch = weight or (lambda name, _: trainer.backbone.initial_value(name, seed))
     trainer.strategy.fill(trainer.weights, fetch)
+
+
+def take_over_optimizer(trainer: Trainer, parent: Checkpoint) -> None:
+    """Adam's moments are long past their start, and its correction must know that."""
+    names = set(trainer.strategy.decide(lambda: parent.names("optimizer")))
+
+    def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
+        return parent.tensor("optimizer", name, shape) if name in names else torch.zeros(shape)
+
+    trainer.strategy.fill(trainer.optimizer.state, fetch)
+    trainer.progress.earlier_updates = parent.progress.earlier_updates + parent.progress.step
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:

@@ -6,14 +6,16 @@ from collections.abc import Callable
 
 import torch
 
+from lmp import models
 from lmp.config import layers
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings, chosen
 from lmp.hardware import devices
 from lmp.parallel.single import Strategy
 from lmp.terminal import duration, log
-from lmp.training import sizing, state
-from lmp.training.resolution import Facts, resolve
+from lmp.training import state
+from lmp.training.resolution import load_of, resolve, scored_tokens
+from lmp.training.sizing import Facts, rule_for
 from lmp.training.trainer import Trainer
 
 # Of the matrix-multiply rate: only the first guess, before a real step has been timed.
@@ -22,7 +24,10 @@ _PROBES = 3
 # Of the time: a glance chooses the model, and a longer look its steps, since speed wanders.
 _GLANCE_SHARE, _LOOK_SHARE, _LONGEST_LOOK = 0.004, 0.03, 60
 _SAVING_SHARE = 0.015
-_TIMED = ("model.layers", "model.width", "model.context", "train.batch_size", "train.compile")
+_TIMED = (
+    *("model.layers", "model.width", "model.context", "task.batching"),
+    *("train.batch_size", "train.batch_tokens", "train.compile"),
+)
 
 
 class Clock:
@@ -38,7 +43,7 @@ class Clock:
 
     def vocabulary(self, corpus_bytes: int) -> int:
         facts = Facts(corpus_bytes // 4 + 1, 1, vocab_size=4096)
-        return sizing.vocabulary(self._affordable_tokens(self._given, facts))
+        return rule_for(self._given, facts).vocabulary(self._affordable_tokens(self._given, facts))
 
     def settings(
         self, given: Layer, facts: Facts, done: int, build: Callable[[Settings], Trainer]
@@ -59,15 +64,17 @@ class Clock:
             trainer = None  # or two models would be in memory at once
             trainer = _probe(build(settings.model_copy(deep=True)))
             step_seconds = self._step_seconds(trainer, _GLANCE_SHARE)
-            batch = chosen(settings.train.batch_size) * chosen(settings.model.context)
-            flops_per_token = sizing.flops_per_token(settings.model, facts.vocab_size)
-            self._flops = batch * flops_per_token / step_seconds
+            batch = load_of(settings, facts).tokens
+            self._flops = batch * trainer.backbone.flops_per_token() / step_seconds
 
         train, step_seconds = settings.train, self._step_seconds(chosen(trainer), _LOOK_SHARE)
         evaluations = math.ceil(chosen(train.steps) / chosen(train.eval_every))
-        scored = min(train.eval_tokens or facts.valid_tokens, facts.valid_tokens)
-        scoring_steps = evaluations * scored / batch / 3
+        rule = rule_for(given, facts)
+        scoring_steps = evaluations * scored_tokens(settings, facts) * rule.scoring_cost / batch
         steps = self._left() * (1 - _SAVING_SHARE) / step_seconds - scoring_steps
+        if steps > (most := rule.most_epochs * facts.corpus_tokens / batch):
+            log.info(f"More than {rule.most_epochs} epochs would not help, so this ends early.")
+            steps = most
         if time.monotonic() > self._end - self._seconds / 4:
             log.warning(f"Preparing took most of the {duration(self._seconds)}, so this runs over.")
         budget = {"train.steps": done + max(1, round(steps))}
@@ -78,12 +85,12 @@ class Clock:
 
     def _affordable_tokens(self, given: Layer, facts: Facts) -> int:
         """The largest budget whose own choice of model gets through it in time."""
-        flops, low, high = self._flops * self._left(), 1e3, 1e15
+        rule, flops = rule_for(given, facts), self._flops * self._left()
+        low, high = 1e3, min(1e15, rule.most_epochs * facts.corpus_tokens)
         while high > 1.02 * low:
             tokens = math.sqrt(low * high)
-            shape = layers.validate(sizing.model(given, tokens, facts.corpus_tokens)).model
-            shape.dropout = 0.0
-            fits = tokens * sizing.flops_per_token(shape, facts.vocab_size) <= flops
+            settings = layers.validate(rule.model(given, tokens) | {"model.dropout": 0.0})
+            fits = tokens * models.outline(settings, facts.vocab_size).flops_per_token() <= flops
             low, high = (tokens, high) if fits else (low, tokens)
         return round(low)
 

@@ -10,20 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lmp import models
 from lmp.config.schema import Settings, chosen
-from lmp.data.dataset import Streams
+from lmp.data.datasets import Prepared
 from lmp.data.tokenizers import Tokenizer
 from lmp.experiment.checkpoints import Progress
 from lmp.hardware import devices
+from lmp.models.network import Network
 from lmp.parallel.single import Strategy
 from lmp.seeding import derive_seed
 from lmp.tasks import TASKS
 from lmp.tasks.base import Task
+from lmp.tasks.scoring import score
 from lmp.training.optimizers import Optimizer
 from lmp.training.schedules import learning_rate
 
 _LARGEST_LOSS_SCALE = 8192.0
 _STEPS_TO_DOUBLE_SCALE = 128
+_LENGTH_STEP = 8
 
 
 @dataclass(frozen=True)
@@ -33,20 +37,26 @@ class Update:
     step: int
     tokens: int
     lr: float
+    loss: Tensor
     losses: dict[str, Tensor]
+    """Its terms, before their weights."""
     grad_norm: Tensor
+    measures: dict[str, float]
 
 
 class Trainer:
     def __init__(
-        self, settings: Settings, tokenizer: Tokenizer, streams: Streams, strategy: Strategy
+        self, settings: Settings, tokenizer: Tokenizer, data: Prepared, strategy: Strategy
     ) -> None:
         self.settings, self.strategy = settings, strategy
         self.progress = Progress()
-        self.task: Task = resolve_name(TASKS[settings.task.kind])(settings, tokenizer, streams)
-        self.backbone = self.task.module.backbone
+        self.backbone = models.build(settings, tokenizer.vocab_size)
+        kind = resolve_name(TASKS[settings.task.kind])
+        self.task: Task = kind(settings, tokenizer, data, self.backbone)
+        if strategy.layout.stages > 1 or settings.train.compile:
+            self.task.length_step = _LENGTH_STEP
         self.backbone.recompute = settings.train.recompute
-        self.backbone.kernels = settings.train.kernels
+        self.backbone.kernels = settings.train.kernels is True
         strategy.prepare(self.task.module, settings.train)
         self.weights = strategy.parameters
         self.optimizer = Optimizer(
@@ -60,39 +70,67 @@ class Trainer:
         self.average: dict[str, Tensor] = {}
 
     def update(self) -> Update:
-        settings, progress = self.settings, self.progress
-        examples = self.task.examples(progress.step)
+        settings, progress, task = self.settings, self.progress, self.task
+        examples, measures = task.examples(progress.step), task.measures(progress.step)
         # Global counts keep the gradient the same however the batch is split.
-        scales = {term: 1 / max(1, count) for term, count in self.task.counts(examples).items()}
+        counts = self.strategy.count(
+            examples, lambda own: task.counts(own) | {"": task.tokens(own)}
+        )
+        tokens = counts.pop("")
+        scales = {term: task.weights.get(term, 1) / max(1, n) for term, n in counts.items()}
         find = self._scaled_gradients if settings.train.precision == "fp16" else self._gradients
         sums, grad_norm = find(examples, scales)
         if settings.optim.clip:
             self._scale_gradients((settings.optim.clip / grad_norm).clamp_max(1))
 
-        lr, tokens = learning_rate(settings, progress.step), self.task.tokens(examples)
+        lr = learning_rate(settings, progress.step)
         progress.step += 1
         progress.tokens += tokens
-        self.optimizer.step(progress.step, lr)
+        self.optimizer.step(progress.earlier_updates + progress.step, lr)
         self._track_average()
-        losses = {term: sums[term] * scale for term, scale in scales.items()}
-        return Update(progress.step, tokens, lr, losses, grad_norm)
+        loss = torch.stack([sums[term] * scale for term, scale in scales.items()]).sum()
+        losses = {term: sums[term] / max(1, count) for term, count in counts.items()}
+        return Update(progress.step, tokens, lr, loss, losses, grad_norm, measures)
 
     def evaluate(self) -> dict[str, float]:
-        """The scores of all validation text together, and of each set if there are several."""
-        task = self.task
         with self._evaluating():
-            sums = {
-                name: self.strategy.evaluate(examples, task.collate)
-                for name, examples in task.validation().items()
-            }
-        scores = task.scores(sums)
-        for name in sums if len(sums) > 1 else ():
-            scores |= {f"{name}/{k}": v for k, v in task.scores({name: sums[name]}).items()}
-        return scores
+            model = self._whole_model() if self.task.writes else None
+            written = self.strategy.decide(lambda: self.task.write(model) if model else {})
+            scores = score(self.task, self.strategy.evaluate, written, each_set=True)
+        return {key: value for key, value in scores.items() if not isinstance(value, str)}
 
-    def sample(self) -> str:
+    def evaluate_average(self) -> dict[str, float]:
+        self._swap_average()
+        try:
+            return self.evaluate()
+        finally:
+            self._swap_average()
+
+    def sample(self) -> str | None:
         with self._evaluating():
-            return self.task.sample()
+            return self.task.sample(self.backbone if self.strategy.holds_whole_model else None)
+
+    @torch.no_grad()
+    def _whole_model(self) -> Network | None:
+        """For the leader: the model itself, or a copy made of every process's parts."""
+        strategy = self.strategy
+        if strategy.holds_whole_model:
+            return self.backbone
+        model = models.build(self.settings, self.backbone.vocab_size) if strategy.leads else None
+        for name, shape in sorted(strategy.whole_shapes(self.weights).items()):
+            value = strategy.whole(self.weights, name, shape)
+            if model:
+                model.get_parameter(name).copy_(value)
+        if model:
+            model.to(strategy.device).eval().kernels = self.backbone.kernels
+        return model
+
+    @torch.no_grad()
+    def _swap_average(self) -> None:
+        for name, weight in self.weights.items():
+            held = weight.clone()
+            weight.copy_(self.average[name])
+            self.average[name].copy_(held)
 
     def _gradients(
         self, examples: Sequence[Any], scales: Mapping[str, float]

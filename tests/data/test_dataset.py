@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmp.config.schema import DataSettings
+from lmp.config.schema import DataSettings, Settings
 from lmp.data import passages
-from lmp.data.dataset import Dataset
+from lmp.data.datasets import open_dataset
 from lmp.errors import InputError
 from tests.data.support import json_lines, learn, prose, quick, write
 
@@ -24,7 +24,7 @@ def dataset_of(folder, train, valid=None):
         for part, texts in {"train": train, "valid": valid}.items()
         if texts
     }
-    return Dataset(DataSettings(**paths))
+    return open_dataset(Settings(data=DataSettings(**paths)))
 
 
 @quick
@@ -63,15 +63,17 @@ def test_too_little_to_hold_out_is_refused(tmp_path, tokenizers):
 
 def test_weights_keep_sources_apart_and_each_is_validated(tmp_path, tokenizers):
     specs = [str(write(tmp_path / f"{n}/my text.txt", CHAPTERS[n])) for n in range(2)]
-    mixed = Dataset(DataSettings(train=specs, weights=[3.0, 1.0])).tokenize(tokenizers["bpe"])
+    mixed = open_dataset(Settings(data=DataSettings(train=specs, weights=[3.0, 1.0]))).tokenize(
+        tokenizers["bpe"]
+    )
     assert (len(mixed.train), list(mixed.valid)) == (2, ["my_text", "my_text.2"])
-    joined = Dataset(DataSettings(train=specs)).tokenize(tokenizers["bpe"])
+    joined = open_dataset(Settings(data=DataSettings(train=specs))).tokenize(tokenizers["bpe"])
     assert (len(joined.train), len(joined.valid)) == (1, 1)
 
 
 def test_caps_spare_the_validation_text(tmp_path):
     spec = str(write(tmp_path / "a.jsonl", json_lines(LINES)))
-    dataset = Dataset(DataSettings(train=[spec], valid=[spec], max_documents=3))
+    dataset = open_dataset(Settings(data=DataSettings(train=[spec], valid=[spec], max_documents=3)))
     assert (dataset.train[0].survey.documents, dataset.valid[0].survey.documents) == (3, 300)
 
 
@@ -107,5 +109,5 @@ def test_overlap_warning(tmp_path, tokenizers, caplog, case, kind):
 
 
 def test_the_standard_library_does_not_overlap_itself(caplog):
-    dataset = Dataset(DataSettings(train=["builtin:python"]))
+    dataset = open_dataset(Settings(data=DataSettings(train=["builtin:python"])))
     assert not warns(dataset, learn(dataset.train[0], "char"), caplog)

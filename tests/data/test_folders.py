@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from lmp.config.schema import DataSettings
-from lmp.data.dataset import Dataset
+from lmp.config.schema import DataSettings, Settings
+from lmp.data.datasets import open_dataset
 from lmp.data.readers import Tally
 from lmp.errors import InputError
 from tests.data.support import corpus_of, json_lines, learn, prose, read, write
@@ -61,11 +61,14 @@ def test_what_lmp_writes_does_not_become_text(tmp_path, monkeypatch):
     monkeypatch.delenv("LMP_CACHE_DIR")
     monkeypatch.delenv("LMP_EXP_DIR")
     write(tmp_path / "data/tale.txt", prose(300))
-    before = Dataset(DataSettings(train=["."]))
+    before = open_dataset(Settings(data=DataSettings(train=["."])))
     before.tokenize(learn(before.train[0], "char"))
     write(tmp_path / "exp/first/logs/0.log", "step 1")
     assert (tmp_path / "data/cache/tokens").is_dir()
-    assert Dataset(DataSettings(train=["."])).fingerprints() == before.fingerprints()
+    assert (
+        open_dataset(Settings(data=DataSettings(train=["."]))).fingerprints()
+        == before.fingerprints()
+    )
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,10 @@ SMALL = {
     "ffn_width": 96,
     "context": 40,
     "dropout": 0.0,
+    "tied": False,
+    "qk_norm": True,
+    "rope_base": 10000.0,
+    "norm_eps": 1e-6,
 }
 TOLERANCE = {"fp32": 2e-5, "bf16": 4e-2}
 

@@ -1,9 +1,11 @@
 import pytest
 
 from lmp.config import layers
+from lmp.models import outline
 from lmp.parallel.layout import Method
-from lmp.training import memory, sizing
-from lmp.training.resolution import Facts, resolve
+from lmp.training import memory
+from lmp.training.resolution import resolve
+from lmp.training.sizing import Facts
 from tests.support import TINY
 
 
@@ -14,5 +16,5 @@ def test_the_estimate_does_not_divide_the_16_bit_copies(strategy):
     settings = resolve(given, Facts(10_000, 1000, 64, layout))
     wide = memory.state_bytes(settings, 64, layout)
     settings.train.precision = "bf16"
-    copies = 2 * sizing.parameter_count(settings.model, 64)
+    copies = 2 * outline(settings, 64).weight_count()
     assert memory.state_bytes(settings, 64, layout) - wide == pytest.approx(copies, abs=4)

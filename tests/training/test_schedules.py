@@ -2,8 +2,9 @@ import pytest
 
 from lmp.config import layers
 from lmp.errors import InputError
-from lmp.training.resolution import Facts, resolve
+from lmp.training.resolution import resolve
 from lmp.training.schedules import learning_rate
+from lmp.training.sizing import Facts
 
 STEPS = (0, 4, 9, 10, 40, 55, 80, 99)
 WARMUP = (0.090909, 0.454545, 0.909091, 1)

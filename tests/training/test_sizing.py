@@ -6,9 +6,11 @@ from hypothesis import strategies as st
 
 from lmp.config import layers
 from lmp.hardware import devices
+from lmp.models import outline
 from lmp.models.transformer import Transformer
-from lmp.training import sizing, timing
-from lmp.training.resolution import Facts, resolve
+from lmp.training import timing
+from lmp.training.resolution import resolve
+from lmp.training.sizing import Facts
 from tests.support import folder, run, run_json, weight_bytes
 
 LARGE = Facts(corpus_tokens=10**10, valid_tokens=10**6, vocab_size=4096)
@@ -32,14 +34,13 @@ def test_any_partial_shape_gives_a_model_and_is_kept(partial):
     resolved = resolve(partial, Facts(50_000, 1000, 320))
     assert partial.items() <= layers.as_layer(resolved).items()
     model = Transformer(resolved.model, 320)
-    assert sum(p.numel() for p in model.parameters()) == sizing.parameter_count(resolved.model, 320)
-    assert model.flops_per_token() == sizing.flops_per_token(resolved.model, 320)
+    assert sum(p.numel() for p in model.parameters()) == outline(resolved, 320).weight_count()
 
 
 def test_a_larger_budget_never_gets_a_smaller_model(monkeypatch):
     monkeypatch.setattr(devices, "memory", lambda device: 10**12)
     chosen = [resolve({"train.tokens": 4**power}, LARGE) for power in range(8, 18)]
-    sizes = [sizing.parameter_count(choice.model, 4096) for choice in chosen]
+    sizes = [outline(choice, 4096).weight_count() for choice in chosen]
     assert all(a <= b for a, b in itertools.pairwise(sizes))
     assert sizes[-1] > 100 * sizes[0]
 

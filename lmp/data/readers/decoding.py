@@ -8,6 +8,8 @@ from itertools import chain
 
 from lmp.data.readers import limits
 from lmp.data.readers.listing import File
+from lmp.data.readers.streams import byte_chunks
+from lmp.data.readers.tally import Tally
 from lmp.errors import InputError
 
 # UTF-32 comes first because its little-endian mark begins with that of UTF-16.
@@ -89,6 +91,11 @@ def lines(chunks: Iterable[str], file: File) -> Iterator[str]:
         parts.append(rest)
     if length:
         yield "".join(parts)
+
+
+def file_lines(file: File, encoding: str | None, tally: Tally) -> Iterator[str]:
+    chunks = text_chunks(byte_chunks(file, tally), file, encoding and codec_name(encoding))
+    return lines(chunks, file)
 
 
 def _encoding_of(head: bytes, file: File, given: str | None) -> str:

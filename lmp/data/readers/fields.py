@@ -23,7 +23,7 @@ _SAMPLED_CHARACTERS = 2**22
 _SAMPLED_DEPTH = 8
 _PROSE_WORDS = 3
 _LISTED_FIELDS = 20
-_LABEL = re.compile(r"(.*_)?(id|uuid|key|url|uri|link|path|file|filename|hash|label|lang|split)")
+NOT_TEXT = re.compile(r"(.*_)?(id|uuid|key|url|uri|link|path|file|filename|hash|label|lang|split)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -71,7 +71,7 @@ class Sample:
 
     def _evident(self, longest_first: list[Field], by_name: bool) -> list[Field]:
         """The field that holds the most text, if its name or the lack of a rival confirms it."""
-        texts = [field for field in longest_first if not _LABEL.fullmatch(folded(field[-1]))]
+        texts = [field for field in longest_first if not NOT_TEXT.fullmatch(folded(field[-1]))]
         if texts and folded(texts[0][-1]) in USUAL_NAMES:
             return [field for field in texts if field[-1] == texts[0][-1]]
         if by_name:
@@ -116,7 +116,7 @@ def documents(
                 continue
             if len(text) > limits.RECORD_CHARACTERS:
                 raise limits.record_too_long(f"{place} {number}")
-            text = unix_line_ends(text if text.isascii() else _encodable(text, tally))
+            text = unix_line_ends(text if text.isascii() else encodable(text, tally))
             if len(text) <= limits.FRAGMENT_CHARACTERS:
                 yield text, True
             else:
@@ -149,7 +149,7 @@ def _texts(value: Any, field: Field) -> Iterator[str]:
             raise ValueError("an object" if isinstance(value, dict) else f"the value {value}")
 
 
-def _encodable(text: str, tally: Tally) -> str:
+def encodable(text: str, tally: Tally) -> str:
     """Scraped JSON is often cut in the middle of an emoji, which is no reason to refuse it."""
     try:
         text.encode()

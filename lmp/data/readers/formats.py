@@ -40,6 +40,10 @@ def format_of(name: str) -> str:
     return _FORMATS.get(suffixes[-1], "unknown") if suffixes else "unknown"
 
 
+def is_table(kind: str) -> bool:
+    return kind in _READABLE and kind != "text"
+
+
 def is_readable(kind: str) -> bool:
     return kind not in _UNREADABLE
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from lmp.config.schema import DataSettings
 from lmp.data.readers import fields
-from lmp.data.readers.records import Record
+from lmp.data.readers.records import Record, Table
 from lmp.data.readers.source import Fragment, Source
 from lmp.data.readers.tally import Tally
 from lmp.errors import InputError, LmpError, RunError
@@ -41,6 +41,11 @@ class HubSource(Source):
             sample = fields.Sample(self._records(dataset))
         field = sample.choose(self.settings.field, f"hf:{self._name}")
         yield from fields.documents(sample.records, field, f"hf:{self._name}, row", tally)
+
+    def tables(self, tally: Tally, column: str | None) -> Iterator[Table]:
+        with self._opening():
+            dataset = self._load()
+        yield Table(f"hf:{self._name}", "row", self._records(dataset))
 
     def _pin(self, revision: str) -> str:
         from huggingface_hub import HfApi

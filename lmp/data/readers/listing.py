@@ -33,7 +33,9 @@ class File:
 
 
 class Listing:
-    def __init__(self, spec: str) -> None:
+    def __init__(self, spec: str, any_suffix: bool = False) -> None:
+        """With `any_suffix`, a file given by name may end in a language's code, such as .pt."""
+        self._any_suffix = any_suffix
         self.files: list[File] = []
         self.skipped: Counter[str] = Counter()
         self._seen: set[str] = set()
@@ -58,7 +60,9 @@ class Listing:
         path = path.parent.resolve() / path.name
         kind = format_of(path.name)
         if not is_readable(kind):
-            raise unreadable(spec, kind)
+            if not self._any_suffix:
+                raise unreadable(spec, kind)
+            kind = "unknown"
         self.files.append(File(str(path), path.stat().st_size, kind))
         return path
 

@@ -7,7 +7,9 @@ from lmp.config.schema import DataSettings
 from lmp.data.readers import columnar, delimited, fields, json_records, plain
 from lmp.data.readers.checksums import checksums
 from lmp.data.readers.decoding import NotText, text_chunks, unfenced
+from lmp.data.readers.formats import is_table
 from lmp.data.readers.listing import File, Listing
+from lmp.data.readers.records import Table
 from lmp.data.readers.source import Fragment, Source
 from lmp.data.readers.streams import byte_chunks
 from lmp.data.readers.tally import Tally
@@ -45,6 +47,23 @@ class LocalSource(Source):
         if len(refusals) == len(self._listing.files):
             raise refusals[0]
 
+    def tables(self, tally: Tally, column: str | None) -> Iterator[Table]:
+        files = [file for file in self._listing.files if is_table(file.format)]
+        if not files:
+            yield from super().tables(tally, column)
+        if others := len(self._listing.files) - len(files):
+            tally.skip("text file", others)
+        for file in files:
+            yield self._table(file, tally, column)
+
+    def _table(self, file: File, tally: Tally, column: str | None) -> Table:
+        if file.format in ("parquet", "arrow"):
+            return Table(file.name, "row", columnar.records(file, tally))
+        chunks = unfenced(text_chunks(byte_chunks(file, tally), file, self.settings.encoding))
+        if file.format in ("csv", "tsv"):
+            return Table(file.name, "line", delimited.records(chunks, file, column, tally))
+        return Table(file.name, "line", json_records.records(chunks, file))
+
     def _open(self, file: File, tally: Tally) -> Iterator[Fragment]:
         """Read enough to know that `file` holds text and where, then return its documents."""
         wanted = self.settings.field
@@ -52,14 +71,11 @@ class LocalSource(Source):
             field = fields.Sample(columnar.records(file, Tally())).choose(wanted, file.name)
             records = columnar.records(file, tally, columns=list(field[:1]))
             return fields.documents(records, field, f"{file.name}, row", tally)
-
-        chunks = text_chunks(byte_chunks(file, tally), file, self.settings.encoding)
-        if file.format in ("text", "unknown"):
+        if not is_table(file.format):
+            chunks = text_chunks(byte_chunks(file, tally), file, self.settings.encoding)
             return plain.documents(chunks, file, self.settings.document, tally)
-        if file.format in ("csv", "tsv"):
-            sample = fields.Sample(delimited.records(unfenced(chunks), file, wanted, tally))
-        else:
-            sample = fields.Sample(json_records.records(unfenced(chunks), file))
+
+        sample = fields.Sample(self._table(file, tally, wanted).records)
         # Among other files, a lone JSON object is more often settings than a document.
         by_name = file.format == "json" and sample.count == 1 and len(self._listing.files) > 1
         field = sample.choose(wanted, file.name, by_name)

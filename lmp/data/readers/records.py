@@ -1,10 +1,19 @@
 """What the readers of tables yield, and how its fields are named."""
 
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 # A line or row number, and what it holds: a dict of fields, a bare string, or None if blank.
 Record = tuple[int, Any]
+
+
+class Table(NamedTuple):
+    name: str
+    unit: str
+    """What the numbers of its records count: "line" or "row"."""
+    records: Iterator[Record]
+
 
 # After "text" itself, the names that corpora most often give their text.
 USUAL_NAMES = frozenset(

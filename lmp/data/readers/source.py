@@ -1,11 +1,15 @@
 """What every kind of source offers."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from lmp.config.schema import DataSettings
+from lmp.data.readers.records import Table
 from lmp.data.readers.tally import Tally
+from lmp.errors import InputError
 from lmp.storage import digest
 
 # Raise this whenever the same files would give other documents, so that caches are rebuilt.
@@ -21,6 +25,15 @@ class Source(ABC):
     size: int = 0
     """Stored bytes, or 0 if unknown."""
     settings: DataSettings
+
+    @property
+    def label(self) -> str:
+        """What messages call it."""
+        return self.spec.removeprefix(f"{Path.cwd()}{os.sep}")
+
+    def tables(self, tally: Tally, column: str | None) -> Iterator[Table]:
+        """Its records with all their fields. The name of a `column` helps to find a header."""
+        raise InputError(f"{self.label} is not a table. Give CSV, TSV, JSON Lines or Parquet.")
 
     @abstractmethod
     def read(self, tally: Tally) -> Iterator[Fragment]:

@@ -17,6 +17,7 @@ from lmp.terminal import log
 __all__ = ["Tokenizer", "default_vocab_size", "load_tokenizer", "save_tokenizer", "train_tokenizer"]
 
 FORMAT = 1
+MOST_PIECES = 32768
 KINDS = {
     "bpe": "lmp.data.tokenizers.subword:SubwordTokenizer",
     "unigram": "lmp.data.tokenizers.subword:SubwordTokenizer",
@@ -24,16 +25,19 @@ KINDS = {
     "whitespace": "lmp.data.tokenizers.counted:WhitespaceTokenizer",
     "imported": "lmp.data.tokenizers.imported:ImportedTokenizer",
 }
+_TWO_SIDED = "lmp.data.tokenizers.two_sided:TwoSidedTokenizer"
 _DESCRIPTION = "description.json"
 
 
-def default_vocab_size(kind: str, corpora: Sequence[Corpus], most: int = 32768) -> int:
+def default_vocab_size(
+    kind: str, corpora: Sequence[Corpus], most: int = MOST_PIECES, factor: int = 1
+) -> int:
     """About the square root of the text's size, and room besides for a large alphabet."""
     if kind in ("char", "whitespace"):
         return 65536
     size = sum(corpus.survey.bytes for corpus in corpora)
     alphabet = max(corpus.survey.alphabet for corpus in corpora)
-    return min(most, max(512, 2 ** round(math.log2(size) / 2))) + alphabet // 512 * 512
+    return min(most, max(512, factor * 2 ** round(math.log2(size) / 2))) + alphabet // 512 * 512
 
 
 def train_tokenizer(corpora: Sequence[Corpus], settings: TokenizerSettings) -> Tokenizer:
@@ -76,7 +80,8 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     description = storage.read_sealed(folder / _DESCRIPTION, FORMAT)
     try:
         settings = TokenizerSettings.model_validate(description["settings"])
-        kind: type[Tokenizer] = resolve_name(KINDS[settings.kind])
+        name = _TWO_SIDED if settings.separate else KINDS[settings.kind]
+        kind: type[Tokenizer] = resolve_name(name)
         model = (folder / kind.filename).read_bytes()
         if hashlib.sha256(model).hexdigest() != description["sha256"]:
             raise ValueError(f"{kind.filename} does not match its checksum")

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -33,6 +33,15 @@ class Encoded(NamedTuple):
     ends: np.ndarray
 
 
+class Marks(NamedTuple):
+    """The ids that BERT calls [CLS], [SEP], [PAD] and [MASK]."""
+
+    cls: int
+    sep: int
+    pad: int
+    mask: int
+
+
 BatchEncoder = Callable[[list[str]], Encoded]
 
 
@@ -40,6 +49,8 @@ class Tokenizer(ABC):
     filename: ClassVar[str]
     # One token both ends a document and starts the next.
     start_id = end_id = END_ID
+    # An encoder's row opens with one token, and another closes each of its segments.
+    marks: Marks | None = Marks(CONTROL.index("<s>"), END_ID, *map(CONTROL.index, CONTROL[3:]))
     control_ids: Sequence[int] = range(len(CONTROL))
     # The UTF-8 that each id stands for; empty for control tokens.
     pieces: list[bytes]
@@ -71,6 +82,20 @@ class Tokenizer(ABC):
             raise InputError(f"The text is not valid UTF-8 at character {error.start}.") from None
         return self._encode(normalise(text, self.settings))
 
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, and the characters of `text` that each stands for."""
+        ids, spans = list[int](), list[tuple[int, int]]()
+        for word in re.finditer(WORD, text):
+            ids += (own := self.encode(word[0]))
+            # Each byte but those that continue a character begins one.
+            sizes = [sum(byte & 0xC0 != 0x80 for byte in self.pieces[token]) for token in own]
+            if sum(sizes) == len(word[0]):
+                edges = pairwise(accumulate(sizes, initial=word.start()))
+                spans += [(min(start, end - 1), end) for start, end in edges]
+            else:
+                spans += [word.span()] * len(own)
+        return ids, spans
+
     def encode_prompt(self, text: str) -> list[int]:
         """What a model reads before it continues `text`, which is never nothing."""
         ids = self.encode(text)
@@ -87,6 +112,11 @@ class Tokenizer(ABC):
     @property
     def vocab_size(self) -> int:
         return len(self.pieces)
+
+    @property
+    def source_side(self) -> "Tokenizer":
+        """What encodes the text to be translated."""
+        return self
 
     @property
     def suppressed_ids(self) -> list[int]:

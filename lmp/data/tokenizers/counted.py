@@ -1,6 +1,7 @@
 """Tokenizers whose pieces are simply the most frequent characters or words."""
 
 import json
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable
@@ -21,6 +22,7 @@ from lmp.data.tokenizers.base import (
 )
 
 _ASCII = bytes(range(128))
+_words_and_line_ends = re.compile(r"\S+|\n").findall
 
 
 class _Counted(Trainable):
@@ -74,7 +76,10 @@ class CharTokenizer(_Counted):
 
 
 class WhitespaceTokenizer(_Counted):
-    """One token for each word. It loses the spacing, and words beyond the vocabulary."""
+    """One token for each word. It loses the spacing, and words beyond the vocabulary.
+
+    With `line_ends`, each line end is a word too.
+    """
 
     def __init__(self, settings: TokenizerSettings, model: bytes) -> None:
         super().__init__(settings, model)
@@ -86,14 +91,18 @@ class WhitespaceTokenizer(_Counted):
     @classmethod
     def learn(cls, texts: Iterable[str], vocab_size: int, settings: TokenizerSettings) -> bytes:
         most = room(vocab_size, len(CONTROL), minimum=len(CONTROL) + 1)
-        counts = Counter(word for text in texts for word in text.split())
+        counts = Counter(word for text in texts for word in _split(text, settings))
         return json.dumps(most_frequent(counts, most, settings.min_count)).encode()
 
     def _encode(self, text: str) -> list[int]:
-        return [self._ids.get(word, UNKNOWN_ID) for word in text.split()]
+        return [self._ids.get(word, UNKNOWN_ID) for word in _split(text, self.settings)]
 
     def decode(self, ids: Iterable[int]) -> str:
         return super().decode(ids).removeprefix(" ")
+
+
+def _split(text: str, settings: TokenizerSettings) -> list[str]:
+    return _words_and_line_ends(text) if settings.line_ends else text.split()
 
 
 def _spell(character: str) -> list[int]:

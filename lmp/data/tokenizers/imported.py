@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 
 from lmp.config.schema import TokenizerSettings
-from lmp.data.tokenizers.base import BatchEncoder, Encoded, Tokenizer
+from lmp.data.tokenizers.base import BatchEncoder, Encoded, Marks, Tokenizer
 
 SPACE = "\u2581"
 BYTE_NAME = re.compile("<0x([0-9A-F]{2})>")
@@ -41,6 +41,7 @@ class ImportedTokenizer(Tokenizer):
         super().__init__(settings, model)
         stored = json.loads(model)
         self.start_id, self.end_id = stored["start_id"], stored["end_id"]
+        self.marks = Marks(*stored["marks"]) if "marks" in stored else None
         self.description: dict[str, Any] = stored["tokenizer"]
         try:
             self._library = tokenizers.Tokenizer.from_str(json.dumps(self.description))
@@ -53,7 +54,14 @@ class ImportedTokenizer(Tokenizer):
         self.adds_space = super().decode(self._encode("a")) == " a"
 
     @classmethod
-    def of(cls, description: dict[str, Any], vocab_size: int, start_id: int, end_id: int) -> Self:
+    def of(
+        cls,
+        description: dict[str, Any],
+        vocab_size: int,
+        start_id: int,
+        end_id: int,
+        marks: Marks | None = None,
+    ) -> Self:
         """From a `tokenizer.json`, for a model with `vocab_size` rows."""
         description = description | {"truncation": None, "padding": None}
         if stages(description.get("normalizer")) == _PREPEND_THEN_REPLACE:
@@ -62,14 +70,17 @@ class ImportedTokenizer(Tokenizer):
             metaspace = {"replacement": SPACE, "prepend_scheme": "first", "split": False}
             description |= {"normalizer": None, "pre_tokenizer": {"type": "Metaspace", **metaspace}}
         stored = {"start_id": start_id, "end_id": end_id, "vocab_size": vocab_size}
-        model = json.dumps(stored | {"tokenizer": description}).encode()
-        return cls(TokenizerSettings(kind="imported", vocab_size=vocab_size), model)
+        model = json.dumps(
+            stored | ({"marks": marks} if marks else {}) | {"tokenizer": description}
+        )
+        return cls(TokenizerSettings(kind="imported", vocab_size=vocab_size), model.encode())
 
     def _pieces(self, vocab_size: int) -> list[bytes]:
         """Rows beyond the tokenizer's own pieces stand for nothing, like control tokens."""
         decoders = stages(self.description.get("decoder"))
         kinds = {decoder["type"] for decoder in decoders}
-        if not kinds & {"ByteLevel", "ByteFallback"}:
+        # An encoder writes no text, so it can do with BERT's word pieces.
+        if not (kinds & {"ByteLevel", "ByteFallback"} or (self.marks and "WordPiece" in kinds)):
             raise ValueError("it has no pieces for bytes, so it would lose text")
         marks_spaces = bool(kinds & {"Replace", "Metaspace"})
         added = self._library.get_added_tokens_decoder()
@@ -79,6 +90,8 @@ class ImportedTokenizer(Tokenizer):
                 raise ValueError(f"it has id {token}, and the model only {vocab_size} rows")
             if token in added:
                 pieces[token] = b"" if added[token].special else name.encode()
+            elif "WordPiece" in kinds:
+                pieces[token] = (name[2:] if name[:2] == "##" and name[2:] else f" {name}").encode()
             elif "ByteLevel" in kinds:
                 spelled = all(character in _BYTES for character in name)
                 pieces[token] = bytes(map(_BYTES.__getitem__, name)) if spelled else name.encode()
@@ -90,6 +103,9 @@ class ImportedTokenizer(Tokenizer):
 
     def _encode(self, text: str) -> list[int]:
         return self._library.encode(text, add_special_tokens=False).ids
+
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        return self.encode(text), self._library.encode(text, add_special_tokens=False).offsets
 
     def _batch_encoder(self) -> BatchEncoder:
         def encode(texts: list[str]) -> Encoded:

@@ -1,21 +1,34 @@
-// Causal attention, with QK-norm and rotary positions applied as queries and keys are read.
+// Self-attention, with any QK-norm and rotary positions applied as queries and keys are read.
 // Queries go PANEL at a time, and scores are held as [key][query], so that each query has a vector
 // lane to itself and softmax never adds across lanes.
 #pragma once
 #include "matmul.h"
 
+struct Turn {
+    vec cos, sin;
+};
+
 // The layout of qkv[batch][length][heads + 2 kv_heads][width], and how its heads are prepared.
 struct Heads {
     const real* qkv;
     const float *q_gain, *k_gain;  // Both null without QK-norm.
-    const float* turns;            // [position][width]: cosines, then sines.
+    const float* turns;            // [position][width]: cosines, then sines. Null if unturned.
+    const i64* lengths;            // How many keys the queries of each row see. Null if causal.
     i64 batch, length, heads, kv_heads, width;
     float eps;
 
     i64 stride() const { return (heads + 2 * kv_heads) * width; }
     i64 group() const { return heads / kv_heads; }
     i64 padded() const { return ceil_div(length, PANEL) * PANEL; }
+    // The keys, in whole panels, that the PANEL queries from position `first` on have to read.
+    i64 seen(i64 row, i64 first) const {
+        return lengths ? ceil_div(lengths[row], PANEL) * PANEL : first + PANEL;
+    }
     float q_scale() const { return 1 / __builtin_sqrtf(width); }
+    Turn turn(i64 position, i64 i) const {
+        if (!turns) return {splat(1), vec{}};
+        return {load(turns + position * width + i), load(turns + position * width + width / 2 + i)};
+    }
     i64 token(i64 row, i64 t) const { return row * length + t; }
     i64 q_at(i64 row, i64 t, i64 head) const { return token(row, t) * stride() + head * width; }
     i64 k_at(i64 row, i64 head) const { return q_at(row, 0, heads + head); }
@@ -33,13 +46,12 @@ static void prepare(real* out, const Heads h, i64 at, i64 position, i64 count, c
         scales[t] = gain ? inverse_rms(h.qkv + at + t * h.stride(), h.width, h.eps) : 1;
     for (i64 t = 0; t < count; t++, out += h.width) {
         const real* x = h.qkv + at + t * h.stride();
-        const float* turn = h.turns + (position + t) * h.width;
         float scale = scales[t] * factor;
         for (i64 i = 0, j = half; i < half; i += LANES, j += LANES) {
             vec a = load(x + i) * scale, b = load(x + j) * scale;
             if (gain) a *= load(gain + i), b *= load(gain + j);
-            store(out + i, a * load(turn + i) - b * load(turn + j));
-            store(out + j, b * load(turn + i) + a * load(turn + j));
+            auto [cos, sin] = h.turn(position + t, i);
+            store(out + i, a * cos - b * sin), store(out + j, b * cos + a * sin);
         }
     }
 }
@@ -64,11 +76,15 @@ static void gather(real* to, const real* from, i64 stride, i64 count, i64 padded
     clear(to + count * width, (padded - count) * width);
 }
 
-// In the square of scores where keys and queries are the same tokens, hide each query's future.
-static void hide_future(float* scores) {
-    for (u32 key = 0; key < PANEL; key++)
-        for (u32 query = 0; query < PANEL; query += LANES, scores += LANES)
-            store(scores, lane_numbers() + query < key ? splat(-INF) : load(scores));
+// In the last square of scores that some queries read, hide the padding, or else their future.
+static void hide_unseen(float* scores, const Heads& h, i64 row) {
+    u32 real_keys = h.lengths ? (h.lengths[row] - 1) % PANEL + 1 : 0;
+    for (u32 key = real_keys; key < PANEL; key++)
+        for (u32 query = 0; query < PANEL; query += LANES) {
+            float* own = scores + key * PANEL + query;
+            u32 first_to_see = h.lengths ? PANEL : key;
+            store(own, lane_numbers() + query < first_to_see ? splat(-INF) : load(own));
+        }
 }
 
 // The softmax of each query's scores as a panel, not yet divided by the `totals` of its weights.
@@ -100,11 +116,11 @@ struct Forward {
 
     // For the PANEL queries from position `first` on.
     void attend(real* out, float* log_totals, i64 row, i64 head, i64 first) {
-        i64 count = least(PANEL, h.length - first), seen = first + PANEL;
+        i64 count = least(PANEL, h.length - first), seen = h.seen(row, first);
         prepare_queries(queries, h, h.q_at(row, first, head), first, count);
         pack_columns(q_panel, queries, width);
         product<float>(scores, PANEL, seen, by_rows(keys, width), {q_panel, PANEL, depth});
-        hide_future(scores + first * PANEL);
+        hide_unseen(scores + (seen - PANEL) * PANEL, h, row);
 
         float tops[PANEL], totals[PANEL], *log_total = log_totals + h.totals_at(row, head) + first;
         exponentiate(weights, tops, totals, scores, seen);

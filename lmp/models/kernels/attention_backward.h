@@ -12,12 +12,12 @@ static void prepare_backward(real* d_qkv, float* d_gain, float* d, const Heads h
         scales[t] = gain ? inverse_rms(h.qkv + at + t * h.stride(), h.width, h.eps) : 1;
     for (i64 t = 0; t < count; t++) {
         const real* x = h.qkv + at + t * h.stride();
-        const float* turn = h.turns + (position + t) * h.width;
         float *own = d + t * h.width, scale = scales[t] * factor;
         vec along = {};
         for (i64 i = 0, j = half; i < half; i += LANES, j += LANES) {
-            vec a = (load(own + i) * load(turn + i) + load(own + j) * load(turn + j)) * scale;
-            vec b = (load(own + j) * load(turn + i) - load(own + i) * load(turn + j)) * scale;
+            auto [cos, sin] = h.turn(position + t, i);
+            vec a = (load(own + i) * cos + load(own + j) * sin) * scale;
+            vec b = (load(own + j) * cos - load(own + i) * sin) * scale;
             if (gain) {
                 store(d_gain + i, load(d_gain + i) + a * load(x + i));
                 store(d_gain + j, load(d_gain + j) + b * load(x + j));
@@ -72,21 +72,22 @@ struct Backward {
         float means[PANEL] = {};
         for (i64 t = 0; t < count; t++)
             means[t] = dot(d_mixed + t * width, out + h.out_at(row, first + t, head), width);
-        for (i64 key = 0; key <= first; key += PANEL)
-            square(key, key == first, log_totals + h.totals_at(row, head) + first, means);
+        i64 seen = h.seen(row, first);
+        for (i64 key = 0; key < seen; key += PANEL)
+            square(row, key, key + PANEL == seen, log_totals + h.totals_at(row, head) + first, means);
 
         product<float>(d_queries, width, PANEL, transposed(d_score_rows),
-                       {key_rows, width, (first + PANEL) / PER_WORD, padded / PER_WORD});
+                       {key_rows, width, seen / PER_WORD, padded / PER_WORD});
         prepare_backward(d_qkv, d_q_gain, d_queries, h, q_at, first, count, h.q_gain, h.q_scale());
     }
 
     // For those queries, and the PANEL keys from position `key` on.
-    void square(i64 key, bool diagonal, const float* log_total, const float* means) {
+    void square(i64 row, i64 key, bool last, const float* log_total, const float* means) {
         i64 start = key * width;
         product<float>(scores, PANEL, PANEL, by_rows(keys + start, width), {q_panel, PANEL, depth});
         product<float>(d_weights, PANEL, PANEL, by_rows(values + start, width),
                        {d_mixed_panel, PANEL, depth});
-        if (diagonal) hide_future(scores);
+        if (last) hide_unseen(scores, h, row);
         const float *score = scores, *d_weight = d_weights;
         real *weight = weights, *d_score = d_scores;
         for (i64 at = 0; at < SQUARE; at += LANES) {

@@ -48,7 +48,7 @@ class Activations(NamedTuple):
             gate_up=new(2 * shape.ffn_width),
             gated=new(shape.ffn_width),
             middle=torch.empty_like(x),
-            log_totals=new_log_totals(shape, x),
+            log_totals=new_log_totals(shape.heads, x),
         )
 
 

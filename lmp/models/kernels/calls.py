@@ -52,11 +52,13 @@ def rows_and_width(x: Tensor) -> tuple[int, int]:
     return x.numel() // x.shape[-1], x.shape[-1]
 
 
-def multiplier(matrix: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    """The function x -> x @ matrix, for an fp32 matrix or the transposed view of one."""
+def multiplier(
+    matrix: Tensor, dtype: torch.dtype, bias: Tensor | None = None
+) -> Callable[[Tensor], Tensor]:
+    """The function x -> x @ matrix + bias, for an fp32 matrix or the transposed view of one."""
     if not multiplies_fast(dtype):
         rounded = matrix.to(dtype)
-        return lambda x: x @ rounded
+        return lambda x: x @ rounded if bias is None else (x @ rounded).add_(bias)
     depth, columns = matrix.shape
     transposed = not matrix.is_contiguous()
     panels = matrix.new_empty(depth * columns, dtype=dtype)
@@ -69,7 +71,7 @@ def multiplier(matrix: Tensor, dtype: torch.dtype) -> Callable[[Tensor], Tensor]
                 f"Expected {depth} features of {dtype}, not {x.shape[-1]} of {x.dtype}"
             )
         out = x.new_empty(*x.shape[:-1], columns)
-        call("multiply", dtype, out, x, panels, *rows_and_width(x), columns)
+        call("multiply", dtype, out, x, panels, *rows_and_width(x), columns, bias)
         return out
 
     return multiply

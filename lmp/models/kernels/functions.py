@@ -1,5 +1,6 @@
 """Each kernel paired with its backward kernel, for autograd."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,6 @@ from torch.autograd import Function
 
 from lmp.models.kernels.calls import call, multiplier, rows_and_width, weight_gradient
 from lmp.models.kernels.layouts import TASK, Dropout, Heads, new_log_totals
-from lmp.models.shape import Shape
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -58,34 +58,53 @@ class Fork(Function):
 
 class Join(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, branch: Tensor, rate: float) -> Tensor:
-        out = torch.empty_like(x)
+    def forward(ctx: Any, x: Tensor | None, branch: Tensor, rate: float) -> Tensor:
+        out = torch.empty_like(branch, dtype=torch.float32)
         ctx.dtype, ctx.dropout = branch.dtype, Dropout.draw(rate)
-        call("add_branch", ctx.dtype, out, x, branch, *rows_and_width(x), ctx.dropout)
+        call("add_branch", ctx.dtype, out, x, branch, *rows_and_width(out), ctx.dropout)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        d_x = d_out if ctx.needs_input_grad[0] else None
         if ctx.dtype == d_out.dtype and not ctx.dropout.rate:
-            return d_out, d_out, None
+            return d_x, d_out, None
         d_out = d_out.contiguous()
         d_branch = torch.empty_like(d_out, dtype=ctx.dtype)
         sizes = rows_and_width(d_out)
         call("add_branch_backward", ctx.dtype, d_branch, d_out, *sizes, ctx.dropout)
-        return d_out, d_branch, None
+        return d_x, d_branch, None
 
 
 class Linear(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return multiplier(weight.T, x.dtype)(x)
+        return multiplier(weight.T, x.dtype, bias)(x)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         (x, weight), d_out = ctx.saved_tensors, d_out.contiguous()
         d_weight = weight_gradient(d_out, x) if ctx.needs_input_grad[1] else None
-        return multiplier(weight, x.dtype)(d_out), d_weight
+        rows = d_out.flatten(0, -2)
+        d_bias = rows.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        return multiplier(weight, x.dtype)(d_out), d_weight, d_bias
+
+
+class Gelu(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        call("gelu", x.dtype, out, x, *rows_and_width(x))
+        ctx.save_for_backward(x)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        d_x = torch.empty_like(x)
+        call("gelu_backward", x.dtype, d_x, d_out.contiguous(), x, *rows_and_width(x))
+        return d_x
 
 
 class SwiGLU(Function):
@@ -105,28 +124,37 @@ class SwiGLU(Function):
 
 
 class Attention(Function):
+    """`describe` makes `Heads` of the tensors, whose last is the turns or the lengths."""
+
     @staticmethod
-    def forward(
-        ctx: Any,
-        shape: Shape,
-        qkv: Tensor,
-        q_gain: Tensor | None,
-        k_gain: Tensor | None,
-        turns: Tensor,
-    ) -> Tensor:
-        batch, length, _ = qkv.shape
-        out = qkv.new_empty(batch, length, shape.heads * shape.head_width)
-        log_totals = new_log_totals(shape, qkv)
-        call("attention", qkv.dtype, out, log_totals, Heads.of(shape, qkv, q_gain, k_gain, turns))
-        ctx.save_for_backward(out, log_totals, qkv, q_gain, k_gain, turns)
-        ctx.shape = shape
+    def forward(ctx: Any, describe: Callable[..., Heads], qkv: Tensor, *rest: Any) -> Tensor:
+        heads = describe(qkv, *rest)
+        out = qkv.new_empty(heads.batch, heads.length, heads.heads * heads.width)
+        log_totals = new_log_totals(heads.heads, qkv)
+        call("attention", qkv.dtype, out, log_totals, heads)
+        ctx.save_for_backward(out, log_totals, qkv, *rest)
+        ctx.describe = describe
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
-        shape, (out, log_totals, qkv, q_gain, k_gain, turns) = ctx.shape, ctx.saved_tensors
+        out, log_totals, qkv, *gains, last = ctx.saved_tensors
         d_qkv = torch.empty_like(qkv)
-        d_gains = [None if gain is None else torch.empty_like(gain) for gain in (q_gain, k_gain)]
-        given = d_out.contiguous(), out, log_totals, Heads.of(shape, qkv, q_gain, k_gain, turns)
+        d_gains = [None if gain is None else torch.empty_like(gain) for gain in gains]
+        given = d_out.contiguous(), out, log_totals, ctx.describe(qkv, *gains, last)
         call("attention_backward", qkv.dtype, d_qkv, *d_gains, *given)
         return None, d_qkv, *d_gains, None
+
+
+class _Unrecorded:
+    """Stands in for autograd's context, whose bookkeeping takes longer than a one-token kernel."""
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+    def set_materialize_grads(self, value: bool) -> None: ...
+
+
+def run(function: type[Function], *arguments: Any) -> Any:
+    if torch.is_grad_enabled():
+        return function.apply(*arguments)
+    return function.forward(_Unrecorded(), *arguments)

@@ -26,7 +26,7 @@ class Dropout(ctypes.Structure):
 
 class Heads(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("qkv", "q_gain", "k_gain", "turns")),
+        *((name, ctypes.c_void_p) for name in ("qkv", "q_gain", "k_gain", "turns", "lengths")),
         *((name, ctypes.c_int64) for name in ("batch", "length", "heads", "kv_heads", "width")),
         ("eps", ctypes.c_float),
     )
@@ -37,7 +37,14 @@ class Heads(ctypes.Structure):
     ) -> Self:
         batch, length, _ = qkv.shape
         sizes = batch, length, shape.heads, shape.kv_heads, shape.head_width
-        return cls(*map(address, (qkv, q_gain, k_gain, turns)), *sizes, shape.norm_eps)
+        return cls(*map(address, (qkv, q_gain, k_gain, turns, None)), *sizes, shape.norm_eps)
+
+    @classmethod
+    def plain(cls, heads: int, qkv: Tensor, _q: None, _k: None, lengths: Tensor | None) -> Self:
+        """Neither normalised nor turned."""
+        batch, length, features = qkv.shape
+        sizes = batch, length, heads, heads, features // (3 * heads)
+        return cls(*map(address, (qkv, None, None, None, lengths)), *sizes, 0.0)
 
 
 class Past(ctypes.Structure):
@@ -52,7 +59,7 @@ class Past(ctypes.Structure):
         return cls(address(past.store), address(cache.padding), cache.length, cache.capacity)
 
 
-def new_log_totals(shape: Shape, x: Tensor) -> Tensor:
+def new_log_totals(heads: int, x: Tensor) -> Tensor:
     """Room for what attention keeps of each softmax, for `x[batch, length, features]`."""
     batch, length, _ = x.shape
-    return x.new_empty(batch, shape.heads, -(-length // PANEL) * PANEL, dtype=torch.float32)
+    return x.new_empty(batch, heads, -(-length // PANEL) * PANEL, dtype=torch.float32)

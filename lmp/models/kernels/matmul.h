@@ -144,20 +144,35 @@ KERNEL pack(word* panels, const float* weights, i64 depth, i64 columns, i64 stor
     });
 }
 
-// out[rows][columns] = x[rows][depth] × panels.
-KERNEL multiply(real* out, const real* x, const word* panels, i64 rows, i64 depth, i64 columns) {
-    // A task's panels stay in the second-level cache while its rows pass by.
-    constexpr i64 TASK_ROWS = 128, TASK_WORDS = 1 << 16;
+// out[rows][columns] = x[rows][depth] × panels + bias, which may be null.
+KERNEL multiply(real* out, const real* x, const word* panels, i64 rows, i64 depth, i64 columns,
+                const float* bias = nullptr) {
+    // A task's panels stay in the second-level cache while its rows pass by. To that end, deep
+    // products are summed a slice at a time.
+    constexpr i64 TASK_ROWS = 128, TASK_WORDS = 1 << 16, SLICE_WORDS = 512;
     i64 words = depth / PER_WORD, row_tasks = ceil_div(rows, TASK_ROWS);
-    i64 column_tasks = ceil_div(columns * words, TASK_WORDS);
+    i64 slice = words > 2 * SLICE_WORDS ? SLICE_WORDS : words;
+    i64 column_tasks = ceil_div(columns * slice, TASK_WORDS);
     column_tasks = most(column_tasks, free_threads() / most(row_tasks, 1));
     i64 task_columns = ceil_div(columns / PANEL, column_tasks) * PANEL;
     column_tasks = ceil_div(columns, task_columns);
     each_task(row_tasks * column_tasks, [=](i64 task) {
         i64 row = task / column_tasks * TASK_ROWS, column = task % column_tasks * task_columns;
-        product(out + row * columns + column, columns, least(TASK_ROWS, rows - row),
-                by_rows(x + row * depth, depth),
-                {panels + column * words, least(task_columns, columns - column), words});
+        i64 height = least(TASK_ROWS, rows - row), width = least(task_columns, columns - column);
+        auto sum_into = [&](auto* sums, i64 stride) {
+            for (i64 i = 0; bias && i < height; i++) copy(sums + i * stride, bias + column, width);
+            for (i64 at = 0; at < words; at += slice) {
+                Left left{(const word*)(x + row * depth) + at, words, 1};
+                const word* right = panels + column * words + at * PANEL;
+                product(sums, stride, height, left, {right, width, least(slice, words - at), words},
+                        bias || at);
+            }
+        };
+        real* own = out + row * columns + column;
+        if (slice == words) return sum_into(own, columns);
+        Scratch<float> sums(height * width);
+        sum_into((float*)sums, width);
+        for (i64 i = 0; i < height; i++) copy(own + i * columns, sums + i * width, width);
     });
 }
 

@@ -74,6 +74,35 @@ KERNEL swiglu_backward(real* d_gate_up, const real* d_out, const real* gate_up, 
     });
 }
 
+// The standard normal distribution at x, by Abramowitz and Stegun's formula 7.1.26 for erf.
+struct Normal {
+    vec below, density;
+
+    explicit Normal(vec x) {
+        vec size = (vec)((uvec)x & 0x7fffffff), bell = exp_negative(x * x * -0.5f);
+        vec t = 1 / (1 + size * (0.3275911f * 0.70710678f));
+        vec series = ((t * 1.061405429f - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f;
+        vec tail = (series * t + 0.254829592f) * t * bell * 0.5f;
+        below = x < 0 ? tail : 1 - tail, density = bell * 0.39894228f;
+    }
+};
+
+KERNEL gelu(real* out, const real* x, i64 rows, i64 width) {
+    each_row(rows, [=](i64 row) {
+        for (i64 at = row * width; at < (row + 1) * width; at += LANES)
+            store(out + at, load(x + at) * Normal(load(x + at)).below);
+    });
+}
+
+KERNEL gelu_backward(real* d_x, const real* d_out, const real* x, i64 rows, i64 width) {
+    each_row(rows, [=](i64 row) {
+        for (i64 at = row * width; at < (row + 1) * width; at += LANES) {
+            Normal normal(load(x + at));
+            store(d_x + at, load(d_out + at) * (normal.below + load(x + at) * normal.density));
+        }
+    });
+}
+
 // The mask is a hash of the position, so the backward pass needs no copy of it.
 struct Dropout {
     u32 offset, key;
@@ -91,11 +120,12 @@ struct Dropout {
     }
 };
 
+// Without x, this is dropout alone.
 KERNEL add_branch(float* out, const float* x, const real* branch, i64 rows, i64 width,
                   const Dropout& dropout) {
     each_row(rows, [=](i64 row) {
         for (i64 at = row * width; at < (row + 1) * width; at += LANES)
-            store(out + at, load(x + at) + dropout(load(branch + at), at));
+            store(out + at, (x ? load(x + at) : vec{}) + dropout(load(branch + at), at));
     });
 }
 

@@ -1,0 +1,161 @@
+"""Labelled examples for fine-tuning. They are few enough to be held in memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from lmp.config.layers import Layer
+from lmp.config.schema import DataSettings, Settings
+from lmp.data.corpus import Corpus
+from lmp.data.datasets.base import Dataset, held_out, set_names
+from lmp.data.labelled import KINDS
+from lmp.data.labelled.base import Item
+from lmp.data.readers import Source, Tally
+from lmp.data.readers.plain import fragments
+from lmp.data.readers.source import Fragment
+from lmp.data.rows import Row
+from lmp.data.tokenizers import Tokenizer
+from lmp.errors import InputError
+from lmp.storage import digest
+
+_LISTED_LABELS = 20
+
+Labelled = tuple[Item, Row]
+"""An example may need several rows."""
+
+
+@dataclass(frozen=True)
+class RowSets:
+    train: list[Labelled]
+    valid: dict[str, list[Labelled]]
+    remarks: list[str]
+
+    @property
+    def train_tokens(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def valid_tokens(self) -> int:
+        return sum(len(row.ids) for rows in self.valid.values() for _, row in rows)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.array([[len(row.ids)] for _, row in self.train])
+
+
+class _Items(Source):
+    """The examples of some DATA. As a source it gives their text, for a tokenizer to learn from."""
+
+    def __init__(self, specs: Sequence[str], settings: Settings, limited: bool) -> None:
+        self.settings: DataSettings = settings.data
+        self._tally = Tally()
+        opened = [KINDS[settings.task.kind].open(spec, settings, self._tally) for spec in specs]
+        self.specs = [spec for spec, _ in opened]
+        self.spec, most = self.specs[0], settings.data.max_documents if limited else None
+        self.items = list(islice(chain.from_iterable(items for _, items in opened), most))
+        if not self.items:
+            raise InputError(f"{self.label} holds no examples. Give at least a few.")
+        self.sha256 = digest([item.content() for item in self.items])
+
+    def content(self) -> Any:
+        return self.sha256
+
+    def read(self, tally: Tally) -> Iterator[Fragment]:
+        for text in dict.fromkeys(text for item in self.items for text in item.texts()):
+            yield from fragments(text, True)
+
+    def describe(self) -> str:
+        count = f"{len(self.items):,} example{'s' * (len(self.items) != 1)}"
+        more = f" and {len(self.specs) - 1} more" if len(self.specs) > 1 else ""
+        return f"{self.label}{more}: {'; '.join([count, *self._tally.remarks()])}"
+
+
+class LabelledDataset(Dataset):
+    def __init__(self, settings: Settings, scoring: bool = False) -> None:
+        super().__init__(settings)
+        data = settings.data
+        self._train = [_Items(data.train, settings, limited=True)] if data.train else []
+        sets = [data.valid] if scoring else [[spec] for spec in data.valid]
+        self._valid = [_Items(specs, settings, limited=scoring) for specs in sets]
+        self.train = [Corpus([items], data, limited=False) for items in self._train]
+        self.valid = [Corpus([items], data, limited=False) for items in self._valid]
+        self._implied = (
+            KINDS[settings.task.kind].implied(self._train[0].items) if data.train else {}
+        )
+        self._check_labels(settings.task.labels or self._implied.get("task.labels"))
+
+    def locations(self) -> dict[str, list[str]]:
+        return {
+            "data.train": [spec for items in self._train for spec in items.specs],
+            "data.valid": [spec for items in self._valid for spec in items.specs],
+        }
+
+    def describe(self) -> list[str]:
+        return [items.describe() for items in self._train + self._valid]
+
+    def fingerprints(self) -> dict[str, list[str]]:
+        return {
+            "train": [items.sha256 for items in self._train],
+            "valid": [items.sha256 for items in self._valid],
+        }
+
+    def implied(self) -> Layer:
+        return self._implied
+
+    def tokenize(self, tokenizer: Tokenizer) -> RowSets:
+        def rows(items: Sequence[Item]) -> list[Labelled]:
+            return [(item, row) for item in items for row in item.rows(tokenizer, self.settings)]
+
+        train, sets = self._split()
+        names = set_names(self.valid or self.train)
+        valid = {name: rows(items) for name, items in zip(names, sets, strict=True)}
+        found = rows(train)
+        cut = sum(row.cut for _, row in chain(found, *valid.values()))
+        remark = f"Cut {cut:,} of the examples short, to fit model.context or task.max_question."
+        return RowSets(found, valid, [remark] if cut else [])
+
+    def overlaps(self, prepared: RowSets) -> dict[str, float]:
+        seen = {item.texts() for item, _ in prepared.train}
+        return {
+            name: sum(item.texts() in seen for item, _ in rows) / len(rows)
+            for name, rows in prepared.valid.items()
+        }
+
+    def _split(self) -> tuple[list[Item], list[list[Item]]]:
+        """Examples that share their text, or their article, are held out together."""
+        train = self._train[0].items if self._train else []
+        if self._valid:
+            return train, [items.items for items in self._valid]
+        groups = list(dict.fromkeys(item.group() for item in train))
+        if len(groups) < 2:
+            raise InputError(
+                f"{self._train[0].label} has one text or article, so none can be held out for "
+                "validation. Give more, or --valid."
+            )
+        held = {groups[number] for number in held_out(len(groups), 0.1)}
+        valid = [item for item in train if item.group() in held]
+        return [item for item in train if item.group() not in held], [valid]
+
+    def _check_labels(self, labels: list[str] | None) -> None:
+        if labels is None:
+            return
+        if len(labels) < 2:
+            raise InputError(
+                f'Every example in {self._train[0].label} has the label "{labels[0]}", so there is '
+                "nothing to tell apart. Add others, or check that the right column is read."
+            )
+        known = set(labels)
+        for item in (item for items in self._train + self._valid for item in items.items):
+            for place, label in item.labels():
+                if label not in known:
+                    listed = ", ".join(labels[:_LISTED_LABELS]) + ", ..." * (
+                        len(labels) > _LISTED_LABELS
+                    )
+                    more = ", or list them all in task.labels" if self._train else ""
+                    raise InputError(
+                        f'{place} has the unknown label "{label}" (known: {listed}). '
+                        f"Correct it, remove the example{more}."
+                    )

@@ -1,0 +1,148 @@
+"""Pairs for translation. Each side is a corpus with one document for each pair."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from lmp.config.schema import Settings, TokenizerSettings, chosen
+from lmp.data.cache import Facts, cached
+from lmp.data.corpus import Corpus
+from lmp.data.datasets.base import Dataset, held_out, set_names
+from lmp.data.overlap import shared_share
+from lmp.data.readers.aligned import Side, open_pairs
+from lmp.data.tokenizers import Tokenizer, train_tokenizer
+from lmp.data.tokenizers.two_sided import TwoSidedTokenizer
+from lmp.data.tokens import TokenStream, tokenize
+from lmp.errors import InputError
+
+Pair = tuple[np.ndarray, np.ndarray]
+"""The ids of a source and of its target, without control tokens."""
+
+
+@dataclass(frozen=True)
+class Pairs:
+    sides: Sequence[TokenStream]
+    numbers: np.ndarray
+    """Which of the streams' documents these are."""
+    references: Sequence[str] = ()
+    """The targets of validation pairs as they were written, since a tokenizer may lose text."""
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: int) -> Pair:
+        source, target = (s.ids[slice(*s.documents[self.numbers[index]])] for s in self.sides)
+        return source, target
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """As [pairs, 2], with each side's end token."""
+        return np.hstack([np.diff(side.documents[self.numbers]) for side in self.sides]) + 1
+
+
+@dataclass(frozen=True)
+class PairSets:
+    train: Pairs | None
+    valid: dict[str, Pairs]
+    remarks: list[str]
+
+    @property
+    def train_tokens(self) -> int:
+        return int(self.lengths[:, 1].sum())
+
+    @property
+    def valid_tokens(self) -> int:
+        return sum(int(pairs.lengths[:, 1].sum()) for pairs in self.valid.values())
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return chosen(self.train).lengths
+
+
+class PairDataset(Dataset):
+    """`train` and `valid` hold a source corpus and then its target corpus, for each set."""
+
+    # A word that is cut into pieces is much harder to translate than to predict.
+    vocabulary_factor = 2
+
+    def __init__(self, settings: Settings, scoring: bool = False) -> None:
+        super().__init__(settings)
+        data = settings.data
+        train, valid = open_pairs(data.train, data), open_pairs(data.valid, data)
+        self._sides = {"data.train": train, "data.valid": valid}
+
+        def corpora(sides: list[tuple[Side, Side]], limited: bool) -> list[Corpus]:
+            return [Corpus(side, data, limited) for side in zip(*sides, strict=True)]
+
+        self.train = corpora(train, limited=True)
+        sets = [valid] if scoring else [[sides] for sides in valid]
+        self.valid = [corpus for sides in sets for corpus in corpora(sides, limited=scoring)]
+
+    def locations(self) -> dict[str, list[str]]:
+        return {
+            key: [spec for source, target in sets for spec in source.specs_with(target)]
+            for key, sets in self._sides.items()
+        }
+
+    def train_tokenizer(self, settings: TokenizerSettings) -> Tokenizer:
+        if not settings.separate:
+            return super().train_tokenizer(settings)
+        one_side = settings.model_copy(update={"separate": False})
+        source, target = (train_tokenizer([corpus], one_side) for corpus in self.train)
+        return TwoSidedTokenizer.of(source, target)
+
+    def tokenize(self, tokenizer: Tokenizer) -> PairSets:
+        def encode(source: Corpus, target: Corpus) -> Pairs:
+            sides = tokenize(source, tokenizer.source_side), tokenize(target, tokenizer)
+            return Pairs(sides, np.arange(target.survey.documents))
+
+        sources, targets = self.valid[::2], self.valid[1::2]
+        valid = {
+            name: replace(encode(source, target), references=list(target.documents()))
+            for name, source, target in zip(set_names(targets), sources, targets, strict=True)
+        }
+        if not self.train:
+            return PairSets(None, valid, [])
+        train = encode(*self.train)
+        if not valid:
+            if len(train) < 2:
+                raise InputError(f"{self.train[0].label} has one pair. Give more, or --valid.")
+            held = held_out(len(train), 0.05)
+            references = _documents_at(self.train[1], held)
+            valid = {set_names(self.train)[0]: Pairs(train.sides, held, references)}
+            train = Pairs(train.sides, np.delete(train.numbers, held))
+        train, remarks = self._within_limits(train)
+        return PairSets(train, valid, remarks)
+
+    def overlaps(self, prepared: PairSets) -> dict[str, float]:
+        sources = chosen(prepared.train).sides[0]
+        given = prepared.valid.items() if self.valid else ()
+        return {name: shared_share(pairs.sides[0], sources) for name, pairs in given}
+
+    def _within_limits(self, pairs: Pairs) -> tuple[Pairs, list[str]]:
+        least, context = chosen(self.settings.task.min_length), chosen(self.settings.model.context)
+        long = (pairs.lengths > context).any(1)
+        short = (pairs.lengths <= least).any(1) & ~long
+        reasons = {
+            f"longer than model.context ({context} tokens)": long.sum(),
+            f"shorter than task.min_length ({least})": short.sum(),
+        }
+        remarks = [
+            f"Dropped {count:,} of {len(pairs):,} pairs, which have a side {reason}."
+            for reason, count in reasons.items()
+            if count
+        ]
+        if (long | short).all():
+            raise InputError(" ".join([*remarks, "None is left to train on. Widen the limits."]))
+        return Pairs(pairs.sides, pairs.numbers[~(long | short)]), remarks
+
+
+def _documents_at(corpus: Corpus, numbers: np.ndarray) -> list[str]:
+    def pick(_: Path) -> Facts:
+        wanted = set(numbers.tolist())
+        return {"texts": [text for i, text in enumerate(corpus.documents()) if i in wanted]}
+
+    return cached("references", (corpus.survey.text_sha256, numbers.tolist()), pick)[1]["texts"]

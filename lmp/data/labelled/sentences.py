@@ -1,0 +1,130 @@
+"""Sentences whose words carry entity tags, from CoNLL files."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Self
+
+from lmp.config.layers import Layer
+from lmp.config.schema import Settings, chosen
+from lmp.data.labelled.base import Item
+from lmp.data.readers import Tally
+from lmp.data.readers.decoding import file_lines
+from lmp.data.readers.formats import is_table
+from lmp.data.readers.listing import File, Listing
+from lmp.data.rows import Row, frame, marks_of
+from lmp.data.tokenizers import Tokenizer
+from lmp.errors import InputError
+
+OUTSIDE = "O"
+_TAG = re.compile(r"O|[BIESLU]-\S+")
+_AS_BIO = {"E": "I", "L": "I", "S": "B", "U": "B"}
+# A line number, and the columns of that line.
+Line = tuple[int, list[str]]
+
+
+@dataclass(eq=False)
+class Sentence(Item):
+    words: list[str]
+    tags: list[str]
+    """As BIO, whatever the file's scheme."""
+    file: str = ""
+    lines: Sequence[int] = ()
+
+    @classmethod
+    def open(cls, spec: str, settings: Settings, tally: Tally) -> tuple[str, Iterator[Self]]:
+        listing = Listing(spec)
+
+        def read() -> Iterator[Self]:
+            for file in listing.files:
+                lines = _lines(file, settings.data.encoding, tally)
+                for filled, found in groupby(lines, key=lambda line: bool(line[1])):
+                    if filled:
+                        own = list(found)
+                        tags = _tags(own, chosen(settings.task.scheme), file.name)
+                        words = [columns[0] for _, columns in own]
+                        yield cls(words, tags, file.name, [number for number, _ in own])
+
+        return listing.spec, read()
+
+    @classmethod
+    def from_prompt(cls, prompt: str) -> Self:
+        words = prompt.split()
+        return cls(words, [OUTSIDE] * len(words))
+
+    @classmethod
+    def implied(cls, items: Sequence[Self]) -> Layer:
+        types = sorted({tag[2:] for item in items for tag in item.tags if tag != OUTSIDE})
+        return {"task.labels": [OUTSIDE, *(f"{part}-{name}" for name in types for part in "BI")]}
+
+    def texts(self) -> tuple[str, ...]:
+        return (" ".join(self.words),)
+
+    def content(self) -> Any:
+        return self.words, self.tags
+
+    def labels(self) -> Iterator[tuple[str, str]]:
+        return (
+            (f"{self.file}, line {n}", tag) for n, tag in zip(self.lines, self.tags, strict=True)
+        )
+
+    def rows(self, tokenizer: Tokenizer, settings: Settings) -> list[Row]:
+        """As many as hold every word. A word's tag is predicted at its first piece."""
+        room, rows = chosen(settings.model.context) - 2, list[Row]()
+        ids, positions, done = list[int](), list[int](), 0
+
+        def finish() -> Row:
+            row = frame(tokenizer, ids)
+            row.positions, row.targets = positions, self.tags[done : done + len(positions)]
+            return row
+
+        for number, word in enumerate(self.words):
+            # BERT's own tokenizer makes nothing of some characters, and every word needs a piece.
+            pieces = tokenizer.encode(" " * bool(number) + word)[:room] or [marks_of(tokenizer).pad]
+            if len(ids) + len(pieces) > room:
+                rows.append(finish())
+                ids, positions, done = [], [], number
+            positions.append(1 + len(ids))
+            ids += pieces
+        return [*rows, finish()]
+
+
+def _lines(file: File, encoding: str | None, tally: Tally) -> Iterator[Line]:
+    """Without comments. A line that only separates sentences or documents has no columns."""
+    if is_table(file.format) and file.format != "tsv":
+        raise InputError(
+            f"{file.name} is not a CoNLL file. Give a word and its tag on each line, and a blank "
+            "line after each sentence."
+        )
+    for number, line in enumerate(file_lines(file, encoding, tally), 1):
+        columns = re.split("\t+" if "\t" in line.strip(" \t") else " +", line.strip(" \t"))
+        columns = [column.strip(" ") for column in columns]
+        if not line.strip() or columns[0] == "-DOCSTART-":
+            yield number, []
+        elif not line.startswith("#") or (len(columns) > 1 and _TAG.fullmatch(columns[-1])):
+            yield number, columns
+
+
+def _tags(lines: list[Line], scheme: str, name: str) -> list[str]:
+    tags, inside = [], None
+    for number, columns in lines:
+        tag, place = columns[-1], f"{name}, line {number}"
+        if len(columns) < 2 or not _TAG.fullmatch(tag):
+            raise InputError(
+                f'{place} ends in "{tag}", which is no tag. Each line needs a word first, and '
+                "O, B-TYPE or I-TYPE last."
+            )
+        part, kind = tag[0], tag[2:]
+        if part in _AS_BIO and scheme != "bioes":
+            raise InputError(f'{place} has "{tag}". Read such tags with --set task.scheme=bioes.')
+        if _AS_BIO.get(part, part) == "I" and inside != kind:
+            if scheme != "iob1":
+                raise InputError(
+                    f'{place}: "{tag}" continues no entity of its type. Make it "B-{kind}", or if '
+                    "this file always begins entities so, use --set task.scheme=iob1."
+                )
+            part = "B"
+        tags.append(_AS_BIO.get(part, part) + tag[1:])
+        inside = kind if part in "BI" else None
+    return tags

@@ -1,0 +1,71 @@
+"""Texts, or pairs of texts, with one label each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from lmp.config.layers import Layer
+from lmp.config.schema import Settings, chosen
+from lmp.data.labelled.base import Item
+from lmp.data.readers import Tally, open_source
+from lmp.data.readers.columns import Columns
+from lmp.data.rows import Row, frame
+from lmp.data.tokenizers import Tokenizer
+from lmp.errors import InputError
+
+
+@dataclass(eq=False)
+class Text(Item):
+    parts: tuple[str, ...]
+    label: str = ""
+    place: str = ""
+
+    @classmethod
+    def open(cls, spec: str, settings: Settings, tally: Tally) -> tuple[str, Iterator[Self]]:
+        data = settings.data
+        source = open_source(spec, data)
+
+        def read() -> Iterator[Self]:
+            for table in source.tables(tally, data.field or data.label_field):
+                columns = Columns(table, data, tally)
+                labels = columns.label()
+                names = [labels, *columns.texts(pair=False, besides=labels)]
+                for place, (label, *parts) in columns.cells(names):
+                    if not "".join(parts).strip():
+                        tally.empty += 1
+                    elif not label.strip():
+                        raise InputError(f'{place} has no "{labels}". Add one, or remove the row.')
+                    else:
+                        yield cls(tuple(part.strip() for part in parts), label.strip(), place)
+
+        return source.spec, read()
+
+    @classmethod
+    def from_prompt(cls, prompt: str) -> Self:
+        return cls(tuple(part.strip() for part in prompt.split("\t", 1)))
+
+    @classmethod
+    def implied(cls, items: Sequence[Self]) -> Layer:
+        found = {item.label for item in items}
+        numbered = all(map(str.isdecimal, found))
+        return {"task.labels": sorted(found, key=lambda label: (numbered * len(label), label))}
+
+    def texts(self) -> tuple[str, ...]:
+        return self.parts
+
+    def content(self) -> Any:
+        return self.parts, self.label
+
+    def labels(self) -> Iterator[tuple[str, str]]:
+        yield self.place, self.label
+
+    def rows(self, tokenizer: Tokenizer, settings: Settings) -> list[Row]:
+        """What does not fit is cut from the end of the longer part."""
+        parts = [tokenizer.encode(part) for part in self.parts]
+        room, total = chosen(settings.model.context) - 1 - len(parts), sum(map(len, parts))
+        if len(parts) == 2:
+            del parts[1][max(room // 2, room - len(parts[0])) :]
+        del parts[0][room - sum(map(len, parts[1:])) :]
+        row = frame(tokenizer, *parts)
+        row.cut, row.positions, row.targets = total > room, [0], [self.label]
+        return [row]

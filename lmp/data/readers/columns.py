@@ -1,0 +1,128 @@
+"""Tables from which several columns are wanted: which they are, and their cells as text."""
+
+import shlex
+from collections.abc import Iterator
+from itertools import chain, islice
+from statistics import fmean
+from typing import Any
+
+from lmp.config.schema import DataSettings
+from lmp.data.readers.decoding import unix_line_ends
+from lmp.data.readers.fields import NOT_TEXT, encodable
+from lmp.data.readers.records import Table, folded, is_number_or_date, word_count
+from lmp.data.readers.tally import Tally
+from lmp.errors import InputError
+
+_SAMPLED_ROWS = 200
+_PROSE_WORDS = 3
+_LABELS = ("label", "labels", "gold_label", "class", "category", "sentiment", "target", "y")
+_PAIRS = (
+    *(("text", "text_pair"), ("text_a", "text_b"), ("text1", "text2"), ("sentence1", "sentence2")),
+    *(("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence")),
+    *(("source", "target"), ("src", "tgt"), ("src", "trg"), ("input", "output")),
+)
+
+
+class Columns:
+    """Nested fields are columns too, with dots in their names."""
+
+    def __init__(self, table: Table, settings: DataSettings, tally: Tally) -> None:
+        self._table, self._settings, self._tally = table, settings, tally
+        rows = ((number, _flat(row)) for number, row in table.records if row is not None)
+        head = list(islice(rows, _SAMPLED_ROWS))
+        self._rows = chain(head, rows)
+        self._sample: dict[str, list[str]] = {}
+        for _, row in head:
+            for name, value in row.items():
+                cells = self._sample.setdefault(name, [])
+                cells += (
+                    [str(value)] if isinstance(value, str | int | float) and value != "" else []
+                )
+        if not head:
+            raise InputError(f"{table.name} holds no rows. Give at least a few.")
+
+    def label(self) -> str:
+        settings = self._settings
+        if settings.label_field is not None:
+            return self._named(settings.label_field, "label_field")
+        if found := next(filter(None, map(self._find, _LABELS)), None):
+            return found
+        texts = {self._find(name) for name in (settings.field, settings.pair_field) if name}
+        others = [name for name in self._sample if name not in texts]
+        repeating = [n for n in others if len(set(self._sample[n])) <= len(self._sample[n]) / 2]
+        if len(repeating) == 1:
+            return repeating[0]
+        raise self._missing("label", "label_field", (repeating or others or [""])[-1])
+
+    def texts(self, *, pair: bool, besides: str | None = None) -> list[str]:
+        """Two columns, or unless a `pair` is needed, one if that is all that there is."""
+        first, second = self._settings.field, self._settings.pair_field
+        first = first and self._named(first, "field")
+        second = second and self._named(second, "pair_field")
+        if first and (second or not pair):
+            return list(filter(None, (first, second)))
+        for names in () if first or second else _PAIRS:
+            found = [name for name in map(self._find, names) if name and name != besides]
+            if len(found) == 2:
+                return found
+        if not (pair or second) and (text := self._find("text")):
+            return [text]
+        free = self._likely_texts({first, second, besides})
+        if first or second:
+            if len(free) == 1:
+                return [first or free[0], second or free[0]]
+        elif len(free) == 1 + pair:
+            return free
+        key = "pair_field" if first else "field"
+        also = "" if first or second else " For a pair, name the second with data.pair_field."
+        raise InputError(f"{self._missing('text', key, (free or [''])[0])}{also}")
+
+    def cells(self, names: list[str]) -> Iterator[tuple[str, list[str]]]:
+        """Each row's place, and its cells in those columns. One that is missing is empty."""
+        self._tally.fields += [name for name in names if name not in self._tally.fields]
+        for number, row in self._rows:
+            place = f"{self._table.name}, {self._table.unit} {number}"
+            yield place, [self._text(row.get(name), name, place) for name in names]
+
+    def _text(self, value: Any, name: str, place: str) -> str:
+        if isinstance(value, str):
+            return unix_line_ends(encodable(value, self._tally))
+        if value is None or value != value:  # pandas writes NaN for what is missing.
+            return ""
+        if isinstance(value, int | float):
+            return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+        raise InputError(f'{place}: "{name}" must hold one text or number. Repair or remove it.')
+
+    def _likely_texts(self, taken: set[str | None]) -> list[str]:
+        texts = [
+            name
+            for name, cells in self._sample.items()
+            if name not in taken
+            and not (NOT_TEXT.fullmatch(folded(name)) or all(map(is_number_or_date, cells)))
+        ]
+        prose = [n for n in texts if fmean(map(word_count, self._sample[n])) >= _PROSE_WORDS]
+        return prose if prose and len(texts) > 2 else texts
+
+    def _find(self, wanted: str) -> str | None:
+        if wanted in self._sample:
+            return wanted
+        spellings = ((name, (name, name.rpartition(".")[2])) for name in self._sample)
+        return next((name for name, own in spellings if folded(wanted) in map(folded, own)), None)
+
+    def _named(self, wanted: str, key: str) -> str:
+        if (found := self._find(wanted)) is None:
+            raise self._missing(f'"{wanted}"', key, next(iter(self._sample), ""))
+        return found
+
+    def _missing(self, what: str, key: str, guess: str) -> InputError:
+        return InputError(
+            f"{self._table.name} has no evident {what} column (found: {', '.join(self._sample)}). "
+            f"Choose one, as in --set data.{key}={shlex.quote(guess or 'NAME')}."
+        )
+
+
+def _flat(value: Any, name: str = "") -> dict[str, Any]:
+    if not isinstance(value, dict):
+        return {name or "1": value}
+    parts = (_flat(item, f"{name}.{key}" if name else key) for key, item in value.items())
+    return {key: item for part in parts for key, item in part.items()}

@@ -1,0 +1,88 @@
+"""Beam search over a batch, for any model that writes."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Hypotheses(Protocol):
+    """Texts that grow, at first one for each input."""
+
+    logits: Tensor
+    """Of each one's next token."""
+    attention: Tensor | None
+    """That each paid to its source for those logits, with 1 at any padding."""
+
+    def advance(self, parents: Tensor, tokens: Tensor) -> None:
+        """Replace them by the given ones of them, each with one more token."""
+
+
+@dataclass(frozen=True)
+class Beam:
+    width: int
+    length_penalty: float
+    coverage_penalty: float = 0.0
+
+    def score(self, log_probability: Tensor, length: int, coverage: Tensor | None) -> Tensor:
+        """GNMT's. `length` counts the end token, and `coverage` is the attention so far."""
+        score = log_probability / ((5 + length) / 6) ** self.length_penalty
+        if coverage is None or not self.coverage_penalty:
+            return score
+        return score + self.coverage_penalty * coverage.clamp(1e-20, 1).log().sum(-1)
+
+    def search(
+        self, texts: Hypotheses, limits: list[int], end_id: int, suppressed: list[int]
+    ) -> list[list[int]]:
+        """The best continuation of each input, of at most `limits[input]` tokens with its end.
+
+        Hypotheses compete for a place by their probability. One that has ended keeps its place
+        until it is outdone, but the model no longer reads it.
+        """
+        device, count = texts.logits.device, len(limits)
+        limit = torch.tensor(limits, device=device)[:, None]
+        totals = torch.full((count, self.width), -torch.inf, device=device)
+        totals[:, 0] = 0
+        live, best = totals == 0, [(-torch.inf, list[int]())] * count
+        ids, coverage = torch.empty(count, 0, dtype=torch.long, device=device), None
+        while True:
+            if texts.attention is not None and self.coverage_penalty:
+                coverage = texts.attention + (0 if coverage is None else coverage)
+            totals, grown, parents, tokens = self._grow(texts.logits, totals, live, suppressed)
+            length = ids.shape[1] + 1
+            ended = grown & ((tokens == end_id) | (length >= limit))
+            if ended.any():
+                rows = parents[ended]
+                scores = self.score(
+                    totals[ended], length, None if coverage is None else coverage[rows]
+                )
+                whole = torch.cat((ids[rows], tokens[ended][:, None]), 1).tolist()
+                for owner, score, text in zip(
+                    ended.nonzero()[:, 0].tolist(), scores.tolist(), whole, strict=True
+                ):
+                    if score > best[owner][0]:
+                        best[owner] = score, text[:-1] if text[-1] == end_id else text
+            if not (live := grown & ~ended).any():
+                return [text for _, text in best]
+            parents, tokens = parents[live], tokens[live]
+            ids = torch.cat((ids[parents], tokens[:, None]), 1)
+            coverage = None if coverage is None else coverage[parents]
+            texts.advance(parents, tokens)
+
+    def _grow(
+        self, logits: Tensor, totals: Tensor, live: Tensor, suppressed: list[int]
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For each new place: its total, whether it grew, from which live row, and by what."""
+        log_probabilities = logits.log_softmax(-1)
+        log_probabilities[:, suppressed] = -torch.inf
+        choices = min(self.width, logits.shape[-1])
+        gains, tokens = log_probabilities.topk(choices)
+        candidates = totals.new_full((*totals.shape, choices), -torch.inf)
+        candidates[..., 0] = totals
+        candidates[live] = totals[live][:, None] + gains
+        totals, picks = candidates.flatten(1).topk(self.width)
+        places = picks // choices
+        parents = (live.flatten().cumsum(0) - 1).clamp_min(0).view_as(live).gather(1, places)
+        grown = live.gather(1, places) & (totals > -torch.inf)
+        return totals, grown, parents, tokens[parents, picks % choices]

@@ -1,0 +1,98 @@
+"""A run's events in MLPerf's format, if `train.mlperf_log` asks for them."""
+
+import json
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from lmp.config.schema import chosen
+from lmp.experiment.checkpoints import Progress
+from lmp.experiment.folder import Experiment
+from lmp.experiment.records import MLPERF_LOG, append
+from lmp.training.plan import Plan
+from lmp.training.report import step_tokens
+
+_TYPES = {"start": "INTERVAL_START", "stop": "INTERVAL_END"}
+
+
+class Events:
+    """A block is the training between two scores, with the second. Epochs count from 1."""
+
+    def __init__(
+        self, plan: Plan, experiment: Experiment, began: float, progress: Progress, leads: bool
+    ) -> None:
+        self._settings, self._progress = plan.settings, progress
+        self._wanted, self._path = (
+            leads and plan.settings.train.mlperf_log,
+            experiment.path / MLPERF_LOG,
+        )
+        self._began = time.time() - (time.monotonic() - began)
+        self._epoch_steps = plan.data.train_tokens / step_tokens(plan) if self._wanted else math.inf
+
+    def start(self) -> None:
+        """The model is sized from the data, so both are prepared with the clock running."""
+        settings, train = self._settings, self._settings.train
+        for key in ("init_start", "init_stop", "run_start"):
+            self._write(key, at=self._began)
+        self._write("seed", train.seed)
+        self._write("max_sequence_length", settings.model.context)
+        unit = "sequences" if train.batch_size else "tokens"
+        self._write("global_batch_size", train.batch_size or train.batch_tokens, unit=unit)
+        self._write("opt_name", settings.optim.kind)
+        self._write("opt_base_learning_rate", settings.optim.lr)
+        self._open_block()
+        self._write("epoch_start", epoch_num=self._epoch(self._progress.step + 1))
+
+    def stepped(self) -> None:
+        if self._ends_epoch():
+            self._write("epoch_stop", epoch_num=self._epoch(self._progress.step))
+
+    def scoring(self) -> None:
+        self._write("eval_start", epoch_num=self._epoch(self._progress.step))
+
+    def scored(self, score: float) -> None:
+        epoch = self._epoch(self._progress.step)
+        self._write("eval_accuracy", score, epoch_num=epoch, metric=self._settings.train.best_by)
+        self._write("eval_stop", epoch_num=epoch)
+
+    def go_on(self, scored: bool, success: bool) -> None:
+        """After everything else of a step, and before its checkpoint."""
+        step, finished = self._progress.step, self._progress.finished
+        if finished and not self._ends_epoch():
+            self._write("epoch_stop", epoch_num=self._epoch(step))
+        if scored:
+            every = chosen(self._settings.train.eval_every)
+            self._write("block_stop", first_epoch_num=self._epoch((step - 1) // every * every + 1))
+        if finished:
+            self._write("run_stop", status="success" if success else "aborted")
+            return
+        if scored:
+            self._open_block()
+        if self._ends_epoch():
+            self._write("epoch_start", epoch_num=self._epoch(step + 1))
+
+    def _open_block(self) -> None:
+        count = round(chosen(self._settings.train.eval_every) / self._epoch_steps, 3)
+        first = self._epoch(self._progress.step + 1)
+        self._write("block_start", first_epoch_num=first, epoch_count=count)
+
+    def _epoch(self, update: int) -> int:
+        return 1 + math.floor((update - 1) / self._epoch_steps + 1e-9)
+
+    def _ends_epoch(self) -> bool:
+        return self._epoch(self._progress.step + 1) > self._epoch(self._progress.step)
+
+    def _write(self, key: str, value: Any = None, at: float | None = None, **metadata: Any) -> None:
+        if self._wanted:
+            caller = {"file": Path(__file__).name, "lineno": sys._getframe(1).f_lineno}
+            event = {
+                "namespace": "",
+                "time_ms": round(1000 * (at or time.time())),
+                "event_type": _TYPES.get(key.rpartition("_")[2], "POINT_IN_TIME"),
+                "key": key,
+                "value": value,
+                "metadata": caller | metadata,
+            }
+            append(self._path, f":::MLLOG {json.dumps(event)}\n".encode())

@@ -1,0 +1,111 @@
+"""Sizing the pretraining and the fine-tuning of encoders."""
+
+import math
+
+from lmp.config.layers import Layer
+from lmp.data.segments import row_counts, text_room
+from lmp.errors import InputError
+from lmp.training.sizing.base import Rule, dividing_heads, power_of_two, rounded, usual_head_width
+from lmp.training.sizing.examples import ExampleRule
+
+_SHORTEST_CONTEXT = 8
+# Room for a second phase, or for fine-tuning, at a longer context.
+_POSITIONS = 512
+
+
+class EncoderRule(Rule):
+    squares_per_layer = 12
+
+    def shape(self, given: Layer, layers: int, width: int, tokens: float) -> Layer:
+        context = self.context(given, power_of_two(64 * (tokens / 2e7) ** 0.5, 64, 128))
+        if context < _SHORTEST_CONTEXT:
+            raise InputError(f"An encoder needs a model.context of at least {_SHORTEST_CONTEXT}.")
+        if given["model.family"] == "bert" and given.get("model.embedding_width", width) != width:
+            raise InputError(
+                "BERT's embeddings are as wide as its layers. Leave out model.embedding_width, "
+                "or use --set model.family=electra."
+            )
+        return {
+            "model.heads": dividing_heads(width, min(64, usual_head_width(width))),
+            "model.ffn_width": 4 * width,
+            "model.embedding_width": width,
+            "model.context": context,
+            "model.positions": max(_POSITIONS, context),
+        }
+
+    def muon_rates(self, width: int) -> tuple[float, float, float, float]:
+        narrowness = math.sqrt(min(1, 128 / width))
+        return 0.01 * narrowness, 0.004 * narrowness, 0.008 * narrowness, 0.008 * narrowness
+
+
+class MaskedRule(EncoderRule):
+    def vocabulary(self, tokens: float) -> int:
+        """Only the hidden tokens pass through the head, so a larger one costs little."""
+        return 2 * super().vocabulary(tokens) if tokens < 1e6 else super().vocabulary(tokens)
+
+    def shape(self, given: Layer, layers: int, width: int, tokens: float) -> Layer:
+        choice = super().shape(given, layers, width, tokens)
+        # A thirtieth above the share gives BERT's 20 and 80.
+        most = math.ceil(given["task.mask_ratio"] * choice["model.context"] * 31 / 30)
+        if given["task.kind"] == "electra":
+            choice["model.generator_ratio"] = min(1.0, max(64, width // 128 * 32) / width)
+        elif given["model.family"] == "electra" and given["task.pairs"] != "none":
+            raise InputError("ELECTRA has no head for sentence pairs. Use --set task.pairs=none.")
+        return choice | {"task.max_predictions": most}
+
+    def row_tokens(self, layer: Layer) -> float:
+        """A short document makes a short row."""
+        context = layer.get("model.context", 128)
+        if (lengths := self.facts.lengths) is None:
+            return context
+        room = max(1, text_room(context, layer.get("task.pairs")))
+        return self.facts.corpus_tokens / max(1, int(row_counts(lengths, room).sum()))
+
+    def dropout(self, epochs: float) -> float:
+        """With other masks in every epoch, a text lasts longer."""
+        return super().dropout(epochs / 4)
+
+    def weight_decay(self, lr: float, steps: int, epochs: float) -> float:
+        return super().weight_decay(lr, steps, epochs / 4)
+
+
+class FineTuningRule(ExampleRule, EncoderRule):
+    usual_batching = "shards"
+    most_epochs = 10
+
+    def default_tokens(self, given: Layer) -> int:
+        return 3 * self.facts.corpus_tokens
+
+    def batch_tokens(self, tokens: float) -> int:
+        """32 rows, or fewer where that would leave a short run too few steps."""
+        row = self.row_tokens({})
+        return round(row * power_of_two(tokens / row / 300, 8, 32))
+
+    def batch_tokens_for_steps(self, steps: int) -> int:
+        return round(32 * self.row_tokens({}))
+
+    def optimisation(self, layer: Layer, epochs: float) -> Layer:
+        if "train.init_from" not in layer:
+            return super().optimisation({"model.dropout": 0.1} | layer, epochs)
+        kind = layer.get("optim.kind", "adamw")
+        # The narrower a model is, the larger its weights are, and the more it has left to learn.
+        adam = min(1e-3, 5e-5 * (768 / layer["model.width"]) ** 1.5)
+        factor = {"muon": 10, "sgd": 100}.get(kind, 1)
+        scale = 1 / factor if kind == "muon" else 1.0
+        choice = {
+            "optim.kind": kind,
+            "optim.lr": rounded(adam * factor),
+            "optim.embedding_lr_scale": scale,
+            "optim.vector_lr_scale": scale,
+            # The head is new, and a short run would end before it had caught up.
+            "optim.head_lr_scale": 10 * scale,
+            "optim.betas": [0.9, 0.999],
+            "optim.eps": 1e-8,
+            "optim.momentum": 0.9,
+            "optim.weight_decay": 0.01 if kind == "adamw" else 0.0,
+            "model.dropout": 0.1,
+            "schedule.kind": "linear",
+        }
+        if not any(key.startswith("schedule.warmup") for key in layer):
+            choice["schedule.warmup_ratio"] = 0.1
+        return choice | layer
