@@ -20,7 +20,7 @@ _TASKS: dict[str, Layer] = {
         "task.whole_words": False,
         "task.short_ratio": 0.05,
         "task.generator_weight": 1.0,
-        "task.discriminator_weight": 50.0,
+        "task.discriminator_weight": None,
         "task.temperature": 1.0,
         "model.family": "electra",
         "model.generator_ratio": None,

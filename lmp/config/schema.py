@@ -145,7 +145,8 @@ class ModelSettings(Section):
         "transformer", "elman", "gru", "lstm", "lstm-1997", "lstm-2000", "lstm-2002", "gnmt"
     ] = "transformer"
     family: Literal["bert", "electra"] | None = None
-    layers: Positive | None = None
+    # A model is built in outline to learn its size, which must not take for ever.
+    layers: Annotated[int, Field(ge=1, le=1000), BeforeValidator(_count)] | None = None
     width: Positive | None = None
     heads: Positive | None = None
     kv_heads: Positive | None = None

@@ -9,6 +9,8 @@ from lmp.models.parameters import normal
 
 
 class Bert(MaskedModel):
+    guess_bias = "masked.bias"
+
     def __init__(self, settings: Settings, vocab_size: int) -> None:
         super().__init__(settings, vocab_size)
         width = self.shape.width

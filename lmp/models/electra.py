@@ -22,6 +22,8 @@ def generator_shape(model: ModelSettings) -> LayerShape:
 class Electra(MaskedModel):
     """`encoder` is the discriminator. Both networks read the same `embeddings`."""
 
+    guess_bias = "generator_head.bias"
+
     def __init__(self, settings: Settings, vocab_size: int) -> None:
         model, small = settings.model, generator_shape(settings.model)
         super().__init__(settings, vocab_size, small)

@@ -120,6 +120,9 @@ class Encoder(Network):
 class MaskedModel(Encoder):
     """An encoder that can guess hidden tokens."""
 
+    guess_bias: str
+    """The name of its head's bias for each token."""
+
     def __init__(self, settings: Settings, vocab_size: int, *others: LayerShape) -> None:
         super().__init__(settings, vocab_size, *others)
         self._guesses = round(chosen(settings.task.mask_ratio) * vocab_size)

@@ -63,13 +63,16 @@ class LayerShape:
 
 
 class Layer(Module):
-    """Self-attention, then a feed-forward layer. With outputs of zero, both start as nothing."""
+    """Self-attention, then a feed-forward layer.
+
+    Both start as nothing, with outputs of zero, unless `qkv` gives attention something to do.
+    """
 
     def __init__(self, shape: LayerShape, qkv: Start | None = None) -> None:
         super().__init__(shape.dropout)
         self.shape, width = shape, shape.width
         self.qkv = Linear(width, 3 * width, qkv)
-        self.attention_out = Linear(width, width, constant(0))
+        self.attention_out = Linear(width, width, normal(0.7 * width**-0.5) if qkv else constant(0))
         self.attention_norm = LayerNorm(width, shape.norm_eps)
         self.ffn_in = Linear(width, shape.ffn_width)
         self.ffn_out = Linear(shape.ffn_width, width, constant(0))

@@ -16,7 +16,7 @@ _AMPLITUDE = 3 * TOKEN_STD
 _MOST_WAVES = 16
 _FASTEST, _SLOWEST = 2.5, 0.02  # radians for each position
 _OFFSETS = (-1, 1, -2, 2)
-_SHARPNESS, _NOISE = 0.8, 0.3
+_SHARPNESS, _NOISE = 1.2, 0.3
 
 
 def wave_count(*widths: int) -> int:

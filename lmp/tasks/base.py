@@ -118,6 +118,10 @@ class Task(ABC, Generic[Example]):
     def scores(self, sums: Mapping[str, Sums]) -> dict[str, Any]:
         """The joint scores of some validation sets, from the sums of each."""
 
+    def initial_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Of a parameter that no earlier model gives."""
+        return self.module.backbone.initial_value(name, self.settings.train.seed)
+
     def measures(self, step: int) -> dict[str, float]:
         """What else is worth logging of that step's batch."""
         return {}

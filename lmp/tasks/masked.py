@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -24,6 +25,8 @@ from lmp.models.base import IGNORED
 from lmp.models.encoder import MaskedModel
 from lmp.seeding import derive_seed
 from lmp.tasks.base import Batch, Task, as_batch
+
+_COUNTED_TOKENS = 2**20
 
 
 def guess_sums(logits: Tensor, batch: Batch, scoring: bool) -> dict[str, Tensor]:
@@ -76,6 +79,17 @@ class MaskedTask(Task[Instance]):
         self.masking = Masking(self._words, rows.marks_of(tokenizer).mask, *choice, *self.shares)
         self._train = [Segments(s, self._words, self.context, task.pairs) for s in data.train]
         self._order = Order([*map(len, self._train)], settings.data.weights, settings.train.seed)
+
+    def initial_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """The head's bias starts as the log-frequencies of the tokens.
+
+        Otherwise the layers learn those first, and lose sight of their input while they do.
+        """
+        if name != self.module.backbone.guess_bias:
+            return super().initial_value(name, shape)
+        spread = [stream.ids[:: 1 + len(stream.ids) // _COUNTED_TOKENS] for stream in self.data.train]
+        logs = np.log1p(np.bincount(np.concatenate(spread), minlength=shape[0]))
+        return torch.from_numpy(logs - logs.mean()).float()
 
     def examples(self, step: int) -> list[Instance]:
         size = chosen(self.settings.train.batch_size)

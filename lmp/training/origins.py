@@ -4,14 +4,14 @@ from torch import Tensor
 
 from lmp.config import changes, kinds, layers
 from lmp.config.layers import Layer
-from lmp.config.schema import Settings, chosen
+from lmp.config.schema import chosen
 from lmp.data.tokenizers import Tokenizer
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment
 from lmp.hardware import devices
 from lmp.interop.stored import Fetch, StoredModel, open_stored, run_tokenizer
 from lmp.models.fine_tuned import OWN_HEAD
-from lmp.models.network import Network
+from lmp.tasks.base import Task
 from lmp.terminal import log
 
 _FREE_SHAPE = ("model.context", "model.dropout")
@@ -112,20 +112,21 @@ def with_labels(implied: Layer, origin: StoredModel | None) -> Layer:
     return implied | {"task.labels": known} if found and known and {*found} <= {*known} else implied
 
 
-def first_weights(origin: StoredModel | None, network: Network, settings: Settings) -> Fetch:
-    """Those of `origin` as far as it has them, and else the model's own initial values."""
+def first_weights(origin: StoredModel | None, task: Task) -> Fetch:
+    """Those of `origin` as far as it has them, and else the task's initial values."""
     inherited = set(origin.names) if origin else set()
     if origin:
-        theirs, ours = origin.settings.task, settings.task
+        theirs, ours = origin.settings.task, task.settings.task
         if (theirs.kind, theirs.labels) != (ours.kind, ours.labels):
             inherited = {name for name in inherited if name.partition(".")[0] != OWN_HEAD}
-        if new := {name.partition(".")[0] for name in network.declarations().keys() - inherited}:
+        names = task.module.backbone.declarations().keys()
+        if new := {name.partition(".")[0] for name in names - inherited}:
             log.info(f"New beside the weights of {origin.source}: {', '.join(sorted(new))}.")
 
     def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
         if origin and name in inherited:
             return origin.weight(name, shape)
-        return network.initial_value(name, settings.train.seed)
+        return task.initial_value(name, shape)
 
     return fetch
 

@@ -110,7 +110,7 @@ def load_state(trainer: Trainer, plan: Plan) -> None:
         state.restore(trainer, replace(source, progress=progress))
     else:
         state.initialise(
-            trainer, origins.first_weights(plan.origin, trainer.backbone, plan.settings)
+            trainer, origins.first_weights(plan.origin, trainer.task)
         )
         if plan.settings.train.keep_optimizer:
             state.take_over_optimizer(trainer, parent())

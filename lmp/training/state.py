@@ -15,10 +15,8 @@ from lmp.training.trainer import Trainer
 
 
 def initialise(trainer: Trainer, weight: Fetch | None = None) -> None:
-    """Start from the given weights, or from the model's own initial values."""
-    seed = trainer.settings.train.seed
-    fetch = weight or (lambda name, _: trainer.backbone.initial_value(name, seed))
-    trainer.strategy.fill(trainer.weights, fetch)
+    """Start from the given weights, or from the task's initial values."""
+    trainer.strategy.fill(trainer.weights, weight or trainer.task.initial_value)
 
 
 def take_over_optimizer(trainer: Trainer, parent: Checkpoint) -> None:

@@ -32,9 +32,10 @@ def test_bert_learns_to_fill_masks_and_to_order_sentences(data):
 
 
 def test_electra_reports_every_metric(data):
-    train_case(data, "electra", "run", {"train.steps": 150, "train.batch_size": 16})
+    settings = {"train.steps": 150, "train.batch_size": 16, "task.discriminator_weight": 20}
+    train_case(data, "electra", "run", settings)
     scores = run_json("eval", "run", data / "prose.txt")
-    assert scores["loss"] == pytest.approx(scores["mlm_loss"] + 50 * scores["rtd_loss"])
+    assert scores["loss"] == pytest.approx(scores["mlm_loss"] + 20 * scores["rtd_loss"])
     assert scores["rtd_auc"] > 0.6
     for key in ("mlm_accuracy", "corrupted_mlm_accuracy", "rtd_accuracy"):
         assert 0 < scores[key] < 1

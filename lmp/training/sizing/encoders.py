@@ -35,7 +35,7 @@ class EncoderRule(Rule):
 
     def muon_rates(self, width: int) -> tuple[float, float, float, float]:
         narrowness = math.sqrt(min(1, 128 / width))
-        return 0.01 * narrowness, 0.004 * narrowness, 0.008 * narrowness, 0.008 * narrowness
+        return 0.01 * narrowness, 0.004 * narrowness, 0.016 * narrowness, 0.008 * narrowness
 
 
 class MaskedRule(EncoderRule):
@@ -48,7 +48,9 @@ class MaskedRule(EncoderRule):
         # A thirtieth above the share gives BERT's 20 and 80.
         most = math.ceil(given["task.mask_ratio"] * choice["model.context"] * 31 / 30)
         if given["task.kind"] == "electra":
-            choice["model.generator_ratio"] = min(1.0, max(64, width // 128 * 32) / width)
+            choice["model.generator_ratio"] = min(1.0, max(32, width // 128 * 32) / width)
+            # The published 50 would leave the generator too little say over the shared tables.
+            choice["task.discriminator_weight"] = rounded(min(50, max(5, (tokens / 4e5) ** 0.5)))
         elif given["model.family"] == "electra" and given["task.pairs"] != "none":
             raise InputError("ELECTRA has no head for sentence pairs. Use --set task.pairs=none.")
         return choice | {"task.max_predictions": most}
@@ -66,7 +68,8 @@ class MaskedRule(EncoderRule):
         return super().dropout(epochs / 4)
 
     def weight_decay(self, lr: float, steps: int, epochs: float) -> float:
-        return super().weight_decay(lr, steps, epochs / 4)
+        """Weak, or it would erase the heads that start on the neighbours before they are used."""
+        return rounded(super().weight_decay(lr, steps, epochs / 4) / 10)
 
 
 class FineTuningRule(ExampleRule, EncoderRule):
