@@ -18,10 +18,11 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# make bench CORPORA=... NANOGPT=... NANOCHAT=...; docs/performance.md says what each is.
+# make bench CORPORA=... NANOGPT=... NANOCHAT=... JOEY=...; docs/performance.md says what each is.
 bench: .venv/bench
 	$(BIN)/python -m benchmarks $(PARTS) --corpora "$(CORPORA)" \
-		$(if $(NANOGPT),--nanogpt "$(NANOGPT)") $(if $(NANOCHAT),--nanochat "$(NANOCHAT)")
+		$(if $(NANOGPT),--nanogpt "$(NANOGPT)") $(if $(NANOCHAT),--nanochat "$(NANOCHAT)") \
+		$(if $(JOEY),--joey "$(JOEY)")
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

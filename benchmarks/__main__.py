@@ -1,7 +1,7 @@
 """Measure lmp beside its peers, in one run. The machine must be otherwise idle.
 
-PARTS are rates, plays, novels, clock and saving; by default, all.
-A peer without a checkout is left out.
+PARTS are rates, plays, novels, clock, saving, bert and translation; by default, all.
+A peer that is not given is left out.
 """
 
 import tempfile
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import quality, rates
+from benchmarks import encoders, quality, rates, translation
 from benchmarks.processes import python
 from benchmarks.setting import Setting
 
@@ -19,6 +19,8 @@ PARTS = {
     "novels": quality.novels,
     "clock": quality.clock,
     "saving": quality.saving,
+    "bert": encoders.measure,
+    "translation": translation.measure,
 }
 FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 
@@ -28,13 +30,12 @@ FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=P
 @click.option("--corpora", type=FOLDER, required=True, help="See docs/performance.md.")
 @click.option("--nanogpt", type=FOLDER, help="A checkout of nanoGPT.")
 @click.option("--nanochat", type=FOLDER, help="A checkout of nanochat.")
-def main(
-    parts: tuple[str, ...], corpora: Path, nanogpt: Path | None, nanochat: Path | None
-) -> None:
+@click.option("--joey", type=FOLDER, help="A virtual environment with Joey NMT.")
+def main(parts: tuple[str, ...], corpora: Path, **peers: Path | None) -> None:
     machine = python("-m", "benchmarks.probes", "machine").result
     print(", ".join(f"{key} {value}" for key, value in machine.items()), flush=True)
     with tempfile.TemporaryDirectory() as work:
-        setting = Setting(corpora, Path(work), nanogpt, nanochat, machine["precision"] == "bf16")
+        setting = Setting(corpora, Path(work), **peers, native_bf16=machine["precision"] == "bf16")
         for part in parts or PARTS:
             PARTS[part](setting)
 

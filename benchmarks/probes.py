@@ -16,6 +16,7 @@ from lmp.hardware import devices
 from lmp.training import state
 
 CPU = torch.device("cpu")
+_TRANSLATED_LINES = 300
 
 
 def machine() -> dict[str, Any]:
@@ -50,6 +51,29 @@ def encode(corpus: str, out: str) -> None:
     Path(out).write_text(json.dumps(ids))
 
 
+def translate(folder: str, *files: str) -> dict[str, Any]:
+    """Time beam search, and leave the weights and the text, as words such as t17, for a peer."""
+    model, out = lmp.load("run", device="cpu"), Path(folder)
+    sources, targets, valid = (Path(file).read_text().splitlines() for file in files)
+    valid = valid[:_TRANSLATED_LINES]
+
+    def spelled(ids: list[int]) -> str:
+        return " ".join(f"t{token}" for token in ids)
+
+    for name, lines in {
+        "train.de": sources,
+        "train.en": targets,
+        "dev.de": valid,
+        "dev.en": valid,
+    }.items():
+        (out / name).write_text("".join(spelled(model.encode(line)) + "\n" for line in lines))
+    torch.save(model._network.state_dict(), out / "weights.pt")
+    seconds = min(timeit.repeat(partial(lmp.generate, model, valid), number=1, repeat=2))
+    lines = [spelled(result["ids"]) for result in lmp.generate(model, valid)]
+    return {"rate": len(valid) / seconds, "lines": lines}
+
+
 if __name__ == "__main__":
     probes = {"machine": machine, "matmul": matmul, "saving": saving, "encode": encode}
+    probes["translate"] = translate
     print(json.dumps(probes[sys.argv[1]](*sys.argv[2:])))

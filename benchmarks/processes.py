@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -27,9 +28,14 @@ class Finished:
         return json.loads(self.output)
 
 
-def python(*arguments: Any, cwd: Path = ROOT, env: Mapping[str, Any] | None = None) -> Finished:
-    """Run this interpreter. Keep the caller small: a child starts at its parent's peak memory."""
-    command = [sys.executable, *map(str, arguments)]
+def python(
+    *arguments: Any,
+    cwd: Path = ROOT,
+    env: Mapping[str, Any] | None = None,
+    interpreter: str | Path = sys.executable,
+) -> Finished:
+    """Run Python. Keep the caller small: a child starts at its parent's peak memory."""
+    command = [str(interpreter), *map(str, arguments)]
     variables = os.environ | {key: str(value) for key, value in (env or {}).items()}
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
@@ -56,6 +62,10 @@ class Lmp:
 
     def train(self, *arguments: Any) -> Finished:
         return self("train", *arguments, "--name", "run", "--json")
+
+    def forget(self) -> None:
+        """Delete the run, and keep the cache."""
+        shutil.rmtree(self.folder / "run", ignore_errors=True)
 
     def score(self) -> dict[str, float]:
         """Of the whole validation text."""

@@ -1,6 +1,7 @@
 """Tokens per second at one shape: training against every peer, and generating."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.peers import nanogpt
@@ -23,7 +24,7 @@ _SETTINGS = {"model.layers": LAYERS, "model.width": WIDTH, "model.heads": HEADS}
 _SETTINGS |= {"model.context": CONTEXT, "train.batch_size": ROWS, "tokenizer.vocab_size": PIECES}
 _SETTINGS |= {"train.steps": STEPS, "train.log_every": 1, "train.eval_tokens": ROWS * CONTEXT}
 # lmp makes glibc keep its large buffers, so Trainer is tried that way too.
-_KEEP_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": 2**25, "MALLOC_TRIM_THRESHOLD_": 2**30}
+KEEP_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": 2**25, "MALLOC_TRIM_THRESHOLD_": 2**30}
 
 
 def measure(setting: Setting) -> None:
@@ -39,10 +40,8 @@ def measure(setting: Setting) -> None:
     def compare(peer: str, run: Finished, rate: float, ours: float = speed) -> None:
         row(peer, f"{rate:,.0f} tokens/s", f"lmp {ours / rate:.2f}×", peak_bytes=run.peak_bytes)
 
-    for mode, allocator in (("eager", {}), ("eager", _KEEP_BUFFERS), ("compiled", _KEEP_BUFFERS)):
-        arguments = export, ids, precisions[-1], mode
-        run = python("-m", "benchmarks.peers.trainer", *arguments, env=allocator)
-        compare(f"Trainer, {mode}{', buffers kept' if allocator else ''}", run, run.result)
+    for name, run in trainer_runs(export, ids, precisions[-1]):
+        compare(name, run, run.result)
     if setting.nanogpt:
         data = setting.work / "nanogpt-rate", json.loads(ids.read_text()), PIECES
         compare(
@@ -51,6 +50,12 @@ def measure(setting: Setting) -> None:
     if setting.nanochat:
         compare("nanochat", *Nanochat(setting.nanochat, setting).rate(LAYERS))
     _generate(lmp, export)
+
+
+def trainer_runs(export: Path, ids: Path, precision: str) -> Iterator[tuple[str, Finished]]:
+    for mode, allocator in (("eager", {}), ("eager", KEEP_BUFFERS), ("compiled", KEEP_BUFFERS)):
+        run = python("-m", "benchmarks.peers.trainer", export, ids, precision, mode, env=allocator)
+        yield f"Trainer, {mode}{', buffers kept' if allocator else ''}", run
 
 
 def _train_lmp(setting: Setting, precision: str) -> tuple[Lmp, float]:

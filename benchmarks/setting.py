@@ -7,6 +7,8 @@ from pathlib import Path
 
 # The shape at which rates are compared.
 LAYERS, WIDTH, HEADS, CONTEXT, ROWS, PIECES = 4, 256, 4, 256, 16, 4096
+# BERT's rows have its published length.
+MASKED_CONTEXT, MASKED_ROWS = 128, 32
 # A rate is that of the fastest step, since other work on the host can only slow one down.
 STEPS, WARM_STEPS = 15, 3
 
@@ -17,10 +19,14 @@ class Setting:
     work: Path
     nanogpt: Path | None
     nanochat: Path | None
+    joey: Path | None
     native_bf16: bool
 
     def plays(self, part: str) -> Path:
         return self.corpora / "tinyshakespeare" / f"{part}.txt"
+
+    def captions(self, part: str) -> list[Path]:
+        return [self.corpora / "multi30k" / f"{part}.{language}" for language in ("de", "en")]
 
     def novels(self, part: str) -> Path:
         return self.corpora / "eltec-eng" / f"{part}.jsonl.gz"

@@ -87,7 +87,9 @@ class MaskedTask(Task[Instance]):
         """
         if name != self.module.backbone.guess_bias:
             return super().initial_value(name, shape)
-        spread = [stream.ids[:: 1 + len(stream.ids) // _COUNTED_TOKENS] for stream in self.data.train]
+        spread = [
+            stream.ids[:: 1 + len(stream.ids) // _COUNTED_TOKENS] for stream in self.data.train
+        ]
         logs = np.log1p(np.bincount(np.concatenate(spread), minlength=shape[0]))
         return torch.from_numpy(logs - logs.mean()).float()
 

@@ -109,9 +109,7 @@ def load_state(trainer: Trainer, plan: Plan) -> None:
         progress = Progress(**source.progress.model_dump(include=kept))
         state.restore(trainer, replace(source, progress=progress))
     else:
-        state.initialise(
-            trainer, origins.first_weights(plan.origin, trainer.task)
-        )
+        state.initialise(trainer, origins.first_weights(plan.origin, trainer.task))
         if plan.settings.train.keep_optimizer:
             state.take_over_optimizer(trainer, parent())
 

@@ -154,7 +154,11 @@ def test_little_memory_means_smaller_micro_batches_then_a_refusal(text, monkeypa
 
     assert micro_batch(10**10) == 512 > micro_batch(45 * 10**6) >= 1
     monkeypatch.undo()
-    for huge in ({"model.width": 2**20}, {"model.layers": 999, "model.width": 8192}, {"model.context": 10**9}):
+    for huge in (
+        {"model.width": 2**20},
+        {"model.layers": 999, "model.width": 8192},
+        {"model.context": 10**9},
+    ):
         assert "B of memory" in run("train", text, "--dry-run", *flags(huge), status=2).stderr
 
 
