@@ -103,10 +103,8 @@ def _continue(
     write: Callable[[Any, Any, Any], None]
     if task.beam:
         penalty = 1.0 if task.length_penalty is None else task.length_penalty
-        write, step = (
-            partial(generation.search, beam=Beam(task.beam, penalty)),
-            max(1, step // task.beam),
-        )
+        write = partial(generation.search, beam=Beam(task.beam, penalty))
+        step = max(1, step // task.beam)
     elif task.length_penalty is not None:
         raise InputError("--length-penalty is for beam search. Give --beam too.")
     else:
@@ -144,14 +142,13 @@ def _translate(
 
     network, tokenizer = model._network, model._stored.tokenizer
     sources = [tokenizer.source_side.encode(p.strip()) if max_tokens != 0 else [] for p in prompts]
-    if long := sum(len(ids) >= network.context for ids in sources):
-        log.info(
-            f"{long:,} of the texts exceed {network.context} tokens, and are translated in parts."
-        )
-    beam = translating.beam_of(model._settings(**search).task)
+    task = model._settings(**search).task
+    found = translating.translate(network, tokenizer, sources, task, max_tokens)
+    if long := sum(len(parts) > 1 for parts in found):
+        log.info(f"{long:,} of the texts are longer than those trained on, so they went in parts.")
     return [
         {"text": translating.as_line(tokenizer, parts), "ids": [i for ids in parts for i in ids]}
-        for parts in translating.translate(network, tokenizer, sources, beam, max_tokens)
+        for parts in found
     ]
 
 
@@ -160,6 +157,8 @@ def _label(model: Model, prompts: list[str]) -> Results:
 
     settings, tokenizer = model._stored.settings, model._stored.tokenizer
     items = [KINDS[model._task].from_prompt(prompt) for prompt in prompts]
+    for item in (item for item in items if any(item.texts())):
+        item.check(settings.task)
     groups = [item.rows(tokenizer, settings) for item in items]
     rows = [row for group in groups for row in group]
     if cut := sum(row.cut for row in rows):

@@ -103,12 +103,8 @@ def _task_scores(
     for remark in data.remarks if specs else ():
         log.warning(remark)
     train = settings.train
-    train.device, train.precision, train.compile, train.eval_tokens = (
-        str(model._device),
-        "fp32",
-        False,
-        0,
-    )
+    train.device, train.precision = str(model._device), "fp32"
+    train.compile, train.eval_tokens = False, 0
     train.micro_batch_size = max(1, BATCH_TOKENS // chosen(settings.model.context))
     task = resolve_name(TASKS[model._task])(settings, model._stored.tokenizer, data, model._network)
     strategy = Strategy()
@@ -147,14 +143,21 @@ def _prepared(model: Model, settings: Settings, specs: list[str], given: Layer) 
     """The data to score, as the validation part of a data set."""
     stored, data = model._stored, settings.data
     layers.validate(given)
-    if others := given.keys() - layers.section(given, "data"):
-        raise InputError(f"{min(others)} has no effect on scoring. Only data settings have.")
+    if others := given.keys() - layers.section(given, "data") - {"task.scheme"}:
+        hint = (
+            "Use --beam and its penalties." if "task.beam" in others else "Only data settings have."
+        )
+        raise InputError(f"{min(others)} has no effect on scoring. {hint}")
     if specs:
         kinds.with_defaults(given | {"task.kind": model._task})  # refuses what the task cannot use
         kept = _KEPT_READING if model._task in kinds.RUNNING_TEXT else _KEPT_COLUMNS
         reading = layers.flatten(data.model_dump(include=kept), "data.") | given
         settings.data = layers.validate(reading | {"data.train": [], "data.valid": specs}).data
-        return open_dataset(settings, scoring=True).tokenize(stored.tokenizer)
+        settings.task.scheme = layers.validate(given).task.scheme or settings.task.scheme
+        dataset = open_dataset(settings, scoring=True)
+        for line in dataset.describe() if model._task not in kinds.RUNNING_TEXT else ():
+            log.info(f"Read {line}")
+        return dataset.tokenize(stored.tokenizer)
     if given or stored.experiment is None:
         raise InputError(f"Give the DATA to score{', or --text' * (model._task == 'causal')}.")
     # Given validation data is scored even when the training data is gone.

@@ -16,7 +16,12 @@ from lmp.errors import InputError
 @click.argument("prompt", required=False)
 @options.checkpoint
 @click.option("--input", "file", type=click.File("rb"), help="One prompt on each line; - is stdin.")
-@click.option("--max-tokens", type=click.IntRange(0), metavar="K", help="Default: 200.")
+@click.option(
+    "--max-tokens",
+    type=click.IntRange(0),
+    metavar="K",
+    help="Default: 200; for a translation, by its source.",
+)
 @click.option("--temperature", type=float, metavar="T", help="0 is greedy. Default: 0.8.")
 @click.option("--top-k", type=int, metavar="K", help="Draw from the K likeliest tokens.")
 @click.option("--top-p", type=float, metavar="P", help="Draw from this much mass.")
@@ -45,9 +50,12 @@ def generate(
         raise InputError("Give either PROMPT or --input, not both.")
     prompts = _lines(file) if file else [prompt or ""]
     model = api.load(name, checkpoint=checkpoint, device=device)
+    continues = model._task == "causal"
+    if not (continues or file or prompt is not None):
+        raise InputError("This model needs a PROMPT, or --input FILE.")
     if as_json:
         show_json(api.generate(model, prompts, **sampling))
-    elif model._task != "causal":
+    elif not continues:
         results = api.generate(model, prompts, **sampling)
         show("\n".join(" ".join(result["text"].splitlines()) for result in results))
     elif len(prompts) * sampling["samples"] == 1:

@@ -129,8 +129,11 @@ def _closing(result: dict[str, Any]) -> str:
     name, scores = shlex.quote(result["name"]), result["scores"]
     best, which, settings = "", "", result["settings"]
     keys, prompt = _CLOSING[settings["task"]["kind"]]
-    shown = [f"{key} {scores[key]:.4f}" for key in ("loss", *keys) if key in scores]
-    if "bits_per_byte" in scores:
+    if settings["task"].get("paired"):
+        prompt = "$'One text\\tAnother'"
+    wanted = dict.fromkeys(("loss", settings["train"]["best_by"], *keys))
+    shown = [f"{key} {scores[key]:.4f}" for key in wanted if key in scores]
+    if "bits_per_byte" in scores.keys() - wanted:
         shown.append(f"{scores['bits_per_byte']:.4f} bits per byte")
     unit = "examples" if "examples" in scores else "tokens"
     if result["best_step"] != result["step"]:

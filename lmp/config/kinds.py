@@ -1,5 +1,7 @@
 """Which settings each task and each architecture takes, and those defaults that need no text."""
 
+import math
+
 from lmp.config.layers import KEYS, Layer
 from lmp.errors import InputError
 
@@ -9,7 +11,7 @@ ENCODER_TASKS = ("bert", "electra", *FINE_TUNING)
 RUNNING_TEXT = ("causal", "bert", "electra")
 
 # In these tables, None stands for a setting that the sizing rule or the data decides, or is off.
-_TEXT: Layer = dict.fromkeys(("data.weights", "data.max_bytes", "data.field"))
+_TEXT: Layer = dict.fromkeys(("data.weights", "data.max_bytes", "data.field", "data.document"))
 _MASKING = _TEXT | {"task.mask_ratio": 0.15, "task.max_predictions": None}
 _BATCHING: Layer = dict.fromkeys(("task.batching", "task.buckets", "task.bucket_widths"))
 _TASKS: dict[str, Layer] = {
@@ -28,6 +30,7 @@ _TASKS: dict[str, Layer] = {
     "classify": {
         **_BATCHING,
         **dict.fromkeys(("data.field", "data.pair_field", "data.label_field", "task.labels")),
+        "task.paired": None,
         "model.context": 128,
     },
     "tag": _BATCHING | {"task.labels": None, "task.scheme": "bio", "model.context": 128},
@@ -42,6 +45,7 @@ _TASKS: dict[str, Layer] = {
     "translate": {
         **_BATCHING,
         **dict.fromkeys(("data.field", "data.pair_field", "tokenizer.separate")),
+        **dict.fromkeys(("task.split_length", "task.bleu_tokenizer", "task.bleu_lowercase")),
         "task.label_smoothing": 0.1,
         "task.min_length": 1,
         "model.context": 128,
@@ -83,6 +87,8 @@ _BLOCK_GATED: Layer = {"model.cells": None}
 _SPECIAL = {
     key for table in (*_TASKS.values(), *_ARCHITECTURES.values(), _BLOCK_GATED) for key in table
 } - {"model.context"}
+# A stored run has these values, whatever its task.
+_OFF = {"data.weights": [], "data.document": "file", "tokenizer.separate": False}
 
 # What can choose the best checkpoint or be a target. The first is the default.
 SCORES = {
@@ -94,7 +100,8 @@ SCORES = {
     "span": ("f1", "exact_match", "loss"),
     "translate": ("bleu", "chrf", "wer", "loss", "perplexity"),
 }
-_LOWER_IS_BETTER = ("loss", "mlm_loss", "perplexity", "bits_per_byte", "wer")
+_UNBOUNDED = ("loss", "mlm_loss", "perplexity", "bits_per_byte")
+_LOWER_IS_BETTER = (*_UNBOUNDED, "wer")
 
 
 def shortfall(name: str, score: float, wanted: float) -> float:
@@ -127,7 +134,7 @@ def with_defaults(given: Layer) -> Layer:
     task, model = named(given)
     taken = takes(task, model)
     for key in sorted(_SPECIAL & given.keys() - taken):
-        if given[key] not in (None, []) and not (key == "tokenizer.separate" and not given[key]):
+        if given[key] != _OFF.get(key):
             raise InputError(f"{key} has no effect on --task {task} --model {model}. Leave it out.")
     defaults = {key: value for key, value in _own(task, model).items() if value is not None}
     defaults["train.best_by"] = SCORES[task][0]
@@ -136,12 +143,23 @@ def with_defaults(given: Layer) -> Layer:
     if task == "bert" and given.get("model.family") == "electra":
         defaults["task.pairs"] = "none"
     layer = defaults | given
-    if layer["train.best_by"] not in SCORES[task]:
+    _refuse_aimless(layer, task)
+    if task == "electra" and layer["model.family"] != "electra":
+        raise InputError("--task electra trains the family electra. Leave out model.family.")
+    return layer
+
+
+def _refuse_aimless(layer: Layer, task: str) -> None:
+    name, target = layer["train.best_by"], layer.get("train.target")
+    if name not in SCORES[task]:
         raise InputError(
-            f'train.best_by cannot be "{layer["train.best_by"]}" for --task {task}. '
+            f'train.best_by cannot be "{name}" for --task {task}. '
             f"Choose from: {', '.join(SCORES[task])}."
         )
-    return layer
+    most = 100 if name in ("bleu", "chrf") else math.inf if name in _UNBOUNDED else 1
+    if target is not None and not 0 <= target <= most:
+        limits = "above 0" if most == math.inf else f"from 0 to {most}"
+        raise InputError(f"train.target is a score of {name}, so it is {limits}, not {target:g}.")
 
 
 def refuse_strategy(task: str, stages: int) -> None:

@@ -128,6 +128,8 @@ def merge(*layers: Layer) -> Layer:
                 merged = {key: value for key, value in merged.items() if key not in keys}
         if "tokenizer.source" in given:
             merged = {k: v for k, v in merged.items() if not k.startswith("tokenizer.")}
+        if given.get("task.batching", "buckets") != "buckets":
+            merged = {k: v for k, v in merged.items() if not k.startswith("task.bucket")}
         merged |= given
     return merged
 

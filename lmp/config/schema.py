@@ -117,6 +117,7 @@ class TaskSettings(Section):
     discriminator_weight: Amount | None = None
     temperature: Rate | None = None
     labels: Annotated[list[str], Field(min_length=2), BeforeValidator(_spelled)] | None = None
+    paired: bool | None = None
     scheme: Literal["bio", "iob1", "bioes"] | None = None
     doc_stride: Positive | None = None
     max_question: Positive | None = None
@@ -124,6 +125,9 @@ class TaskSettings(Section):
     unanswerable: bool | None = None
     label_smoothing: Share | None = None
     min_length: Positive | None = None
+    split_length: Positive | None = None
+    bleu_tokenizer: Literal["13a", "intl", "zh", "char", "none"] | None = None
+    bleu_lowercase: bool | None = None
     beam: Annotated[int, Field(ge=1, le=4096)] | None = None
     length_penalty: Annotated[float, Field(ge=0, le=10), BeforeValidator(_number)] | None = None
     coverage_penalty: Annotated[float, Field(ge=0, le=10), BeforeValidator(_number)] | None = None
@@ -176,7 +180,7 @@ class ModelSettings(Section):
         if self.width and self.heads and not self.head_width and self.width % (2 * self.heads):
             raise ValueError(
                 f"model.width ({self.width}) must be a multiple of twice model.heads "
-                f"({self.heads}), unless a causal model has model.head_width"
+                f"({self.heads}). Only a causal model can have a model.head_width of its own"
             )
         if self.width and self.cells and self.width % self.cells:
             raise ValueError(f"model.cells ({self.cells}) must divide model.width ({self.width})")

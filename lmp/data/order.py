@@ -36,6 +36,13 @@ def shuffled(position: int, size: int, seed: int) -> int:
             return position
 
 
+def picked(size: int, count: int) -> np.ndarray:
+    """Always the same `count` of range(size). Even steps could fall in with a file's own order."""
+    return (
+        np.arange(size) if count >= size else np.sort([shuffled(n, size, 0) for n in range(count)])
+    )
+
+
 class Order:
     """Sources take turns in proportion to their weights, each going through shuffled epochs."""
 

@@ -1,4 +1,11 @@
-"""Cutting documents into an encoder's rows: one segment, or two that may not belong together."""
+"""Cutting documents into an encoder's rows: one segment, or two that may not belong together.
+
+Only its meaning may tell whether the second segment follows the first. So whichever it is, it
+begins and ends at the same kind of place, and is about as long.
+"""
+
+from bisect import bisect_left
+from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
@@ -9,8 +16,19 @@ from lmp.data.words import Words
 FOLLOWS, DOES_NOT_FOLLOW = 0, 1
 _TRIES = 20
 
-Cut = tuple[np.ndarray, np.ndarray | None, int | None]
-"""The first segment, any second one, and whether that follows the first."""
+
+class Cut(NamedTuple):
+    first: np.ndarray
+    second: np.ndarray | None = None
+    label: int | None = None
+
+
+class Place(NamedTuple):
+    """A position in the stream, and the edges of its document."""
+
+    at: int
+    begin: int
+    end: int
 
 
 def text_room(context: int, pairs: str | None) -> int:
@@ -24,7 +42,7 @@ def row_counts(lengths: np.ndarray, room: int) -> np.ndarray:
 
 
 class Segments:
-    """No segment crosses the end of a document, and each begins a sentence if it can."""
+    """No segment crosses the end of a document, and a row begins a sentence if it can."""
 
     def __init__(self, stream: TokenStream, words: Words, context: int, pairs: str | None) -> None:
         self._ids, self._documents = stream.ids, stream.documents
@@ -36,56 +54,79 @@ class Segments:
 
     def cut(self, number: int, draw: Generator, short_ratio: float, shift: bool) -> Cut:
         """With `shift` a row's place varies, so that over the epochs all text gets its turn."""
-        room = self._room
+        room, place = self._room, self._locate(number)
         length = int(draw.integers(2, room + 1)) if draw.random() < short_ratio else room
-        document, place = self._locate(number)
-        begin, end = self._documents[document]
-        if shift and end - begin > room:
-            place = min(max(begin, place + int(draw.integers(-room // 2, room // 2))), end - 1)
-        ids = self._text(document, place, length, sentences=True)
+        if shift and place.end - place.begin > room:
+            at = place.at + int(draw.integers(-room // 2, room // 2))
+            place = place._replace(at=min(max(place.begin, at), place.end - 1))
         if self._pairs in (None, "none"):
-            return ids, None, None
+            return Cut(self._text(self._start(place, sentence=True), length))
+        pair = self._in_either_order if self._pairs == "order" else self._next_or_stranger
+        first, second, label = pair(place, length, draw)
+        if second is None:
+            return Cut(first)
+        first = self._words.unspaced(first)[: room - 1]
+        return Cut(first, self._words.unspaced(second)[: room - len(first)], label)
 
+    def _in_either_order(self, place: Place, length: int, draw: Generator) -> Cut:
+        start = self._start(place, sentence=True)
+        ids = self._text(start, length)
         cuts = self._words.cuts(ids, sentences=True)
-        sentences = len(cuts) > 0
-        cuts = cuts if sentences else self._words.cuts(ids, sentences=False)
-        middle = cuts[draw.integers(len(cuts))] if len(cuts) else len(ids)
-        first, second = ids[:middle], ids[middle:]
-        if len(second) and draw.random() < 0.5:
-            return first, second, FOLLOWS
-        if self._pairs == "order":
-            return (second, first, DOES_NOT_FOLLOW) if len(second) else (first, None, None)
-        # Neither its length nor the way it begins may give the stranger away.
-        first = first[: length - 1]
-        wanted = len(second) or length - len(first)
+        if start.at + len(ids) < place.end and len(cuts):  # An unfinished sentence comes last.
+            ids, cuts = ids[: cuts[-1]], cuts[:-1]
+        if not len(cuts):
+            ids = self._text(self._start(place, sentence=False), length)
+            cuts = self._words.cuts(ids, sentences=False)
+        if not len(cuts):
+            return Cut(ids)
+        first, second = np.split(ids, [draw.choice(cuts)])
         return (
-            first,
-            self._text(*self._elsewhere(document, place, draw), wanted, sentences),
-            DOES_NOT_FOLLOW,
+            Cut(first, second, FOLLOWS)
+            if draw.random() < 0.5
+            else Cut(second, first, DOES_NOT_FOLLOW)
         )
 
-    def _locate(self, number: int) -> tuple[int, int]:
+    def _next_or_stranger(self, place: Place, length: int, draw: Generator) -> Cut:
+        start = self._start(place, sentence=True)
+        ids = self._text(start, length)
+        at_sentence = len(self._words.cuts(ids, sentences=True)) > 0
+        cuts = self._words.cuts(ids, at_sentence)
+        first, second = np.split(ids, [draw.choice(cuts) if len(cuts) else len(ids)])
+        if len(second) and draw.random() < 0.5:
+            return Cut(first, second, FOLLOWS)
+
+        other, wanted = self._elsewhere(start, draw), len(second) or length
+        if start.at + len(ids) == place.end:  # The true one ends its document, so this must too.
+            other = other._replace(at=other.end - wanted - self._room // 8)
+        # The true one never begins its document.
+        other = self._start(other._replace(at=max(other.at, other.begin + 1)), at_sentence)
+        stranger = self._text(other, wanted if start.at + len(ids) < place.end else self._room)
+        return Cut(first, stranger, DOES_NOT_FOLLOW)
+
+    def _locate(self, number: int) -> Place:
         document = int(self._rows.searchsorted(number, "right")) - 1
-        return document, int(
-            self._documents[document, 0] + (number - self._rows[document]) * self._room
-        )
+        begin, end = self._documents[document].tolist()
+        return Place(begin + int(number - self._rows[document]) * self._room, begin, end)
 
-    def _elsewhere(self, document: int, place: int, draw: Generator) -> tuple[int, int]:
-        """A place in another document; failing that, a distant one in the same."""
+    def _elsewhere(self, place: Place, draw: Generator) -> Place:
+        """In another document; failing that, far away in the same one."""
+        document = bisect_left(self._documents[:, 0], place.begin)
         first, last = self._rows[document : document + 2]
         if others := len(self) - (last - first):
             number = draw.integers(others)
             return self._locate(number if number < first else number + last - first)
         places = [self._locate(number) for number in draw.integers(len(self), size=_TRIES)]
-        return next(
-            (found for found in places if abs(found[1] - place) > 2 * self._room), places[0]
-        )
+        return max(places, key=lambda other: abs(other.at - place.at) > 2 * self._room)
 
-    def _text(self, document: int, place: int, length: int, sentences: bool) -> np.ndarray:
-        begin, end = self._documents[document]
-        if place > begin:
-            near = self._ids[place - 1 : min(end, place + self._room // 2)]
-            cuts = self._words.cuts(near, sentences)
-            cuts = cuts if len(cuts) else self._words.cuts(near, sentences=False)
-            place += cuts[0] - 1 if len(cuts) else 0
-        return self._ids[place : min(end, place + length)]
+    def _start(self, place: Place, sentence: bool) -> Place:
+        """The next start of a sentence, or else of a word. Without one, somewhat earlier."""
+        if place.at == place.begin:
+            return place
+        near = self._ids[place.at - 1 : min(place.end, place.at + self._room // 2)]
+        for sentences in (sentence, False):
+            if len(cuts := self._words.cuts(near, sentences)):
+                return place._replace(at=place.at + int(cuts[0]) - 1)
+        return place._replace(at=max(place.begin, place.at - self._room // 2))
+
+    def _text(self, place: Place, length: int) -> np.ndarray:
+        return self._ids[place.at : min(place.end, place.at + length)]

@@ -22,6 +22,7 @@ class Words:
     """A word is a run of letters and digits. In a script without spaces, each piece is one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
         self.is_text = np.ones(tokenizer.vocab_size, bool)
         self.is_text[list(tokenizer.control_ids)] = False
         self.text_ids = np.flatnonzero(self.is_text)
@@ -42,6 +43,21 @@ class Words:
             starts &= self._stops[ids[:-1]] & ~self._stops[ids[1:]]
         return 1 + np.flatnonzero(starts)
 
+    def unspaced(self, ids: np.ndarray) -> np.ndarray:
+        """Without white space at the start, as a text of its own would be encoded."""
+        pieces = self._tokenizer.pieces
+        solid = next((n for n, token in enumerate(ids) if pieces[token].strip()), 0)
+        ids = ids[solid:]
+        if not pieces[ids[0]][:1].isspace():
+            return ids
+        end = next(iter(self.cuts(ids, sentences=False)), len(ids))
+        word = b"".join(pieces[token] for token in ids[:end]).decode(errors="ignore").lstrip()
+        return (
+            np.concatenate((self._tokenizer.encode(word), ids[end:])).astype(ids.dtype)
+            if word
+            else ids
+        )
+
 
 def _traits(piece: bytes) -> tuple[bool, bool, bool, bool]:
     """Whether it belongs to the piece before, has a letter first, has one last, ends a sentence."""
@@ -57,6 +73,9 @@ def _traits(piece: bytes) -> tuple[bool, bool, bool, bool]:
     return is_accent, _is_letter(text[0]), _is_letter(text[-1]), stops
 
 
+def is_unspaced(character: str) -> bool:
+    return any(first <= ord(character) <= last for first, last in _UNSPACED)
+
+
 def _is_letter(character: str) -> bool:
-    unspaced = any(first <= ord(character) <= last for first, last in _UNSPACED)
-    return unicodedata.category(character)[0] in "LMN" and not unspaced
+    return unicodedata.category(character)[0] in "LMN" and not is_unspaced(character)

@@ -139,7 +139,7 @@ class Checkpoints:
         if weights not in newest.checksums:
             raise InputError(
                 f"{self.path.parent} has no averaged weights. They are kept over the last "
-                "part of a run with --set train.average_ratio=0.1."
+                "part of a run with --set train.average_ratio=0.1, if the run gets that far."
             )
         return newest, weights
 

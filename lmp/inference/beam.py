@@ -73,7 +73,10 @@ class Beam:
     def _grow(
         self, logits: Tensor, totals: Tensor, live: Tensor, suppressed: list[int]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For each new place: its total, whether it grew, from which live row, and by what."""
+        """For each new place: its total, whether it grew, from which live row, and by what token.
+
+        `logits` has a row for each live place. All else is [inputs, width].
+        """
         log_probabilities = logits.log_softmax(-1)
         log_probabilities[:, suppressed] = -torch.inf
         choices = min(self.width, logits.shape[-1])

@@ -11,6 +11,7 @@ from lmp.data.tokenizers import Tokenizer
 from lmp.errors import InputError
 from lmp.inference.labelling import batches
 from lmp.models.encoder import MaskedModel
+from lmp.terminal import log
 
 MASK = "[MASK]"
 
@@ -43,6 +44,8 @@ def fill(
     if not any(MASK in prompt for prompt in prompts):
         raise InputError(f'This model fills gaps, so write one, as in "The {MASK} was open."')
     rows = [_row(prompt, tokenizer, model.positions) for prompt in prompts]
+    if any(len(row.ids) > model.context for row in rows):
+        log.info(f"The model was trained on {model.context} tokens at a time, and this is more.")
     results = []
     for prompt, masks in zip(prompts, guesses(model, tokenizer, rows, count), strict=True):
         text, *rest = prompt.split(MASK)

@@ -48,8 +48,9 @@ def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     """The type, first word and last word of each. As in CoNLL, a stray I-X opens one."""
     found: list[tuple[str, int, int]] = []
     for position, tag in enumerate(tags):
-        if tag[:2] == "I-" and found and found[-1][::2] == (tag[2:], position - 1):
-            found[-1] = (*found[-1][:2], position)
+        kind, first, last = found[-1] if found else ("", 0, 0)
+        if tag == f"I-{kind}" and last == position - 1:
+            found[-1] = kind, first, position
         elif tag != "O":
             found.append((tag[2:], position, position))
     return found
@@ -88,13 +89,23 @@ def _word_f1(found: list[str], wanted: list[str]) -> float:
     return 2 * (Counter(found) & Counter(wanted)).total() / (len(found) + len(wanted))
 
 
-def translation(found: Sequence[str], wanted: Sequence[str]) -> tuple[dict[str, float], str]:
+def translation(
+    found: Sequence[str],
+    wanted: Sequence[str],
+    tokenizer: str | None = None,
+    lowercase: bool = False,
+) -> tuple[dict[str, float], str]:
     """Of detokenised text, with sacrebleu's signatures. The word error rate is a fraction."""
     from sacrebleu.metrics import BLEU, CHRF
 
     # `force` only silences a warning about text that looks tokenised.
-    scorers = {"bleu": BLEU(force=True), "chrf": CHRF()}
+    scorers = {
+        "bleu": BLEU(lowercase, force=True, tokenize=tokenizer),
+        "chrf": CHRF(lowercase=lowercase),
+    }
     scores = {name: one.corpus_score(found, [wanted]).score for name, one in scorers.items()}
+    if lowercase:
+        found, wanted = ([line.lower() for line in lines] for lines in (found, wanted))
     pairs = [(line.split(), gold.split()) for line, gold in zip(found, wanted, strict=True)]
     errors = sum(edit_distance(*pair) for pair in pairs)
     signature = " ".join(f"{name}|{one.get_signature()}" for name, one in scorers.items())

@@ -22,10 +22,6 @@ _EXTRA_TOKENS = 50
 _LINE_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")
 
 
-def beam_of(task: TaskSettings) -> Beam:
-    return Beam(chosen(task.beam), chosen(task.length_penalty), chosen(task.coverage_penalty))
-
-
 def pad(texts: Sequence[Ids], room: int, end_id: int) -> tuple[Tensor, Tensor]:
     """The ids with an end token after each text, and their lengths."""
     ids = np.full((len(texts), room), end_id, np.int64)
@@ -46,6 +42,7 @@ class _Translations:
         self._model = model
         self._state = model.start(ids.to(model.device), lengths.to(model.device))
         self._read(torch.full((len(sources),), tokenizer.start_id, device=model.device))
+        self.logits[:, tokenizer.end_id] = -torch.inf  # No target is empty.
 
     def advance(self, parents: Tensor, tokens: Tensor) -> None:
         self._state.reorder(parents)
@@ -62,11 +59,12 @@ def translate(
     model: Translator,
     tokenizer: Tokenizer,
     sources: Sequence[Ids],
-    beam: Beam,
+    task: TaskSettings,
     max_tokens: int | None = None,
 ) -> list[list[list[int]]]:
-    """For each source, the translations of its parts. One that fits the context has one part."""
-    parts = _parts(sources, model.context - 1, tokenizer.source_side)
+    """For each source, the translations of its parts. Unless it is long, it is one part."""
+    beam = Beam(chosen(task.beam), chosen(task.length_penalty), chosen(task.coverage_penalty))
+    parts = _parts(sources, chosen(task.split_length), tokenizer.source_side)
     order = sorted(range(len(parts)), key=lambda number: -len(parts[number][1]))
     budget = _CPU_TOKENS if model.device.type == "cpu" else _ACCELERATOR_TOKENS
     found: dict[int, list[int]] = {}
@@ -85,15 +83,21 @@ def translate(
     return translations
 
 
-def _parts(sources: Sequence[Ids], room: int, tokenizer: Tokenizer) -> list[tuple[int, Ids]]:
-    """A long source is cut after the last sentence that fits, or else the last word."""
-    words = Words(tokenizer) if any(len(ids) > room for ids in sources) else None
+def _parts(sources: Sequence[Ids], familiar: int, tokenizer: Tokenizer) -> list[tuple[int, Ids]]:
+    """A model loses its way in a source that is longer than those that it is `familiar` with.
+
+    So that is cut into sentences, and a sentence of over twice that length is cut at words.
+    """
+    words = Words(tokenizer) if any(len(ids) > familiar for ids in sources) else None
     parts: list[tuple[int, Ids]] = []
-    for owner, ids in enumerate(map(np.asarray, sources)):
-        while words and len(ids) > room:
-            cuts = (words.cuts(ids[: room + 1], sentences) for sentences in (True, False))
-            end = next((found[-1] for found in cuts if len(found)), room)
-            parts.append((owner, ids[:end]))
-            ids = ids[end:]
-        parts += [(owner, ids)] if len(ids) else []
+    for owner, source in enumerate(map(np.asarray, sources)):
+        if words is None or len(source) <= familiar:
+            parts += [(owner, source)] if len(source) else []
+            continue
+        for ids in np.split(source, words.cuts(source, sentences=True)):
+            while len(ids) > 2 * familiar:
+                cuts = words.cuts(ids[: familiar + 1], sentences=False)
+                part, ids = np.split(ids, cuts[-1:] if len(cuts) else [familiar])
+                parts.append((owner, words.unspaced(part)))
+            parts.append((owner, words.unspaced(ids)))
     return parts

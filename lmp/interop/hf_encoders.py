@@ -139,20 +139,38 @@ def with_task(settings: Settings, config: dict[str, Any], names: Collection[str]
     def has(start: str) -> bool:
         return any(name.startswith(start) for name in names)
 
-    classes, named = str(config.get("architectures")), config.get("id2label")
-    task = next((kind for kind, head in _FINE_TUNED.items() if head in classes), "bert")
-    layer: dict[str, Any] = {"task.kind": task}
-    if task in ("classify", "tag"):
-        named = named if isinstance(named, dict) else {"0": "LABEL_0", "1": "LABEL_1"}
-        layer["task.labels"] = [str(named.get(str(n), f"LABEL_{n}")) for n in range(len(named))]
-    if len(layer.get("task.labels", "ok")) < 2:
-        layer = {"task.kind": "bert"}  # A regression's head serves none of our tasks.
-    if layer["task.kind"] == "bert":
+    layer = _fine_tuned_task(config)
+    if not layer:
+        layer = {"task.kind": "bert"}
         paired = has(_HEADS["bert"]["pooler"]) and (has("cls.seq") or not has("cls."))
         layer |= {"task.pairs": "next" if paired else "none", "task.max_predictions": 80}
         layer["model.context"] = settings.model.positions
     known = hf_config.without_nulls(layers.as_layer(settings))
     return layers.validate(kinds.with_defaults(known | layer))
+
+
+def _fine_tuned_task(config: dict[str, Any]) -> layers.Layer:
+    """Nothing for a head that gives numbers, several labels at once, or tags that are not BIO."""
+    classes, named = str(config.get("architectures")), config.get("id2label")
+    task = next((kind for kind, head in _FINE_TUNED.items() if head in classes), None)
+    if task in (None, "span"):
+        return {"task.kind": task} if task else {}
+    named = named if isinstance(named, dict) else {"0": "LABEL_0", "1": "LABEL_1"}
+    labels = [str(named.get(str(number), f"LABEL_{number}")) for number in range(len(named))]
+    usable = len(labels) > 1 and config.get("problem_type") in (None, "single_label_classification")
+    if task == "tag":
+        usable &= all(label == "O" or label.startswith(("B-", "I-")) for label in labels)
+    return {"task.kind": task, "task.labels": labels} if usable else {}
+
+
+def possible_parts(settings: Settings, vocab_size: int) -> list[Part]:
+    """Those of its task, and the head that a published discriminator may have besides."""
+    found = list(parts(settings, vocab_size))
+    if settings.model.family == "electra":
+        joint = settings.model_copy(deep=True)
+        joint.task.kind, joint.task.mask_ratio, joint.model.generator_ratio = "electra", 0.15, 1.0
+        found += [part for part in parts(joint, vocab_size) if part.hf.startswith("discriminator")]
+    return found
 
 
 def usual_name(name: str, family: str) -> str:

@@ -86,6 +86,7 @@ def _decoder(stored: StoredModel) -> tuple[dict[str, Any], Iterable[layout.Part]
 
 def _encoder(stored: StoredModel) -> tuple[dict[str, Any], Iterable[layout.Part]]:
     settings, tokenizer = stored.settings, stored.tokenizer
+    fine_tuned = settings.task.kind in kinds.FINE_TUNING
     description, marks = tokenizer_json.for_encoder(tokenizer), marks_of(tokenizer)._asdict()
     names = tokenizer_json.token_names(description)
     files = {
@@ -94,10 +95,10 @@ def _encoder(stored: StoredModel) -> tuple[dict[str, Any], Iterable[layout.Part]
         "tokenizer_config.json": {
             **_TOKENIZER,
             **{f"{mark}_token": names[token] for mark, token in marks.items()},
-            "model_max_length": settings.model.positions,
+            "model_max_length": settings.model.context if fine_tuned else settings.model.positions,
             "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
             # Only a model that fills masks has to find a control token in text.
-            "split_special_tokens": settings.task.kind in kinds.FINE_TUNING,
+            "split_special_tokens": fine_tuned,
         },
     }
     return files, hf_encoders.parts(settings, tokenizer.vocab_size)

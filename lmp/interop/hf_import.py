@@ -45,7 +45,7 @@ def open_published(
         weights = _Weights(files, partial(hf_encoders.usual_name, family=config["model_type"]))
         settings = hf_encoders.with_task(settings, config, weights.names)
         # Its heads may be missing, or be those of a task that we do not have.
-        wanted = list(hf_encoders.parts(settings, vocab_size))
+        wanted = hf_encoders.possible_parts(settings, vocab_size)
         body = ("embeddings.", "encoder.")
         found = [part for part in wanted if part.ours.startswith(body) or part.hf in weights.names]
         weights.expect(found, spare=lambda name: ".encoder.layer." not in name)
@@ -64,10 +64,7 @@ def _encoder_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
         if files.find("tokenizer.json") or not (words := files.find("vocab.txt")):
             description = files.json("tokenizer.json")
         else:
-            lowercase = options.get("do_lower_case") is not False
-            description = json.loads(
-                BertWordPieceTokenizer(str(words), lowercase=lowercase).to_str()
-            )
+            description = _word_pieces(words, options)
         ids = {name: token for token, name in tokenizer_json.token_names(description).items()}
         names = (options.get(f"{mark}_token") or usual for mark, usual in _MARKS.items())
         marks = Marks(*(ids[name["content"] if isinstance(name, dict) else name] for name in names))
@@ -75,6 +72,19 @@ def _encoder_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"The tokenizer of {files.label} is unusable: {problem}.") from error
+
+
+def _word_pieces(words: Path, options: dict[str, Any]) -> dict[str, Any]:
+    kind = options.get("tokenizer_class") or "BertTokenizer"
+    if not kind.startswith(("BertTokenizer", "ElectraTokenizer")):
+        raise ValueError(f"{kind} needs code of its own")
+    tokenizer = BertWordPieceTokenizer(
+        str(words),
+        lowercase=options.get("do_lower_case") is not False,
+        strip_accents=options.get("strip_accents"),
+        handle_chinese_chars=options.get("tokenize_chinese_chars") is not False,
+    )
+    return json.loads(tokenizer.to_str())
 
 
 def _tokenizer(files: Files, config: dict[str, Any], vocab_size: int) -> Tokenizer:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 NETWORKS = {
     "decoder": "lmp.models.transformer:Transformer",
     "recurrent": "lmp.models.recurrent:RecurrentModel",
-    "translator": "lmp.models.translator:TransformerTranslator",
+    "translator": "lmp.models.encoder_decoder:EncoderDecoder",
     "gnmt": "lmp.models.gnmt:Gnmt",
     "bert": "lmp.models.bert:Bert",
     "electra": "lmp.models.electra:Electra",

@@ -13,6 +13,7 @@ SMALL = uniform(-0.1, 0.1)
 # The gates of torch's fused layers, and of the LSTMs whose gates serve a block of cells each.
 FUSED = {"elman": 1, "gru": 3, "lstm": 4}
 BLOCK_GATED = {"lstm-1997": 2, "lstm-2000": 3, "lstm-2002": 3}
+_INPUT, _OUTPUT, _FORGET = range(3)
 
 # The weights are separate so that a strategy can shard them. Joining them costs cuDNN little.
 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
@@ -89,9 +90,9 @@ class BlockGated(Recurrence):
             *gates, news = map(
                 self._by_block, sums.split([self.blocks] * self.gates + [self.width], 1)
             )
-            kept = cell * self._open(gates, 2, cell) if self.gates == 3 else cell
-            cell = kept + self._open(gates, 0, cell) * news.tanh()
-            output = (self._open(gates, 1, cell) * cell.tanh()).flatten(1)
+            kept = cell * self._open(gates, _FORGET, cell) if self.gates > _FORGET else cell
+            cell = kept + self._open(gates, _INPUT, cell) * news.tanh()
+            output = (self._open(gates, _OUTPUT, cell) * cell.tanh()).flatten(1)
             outputs.append(output)
         return torch.stack(outputs, 1), torch.stack((output, cell.flatten(1)))
 

@@ -60,9 +60,8 @@ class Encoder(Module):
     def forward(self, embedded: Tensor, lengths: Tensor) -> Tensor:
         # With each row's own tokens turned round, its padding still comes last and so is harmless.
         places = torch.arange(embedded.shape[1], device=embedded.device)
-        turn = torch.where(places < lengths[:, None], lengths[:, None] - 1 - places, places)[
-            ..., None
-        ]
+        ends = lengths[:, None]
+        turn = torch.where(places < ends, ends - 1 - places, places).unsqueeze(-1)
         backwards = self.backwards(embedded.take_along_dim(turn, 1)).take_along_dim(turn, 1)
         hidden = torch.cat((self.blocks[0](embedded), backwards), -1)
         for number, layer in enumerate(self.blocks[1:], 1):

@@ -64,6 +64,7 @@ class ReplacedTokens(EncoderObjective):
         raise NotImplementedError("Its labels come from its generator, so it cannot be cut.")
 
     def parameters_by_layer(self) -> list[Sequence[Tensor]]:
+        """In the order of use. The whole model, last, adds the discriminator's head."""
         model = self.backbone
         parts = model.embeddings, model.generator, model.generator_head, model.encoder, model
         return [list(part.parameters()) for part in parts]

@@ -1,10 +1,12 @@
 """What tasks share whose rows are the user's own examples, and so of many lengths."""
 
+import math
 from functools import cached_property
 
 import numpy as np
 
 from lmp.data.batching import Batches, padding_share
+from lmp.data.order import picked
 from lmp.tasks.base import Example, Task
 
 
@@ -25,6 +27,8 @@ class ExampleTask(Task[Example]):
     def measures(self, step: int) -> dict[str, float]:
         return {"padding": padding_share(self._lengths[self.batches[step]])}
 
-    def scored_count(self, count: int, tokens: int) -> int:
-        """How many of a validation set's examples `train.eval_tokens` allows."""
-        return min(count, -(-count * (self.settings.train.eval_tokens or tokens) // tokens))
+    def scored_numbers(self, count: int, tokens: int) -> np.ndarray:
+        """Those of a validation set's examples that `train.eval_tokens` allows."""
+        return picked(
+            count, math.ceil(count * (self.settings.train.eval_tokens or tokens) / tokens)
+        )

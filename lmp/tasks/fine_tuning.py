@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -76,24 +77,19 @@ class FineTuningTask(ExampleTask[Labelled]):
 
     @cached_property
     def _validation(self) -> dict[str, list[Labelled]]:
-        """Evenly spaced examples with all their rows, and those of like lengths together."""
+        """Examples of like lengths come together, each with all its rows in their order."""
         sets = {}
         for name, found in self.data.valid.items():
-            items = list(dict.fromkeys(item for item, _ in found))
-            count = self.scored_count(len(items), self.tokens(found))
-            taken = {items[number * len(items) // count] for number in range(count)}
-            sets[name] = sorted((x for x in found if x[0] in taken), key=lambda x: len(x[1].ids))
+            groups = [list(own) for _, own in groupby(found, key=lambda example: example[0])]
+            taken = [groups[n] for n in self.scored_numbers(len(groups), self.tokens(found))]
+            sets[name] = list(chain.from_iterable(sorted(taken, key=self.tokens)))
         return sets
 
     def scores(self, sums: Mapping[str, Sums]) -> dict[str, float]:
         examples = [example for name in sums for example in self._validation[name]]
-        logits = {
-            id(row): own for (_, row), own in zip(examples, total(sums, "logits"), strict=True)
-        }
         scored: dict[Any, list[tuple[rows.Row, np.ndarray]]] = {}
-        for item, row in (example for name in sums for example in self.data.valid[name]):
-            if id(row) in logits:
-                scored.setdefault(item, []).append((row, logits[id(row)]))
+        for (item, row), logits in zip(examples, total(sums, "logits"), strict=True):
+            scored.setdefault(item, []).append((row, logits))
         read, task = labelling.READERS[self.settings.task.kind], self.settings.task
         predictions = {item: read(item, own, task) for item, own in scored.items()}
         loss = total(sums, "loss") / self.counts(examples)["loss"]

@@ -20,11 +20,13 @@ from lmp.data.rows import Row
 from lmp.data.segments import Segments
 from lmp.data.tokenizers import Tokenizer
 from lmp.data.words import Words
+from lmp.errors import InputError
 from lmp.inference import filling, metrics
 from lmp.models.base import IGNORED
 from lmp.models.encoder import MaskedModel
 from lmp.seeding import derive_seed
 from lmp.tasks.base import Batch, Task, as_batch
+from lmp.terminal import log
 
 _COUNTED_TOKENS = 2**20
 
@@ -130,6 +132,8 @@ class MaskedTask(Task[Instance]):
         most, sets = math.ceil(chosen(self.settings.train.eval_tokens) / self.context), {}
         for name, stream in self.data.valid.items():
             segments = Segments(stream, self._words, self.context, self.settings.task.pairs)
+            if not len(segments):
+                raise InputError(f'The tokenizer makes nothing of "{name}". Give other text.')
             taken = min(len(segments), most or len(segments))
             numbers = (number * len(segments) // taken for number in range(taken))
             sets[name] = [
@@ -148,6 +152,8 @@ class MaskedTask(Task[Instance]):
         hidden = Counter[int]()
         for row in (example.row for example in examples):
             hidden.update(np.asarray(row.targets)[row.ids[row.positions] == self.masking.mask_id])
+        if not hidden:
+            log.warning("No token of the validation text is hidden, so its scores mean nothing.")
         return {
             "mlm_loss": metrics.share(loss, self.counts(examples)["mlm_loss"]),
             "mlm_accuracy": metrics.share(hits, hidden.total()),

@@ -62,7 +62,7 @@ class TranslateTask(ExampleTask[Pair]):
         super().__init__(settings, tokenizer, data, backbone)
         self.module = NextTargetToken(backbone)
         self.weights = {"smoothing": chosen(settings.task.label_smoothing)}
-        self._sample: str | None = None
+        self._samples: dict[str, str] = {}
 
     def counts(self, examples: Sequence[Pair]) -> dict[str, int]:
         return dict.fromkeys(("cross_entropy", "smoothing"), self.tokens(examples))
@@ -71,15 +71,16 @@ class TranslateTask(ExampleTask[Pair]):
         return sum(len(target) + 1 for _, target in examples)
 
     def collate(self, examples: Sequence[Pair | None]) -> Batch:
-        tokenizer, sides = self.tokenizer, zip(*(pair or _FILLER for pair in examples), strict=True)
-        (source, lengths), (targets, target_lengths) = (
-            translating.pad(texts, self.room(1 + max(map(len, texts))), side.end_id)
-            for texts, side in zip(sides, (tokenizer.source_side, tokenizer), strict=True)
-        )
+        tokenizer, pairs = self.tokenizer, [pair or _FILLER for pair in examples]
+        source, lengths = self._padded([pair[0] for pair in pairs], tokenizer.source_side)
+        targets, target_lengths = self._padded([pair[1] for pair in pairs], tokenizer)
         inputs = F.pad(targets[:, :-1], (1, 0), value=tokenizer.start_id)
         target_lengths *= torch.tensor([pair is not None for pair in examples])
         targets = targets.where(within(target_lengths, targets.shape[1]), IGNORED)
         return {"source": source, "lengths": lengths, "inputs": inputs, "targets": targets}
+
+    def _padded(self, texts: list[np.ndarray], side: Tokenizer) -> tuple[Tensor, Tensor]:
+        return translating.pad(texts, self.room(1 + max(map(len, texts))), side.end_id)
 
     def validation(self) -> dict[str, list[Pair]]:
         """None is dropped, but the loss is of what fits the context."""
@@ -91,24 +92,23 @@ class TranslateTask(ExampleTask[Pair]):
 
     @cached_property
     def _scored(self) -> dict[str, list[int]]:
-        """Evenly spaced pairs, with those of like lengths together."""
+        """Pairs of like lengths come together."""
         sets = {}
         for name, pairs in self.data.valid.items():
-            count = self.scored_count(len(pairs), int(pairs.lengths[:, 1].sum()))
-            numbers = np.arange(count) * len(pairs) // count
+            numbers = self.scored_numbers(len(pairs), int(pairs.lengths[:, 1].sum()))
             sets[name] = numbers[pairs.lengths[numbers].sum(1).argsort(kind="stable")].tolist()
         return sets
 
     def write(self, model: Translator) -> dict[str, Sums]:
-        tokenizer, beam, written = self.tokenizer, translating.beam_of(self.settings.task), {}
+        tokenizer, written = self.tokenizer, {}
         for name, numbers in self._scored.items():
             pairs = self.data.valid[name]
             sources = [pairs[number][0] for number in numbers]
-            found = translating.translate(model, tokenizer, sources, beam)
+            found = translating.translate(model, tokenizer, sources, self.settings.task)
             lines = [translating.as_line(tokenizer, parts) for parts in found]
             wanted = [pairs.references[number] for number in numbers]
             written[name] = {"translations": lines, "references": wanted}
-            self._sample = "\n\n".join(
+            self._samples[name] = "\n\n".join(
                 f"Source:      {tokenizer.source_side.decode(sources[i])}\n"
                 f"Translation: {lines[i]}\nReference:   {wanted[i]}"
                 for i in range(0, len(lines), math.ceil(len(lines) / _SAMPLES))
@@ -120,9 +120,11 @@ class TranslateTask(ExampleTask[Pair]):
         validation = self.validation()
         tokens = sum(self.tokens(validation[name]) for name in sums)
         loss, found = total(sums, "cross_entropy") / tokens, total(sums, "translations")
-        scores, signature = metrics.translation(found, total(sums, "references"))
+        how = self.settings.task.bleu_tokenizer, bool(self.settings.task.bleu_lowercase)
+        scores, signature = metrics.translation(found, total(sums, "references"), *how)
         counts = {"examples": len(found), "tokens": tokens, "signature": signature}
         return {"loss": loss, "perplexity": math.exp(min(loss, 700)), **scores, **counts}
 
     def sample(self, model: Translator | None) -> str | None:
-        return self._sample
+        """From the last `write`."""
+        return "\n\n".join(self._samples.values())

@@ -79,7 +79,10 @@ def _validate(trainer: Trainer, records: Records | None, events: Events) -> dict
     name = chosen(trainer.settings.train.best_by)
     progress.scores, score = scores, scores[name]
     progress.stale_evaluations += 1
-    if progress.best_score is None or kinds.shortfall(name, score, progress.best_score) < 0:
+    # The loss settles ties, such as a BLEU that is still 0.
+    if progress.best_score is None or (
+        (kinds.shortfall(name, score, progress.best_score), loss) < (0, progress.best_loss)
+    ):
         progress.best_step, progress.best_loss, progress.best_score = progress.step, loss, score
         progress.stale_evaluations = 0
     events.scored(score)

@@ -24,10 +24,8 @@ class Events:
         self, plan: Plan, experiment: Experiment, began: float, progress: Progress, leads: bool
     ) -> None:
         self._settings, self._progress = plan.settings, progress
-        self._wanted, self._path = (
-            leads and plan.settings.train.mlperf_log,
-            experiment.path / MLPERF_LOG,
-        )
+        self._wanted = leads and plan.settings.train.mlperf_log
+        self._path = experiment.path / MLPERF_LOG
         self._began = time.time() - (time.monotonic() - began)
         self._epoch_steps = plan.data.train_tokens / step_tokens(plan) if self._wanted else math.inf
 
@@ -60,7 +58,7 @@ class Events:
     def go_on(self, scored: bool, success: bool) -> None:
         """After everything else of a step, and before its checkpoint."""
         step, finished = self._progress.step, self._progress.finished
-        if finished and not self._ends_epoch():
+        if finished and not self._ends_epoch():  # The score has just stopped the run.
             self._write("epoch_stop", epoch_num=self._epoch(step))
         if scored:
             every = chosen(self._settings.train.eval_every)
@@ -82,7 +80,8 @@ class Events:
         return 1 + math.floor((update - 1) / self._epoch_steps + 1e-9)
 
     def _ends_epoch(self) -> bool:
-        return self._epoch(self._progress.step + 1) > self._epoch(self._progress.step)
+        step = self._progress.step
+        return step == self._settings.train.steps or self._epoch(step + 1) > self._epoch(step)
 
     def _write(self, key: str, value: Any = None, at: float | None = None, **metadata: Any) -> None:
         if self._wanted:

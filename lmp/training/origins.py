@@ -19,12 +19,12 @@ _FREE_SHAPE = ("model.context", "model.dropout")
 _BRANCH_KEEPS = (
     *("train.seed", "train.batch_size", "train.batch_tokens", "model.context", "optim.kind"),
     *("task.kind", "task.pairs", "task.labels", "task.batching", "task.buckets"),
-    "task.bucket_widths",
+    *("task.bucket_widths", "task.min_length", "task.doc_stride", "task.max_question"),
 )
 # These followed from the parent's data or batches.
 _NEW_RUN_FORGETS = {
     *("task.labels", "task.unanswerable", "task.max_predictions", "task.batching"),
-    *("task.buckets", "task.bucket_widths"),
+    *("task.buckets", "task.bucket_widths", "task.paired", "task.split_length"),
 }
 # These followed from the parent's budget or start.
 _BRANCH_FORGETS = {
@@ -56,7 +56,11 @@ def inherit(given: Layer, origin: StoredModel) -> Layer:
         if origin.checkpoint is None or origin.source.endswith(":average"):
             remedy = "Use --init-from, without train.keep_optimizer."
             raise InputError(f"{origin.source} has no optimizer state. {remedy}")
-        must |= {key: stored[key] for key in ("task.kind", "optim.kind")}
+        if task != stored["task.kind"] and "train.branch_from" not in given:
+            raise InputError(
+                "An optimizer's state serves one task. Leave out train.keep_optimizer."
+            )
+        must["optim.kind"] = stored["optim.kind"]
     if "train.branch_from" in given:
         must |= {key: stored[key] for key in _BRANCH_KEEPS if key in stored}
         if "train.batch_tokens" in given and task in kinds.RUNNING_TEXT:
@@ -101,6 +105,8 @@ def _new_run_defaults(given: Layer, stored: Layer, origin: StoredModel) -> Layer
     defaults["model.context"] = stored["model.context"]
     if given.get("optim.kind", stored["optim.kind"]) == stored["optim.kind"]:
         defaults |= {key: value for key, value in stored.items() if key.endswith("_lr_scale")}
+        if given.get("train.keep_optimizer"):
+            defaults |= layers.section(stored, "optim") | {"schedule.kind": stored["schedule.kind"]}
         lr = chosen(origin.settings.optim.lr) * _CONTINUED_LR
         defaults |= {"optim.kind": stored["optim.kind"], "optim.lr": lr}
     return defaults
@@ -112,13 +118,18 @@ def with_labels(implied: Layer, origin: StoredModel | None) -> Layer:
     return implied | {"task.labels": known} if found and known and {*found} <= {*known} else implied
 
 
+def inherited_weights(origin: StoredModel | None, task: Task) -> set[str]:
+    if origin is None:
+        return set()
+    theirs, ours = origin.settings.task, task.settings.task
+    same_outputs = (theirs.kind, theirs.labels) == (ours.kind, ours.labels)
+    return {name for name in origin.names if same_outputs or name.partition(".")[0] != OWN_HEAD}
+
+
 def first_weights(origin: StoredModel | None, task: Task) -> Fetch:
     """Those of `origin` as far as it has them, and else the task's initial values."""
-    inherited = set(origin.names) if origin else set()
+    inherited = inherited_weights(origin, task)
     if origin:
-        theirs, ours = origin.settings.task, task.settings.task
-        if (theirs.kind, theirs.labels) != (ours.kind, ours.labels):
-            inherited = {name for name in inherited if name.partition(".")[0] != OWN_HEAD}
         names = task.module.backbone.declarations().keys()
         if new := {name.partition(".")[0] for name in names - inherited}:
             log.info(f"New beside the weights of {origin.source}: {', '.join(sorted(new))}.")

@@ -43,11 +43,8 @@ def load_of(settings: Settings, facts: Facts) -> Load:
 
 def _sized(given: Layer, rule: Rule) -> tuple[Layer, Load]:
     """The shape, the batch, the steps and the rates."""
-    steps, tokens, corpus = (
-        given.get("train.steps"),
-        given.get("train.tokens"),
-        rule.facts.corpus_tokens,
-    )
+    steps, tokens = given.get("train.steps"), given.get("train.tokens")
+    corpus = rule.facts.corpus_tokens
     if "train.epochs" in given:
         tokens = given["train.epochs"] * corpus
     if steps:

@@ -102,16 +102,15 @@ def load_state(trainer: Trainer, plan: Plan) -> None:
         state.restore(trainer, plan.checkpoint)
     elif plan.settings.train.branch_from:
         # The parent's scores, average and records are its own.
-        source, kept = (
-            parent(),
-            {"step", "tokens", "earlier_updates", "loss_scale", "steps_at_scale"},
-        )
+        kept = {"step", "tokens", "earlier_updates", "loss_scale", "steps_at_scale"}
+        source = parent()
         progress = Progress(**source.progress.model_dump(include=kept))
         state.restore(trainer, replace(source, progress=progress))
     else:
         state.initialise(trainer, origins.first_weights(plan.origin, trainer.task))
         if plan.settings.train.keep_optimizer:
-            state.take_over_optimizer(trainer, parent())
+            inherited = origins.inherited_weights(plan.origin, trainer.task)
+            state.take_over_optimizer(trainer, parent(), inherited)
 
 
 def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:

@@ -1,6 +1,6 @@
 """Moving a trainer's tensors to and from checkpoints."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 
 import numpy as np
@@ -19,12 +19,12 @@ def initialise(trainer: Trainer, weight: Fetch | None = None) -> None:
     trainer.strategy.fill(trainer.weights, weight or trainer.task.initial_value)
 
 
-def take_over_optimizer(trainer: Trainer, parent: Checkpoint) -> None:
-    """Adam's moments are long past their start, and its correction must know that."""
-    names = set(trainer.strategy.decide(lambda: parent.names("optimizer")))
+def take_over_optimizer(trainer: Trainer, parent: Checkpoint, weights: Container[str]) -> None:
+    """For the `weights` that came from `parent`. Adam's correction must know how old it is."""
 
     def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
-        return parent.tensor("optimizer", name, shape) if name in names else torch.zeros(shape)
+        inherited = name.rpartition(".")[0] in weights
+        return parent.tensor("optimizer", name, shape) if inherited else torch.zeros(shape)
 
     trainer.strategy.fill(trainer.optimizer.state, fetch)
     trainer.progress.earlier_updates = parent.progress.earlier_updates + parent.progress.step

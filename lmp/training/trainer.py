@@ -74,9 +74,9 @@ class Trainer:
         examples, measures = task.examples(progress.step), task.measures(progress.step)
         # Global counts keep the gradient the same however the batch is split.
         counts = self.strategy.count(
-            examples, lambda own: task.counts(own) | {"": task.tokens(own)}
+            examples, lambda own: task.counts(own) | {"tokens": task.tokens(own)}
         )
-        tokens = counts.pop("")
+        tokens = counts.pop("tokens")
         scales = {term: task.weights.get(term, 1) / max(1, n) for term, n in counts.items()}
         find = self._scaled_gradients if settings.train.precision == "fp16" else self._gradients
         sums, grad_norm = find(examples, scales)

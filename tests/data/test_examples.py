@@ -5,6 +5,7 @@ import json
 import pytest
 
 from lmp.config import kinds, layers
+from lmp.config.schema import TokenizerSettings
 from lmp.data.datasets import open_dataset
 from lmp.errors import InputError
 
@@ -32,7 +33,7 @@ def items(dataset):
 def test_only_a_line_feed_ends_an_aligned_line(opened):
     sources = ["a\rb", "c\x85d", "", "e\u2028f", "g\th"]
     dataset = opened(
-        "translate", {"x.pt": "\n".join(sources), "x.so": "\ufeff1\r\n2\r\n3\r\n4\r\n5\r\n"}
+        "translate", {"x.pt": "\n".join(sources), "x.so": "\ufeff1\r\n2\r\n3\r\n4\r\n5\r\n \r\n"}
     )
     assert pairs(dataset) == [("a\rb", "1"), ("c\x85d", "2"), ("e\u2028f", "4"), ("g\th", "5")]
     assert "skipped 1 blank pair" in dataset.describe()[0]
@@ -52,7 +53,7 @@ def test_files_of_unequal_length_are_refused_with_both_counts(opened, counts):
     [
         ("x.csv", 'id,de,en\n1,"Ja, gut.",Fine.\n2,,Lost\n3,null,007\n', {}),
         ("x.tsv", "Ja, gut.\tFine.\nnull\t007\n", {}),
-        ("x.tsv", "target\tsource\nFine.\tJa, gut.\n007\tnull\n", {}),
+        ("x.tsv", "en\tsource\nFine.\tJa, gut.\n007\tnull\n", {}),
         (
             "x.jsonl",
             '{"t": {"en": "Fine.", "de": "Ja, gut."}}\n{"t": {"de": "null", "en": "007"}}',
@@ -71,6 +72,7 @@ def test_pairs_from_a_table(opened, name, text, settings):
     ("name", "text", "parts"),
     [
         ("x.tsv", "sentence\tlabel\nso good \t10\nNA\t9\n", [("so good",), ("NA",)]),
+        ("x.csv", "text,source,target,label\nso good,a,b,10\nNA,c,d,9\n", [("so good",), ("NA",)]),
         ("x.csv", "Label;Review\n10;so good\n9;NA\n", [("so good",), ("NA",)]),
         (
             "x.jsonl",
@@ -83,10 +85,10 @@ def test_pairs_from_a_table(opened, name, text, settings):
 def test_labelled_texts(opened, name, text, parts):
     dataset = opened("classify", {name: text})
     assert items(dataset) == list(zip(parts, ["10", "9"], strict=True))
-    assert dataset.implied() == {"task.labels": ["9", "10"]}
+    assert dataset.implied() == {"task.labels": ["9", "10"], "task.paired": len(parts[0]) == 2}
 
 
-CONLL = "-DOCSTART- -X- O\n\n# a comment\n#1 NN O\nNew\t{}\nYork NNP {}\n\t\nOslo {}\n"
+CONLL = "-DOCSTART- -X- O\n\n# text = vitamin B-12\n#1 NN O\nNew\t{}\nYork NNP {}\n\t\nOslo {}\n"
 
 
 @pytest.mark.parametrize(
@@ -114,7 +116,8 @@ def squad(**answer):
         ("classify", "x.txt", "some text", "is not a table"),
         ("tag", "x.conll", CONLL.format("B-L", "I-P", "O"), 'line 6: "I-P" continues no entity'),
         ("tag", "x.conll", CONLL.format("B-L", "E-L", "O"), "line 6.*task.scheme=bioes"),
-        ("tag", "x.conll", CONLL.format("O", "O", ""), 'line 8 ends in "Oslo", which is no tag'),
+        ("tag", "x.conll", CONLL.format("O", "O", ""), "line 8 is not a word and a tag"),
+        ("tag", "x.conll", "a O\n#fun\tB_X\n", "line 2 is not a word"),
         ("span", "x.json", squad(text="Bo", answer_start=5), '"q7": the answer "Bo" is not in its'),
         ("span", "x.json", squad(text="Ada", answer_start=3), "not at character 3.*it is at 5"),
         ("span", "x.json", squad(answer_start=3), "record 1 lacks 'text'"),
@@ -123,3 +126,33 @@ def squad(**answer):
 def test_a_fault_is_named_with_its_place(opened, task, name, text, message):
     with pytest.raises(InputError, match=message):
         opened(task, {name: text})
+
+
+def test_every_table_is_read_in_the_direction_of_the_first(opened):
+    dataset = opened(
+        "translate", {"a.csv": "de,zh\nJa.,是的。\n", "b.csv": "zh,de\n不是。,Nein.\n"}
+    )
+    assert pairs(dataset) == [("Ja.", "是的。"), ("Nein.", "不是。")]
+    assert dataset.implied().items() >= {"data.field": "de", "task.bleu_tokenizer": "char"}.items()
+
+
+def test_single_texts_and_pairs_are_not_mixed(opened):
+    with pytest.raises(InputError, match="line 2 has one text, and the model reads two"):
+        opened("classify", {"a.csv": "text1,text2,label\na,b,x\n", "b.csv": "text,label\nc,y\n"})
+
+
+def test_labels_that_take_turns_are_all_held_out_and_all_trained_on(opened):
+    rows = "".join(f"text {n},{n % 10}\n" for n in range(1000))
+    train, (valid,) = opened("classify", {"x.csv": "text,label\n" + rows})._split()
+    assert [len({item.label for item in part}) for part in (train, valid)] == [10, 10]
+
+
+@pytest.mark.parametrize("answers", ["北京", ["北京"], {"text": "北京"}, {"text": ["北京"]}])
+@pytest.mark.parametrize("before", range(0, 24, 5))
+def test_an_answer_lies_whole_in_some_window_though_normalising_moves_it(opened, answers, before):
+    row = {"context": "…" + "好" * before + "去北京看朋友。", "question": "哪", "answers": answers}
+    dataset = opened("span", {"x.jsonl": json.dumps(row)}, model_context=16)
+    tokenizer = dataset.train_tokenizer(TokenizerSettings(kind="char", nfkc=True))
+    rows = dataset._train[0].items[0].rows(tokenizer, dataset.settings)
+    found = {tokenizer.decode(row.ids[row.positions[0] : row.positions[1] + 1]) for row in rows}
+    assert found - {""} == {"北京"}

@@ -85,26 +85,44 @@ def test_a_word_is_chosen_whole_or_not_at_all(tokenizer):
         assert starts[1:][chosen[1:] != chosen[:-1]].all()
 
 
+def cut_pairs(tokenizer, folder, texts, pairs):
+    (folder / "lines.txt").write_text("\n".join(texts))
+    corpus = Corpus([str(folder / "lines.txt")], DataSettings(document="line"))
+    segments = Segments(tokens.tokenize(corpus, tokenizer), Words(tokenizer), 128, pairs)
+    for seed in range(800):
+        cut = segments.cut(seed % len(segments), np.random.default_rng(seed), 0.0, shift=True)
+        if cut.second is not None:
+            assert len(cut.first) + len(cut.second) <= 125
+            yield tokenizer.decode(cut.first), tokenizer.decode(cut.second), cut.label
+
+
 @pytest.mark.parametrize(("pairs", "documents"), [("next", 3), ("next", 1), ("order", 3)])
 def test_half_of_the_pairs_follow_each_other(tokenizer, tmp_path, pairs, documents):
     texts = [" ".join(f"Cat {d}{n:03}." for n in range(150)) for d in range(documents)]
-    (tmp_path / "lines.txt").write_text("\n".join(texts))
-    stream = tokens.tokenize(
-        Corpus([str(tmp_path / "lines.txt")], DataSettings(document="line")), tokenizer
-    )
-    segments, labels, lengths = Segments(stream, Words(tokenizer), 64, pairs), [], []
-    for seed in range(1500):
-        draw = np.random.default_rng(seed)
-        *parts, label = segments.cut(seed % len(segments), draw, short_ratio=0.1, shift=True)
-        lengths.append(sum(len(part) for part in parts if part is not None))
-        if lengths[-1] == 61 and len(parts[1]) > 8 < len(parts[0]):
-            first, second = map(tokenizer.decode, parts)
-            assert any(first in text for text in texts)
-            assert any(first + second in text for text in texts) == (label == 0)
-            assert second.lstrip().startswith("Cat")
-            if label and documents > 1:
-                assert (first.lstrip()[4] == second.lstrip()[4]) == (pairs == "order")
-            labels.append(label)
-    assert np.mean(labels) == pytest.approx(0.5, abs=0.07)
-    assert max(lengths) == 61
-    assert 0.08 < np.mean(np.array(lengths) < 61) < 0.2
+    found = cut_pairs(tokenizer, tmp_path, texts, pairs)
+    found = [pair for pair in found if pair[0].startswith("Cat") and len(pair[1]) > 8]
+    for first, second, label in found:
+        assert any(first in text for text in texts)
+        assert any(f"{first} {second}" in text for text in texts) == (label == 0)
+        if label and documents > 1 and second.startswith("Cat"):
+            assert (first[4] == second[4]) == (pairs == "order")
+    assert np.mean([label for _, _, label in found]) == pytest.approx(0.5, abs=0.07)
+
+
+@pytest.mark.parametrize("pairs", ["next", "order"])
+@pytest.mark.parametrize(("documents", "sentences"), [(1, 500), (100, 5)])
+def test_no_edge_of_a_segment_gives_the_label_away(
+    tokenizer, tmp_path, pairs, documents, sentences
+):
+    texts = [" ".join(prose(sentences, seed).split()) for seed in range(documents)]
+    *sides, labels = zip(*cut_pairs(tokenizer, tmp_path, texts, pairs), strict=True)
+    for side in sides:
+        for rule in (lambda x: x[0] == " ", lambda x: x[0].isupper(), lambda x: x[-1] in ".!"):
+            assert np.equal([*map(rule, side)], labels).mean() == pytest.approx(0.5, abs=0.1)
+
+
+def test_some_rows_are_short(tokenizer, text):
+    stream = tokens.tokenize(Corpus([str(text)], DataSettings()), tokenizer)
+    segments = Segments(stream, Words(tokenizer), 64, "none")
+    rows = [segments.cut(5, np.random.default_rng(n), 0.1, shift=True).first for n in range(2000)]
+    assert np.mean([len(row) < 62 for row in rows]) == pytest.approx(0.1, abs=0.025)

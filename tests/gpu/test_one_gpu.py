@@ -13,6 +13,7 @@ from tests.support import (
     values,
     weight_bytes,
 )
+from tests.tasks.support import CASES, train_case
 
 CUDA = {"train.device": "cuda", "train.steps": 20, "train.compile": False, "train.eval_tokens": 0}
 
@@ -58,3 +59,17 @@ def test_compiled_follows_eager(text):
     train(text, "eager", CUDA)
     assert "compiled" in train(text, "compiled", CUDA | {"train.compile": True}).stderr
     assert_close("compiled", "eager", 1e-3)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_task_follows_the_cpu_and_resumes_exactly(data, case):
+    settings = CUDA | {"train.steps": 6, "optim.kind": "sgd", "optim.lr": 0.05}
+    train_case(data, case, "cpu", settings | {"train.device": "cpu"})
+    train_case(data, case, "gpu", settings)
+    assert_close("gpu", "cpu", 5e-3)
+    settings |= {"train.precision": "auto", "model.dropout": 0.1}
+    train_case(data, case, "whole", settings)
+    with interrupted_at(3):
+        train_case(data, case, "broken", settings, status=130)
+    train_case(data, case, "broken", settings)
+    assert weight_bytes("broken") == weight_bytes("whole")

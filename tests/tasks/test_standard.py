@@ -73,6 +73,8 @@ def test_a_time_budget_chooses_everything(data, case):
         ("translate", {"data.max_bytes": 99}, "data.max_bytes has no effect"),
         ("bert", {"model.kind": "gnmt"}, "gnmt is for --task translate"),
         ("tag", {"train.best_by": "bleu"}, "Choose from: f1"),
+        ("gnmt", {"train.best_by": "wer", "train.target": 35}, "from 0 to 1, not 35"),
+        ("electra", {"model.family": "bert"}, "Leave out model.family"),
         ("gnmt", {"model.layers": 1}, "at least 2"),
         ("bert", {"model.embedding_width": 16}, "as wide as its layers"),
         ("bert", {"model.positions": 16}, "more than the 16 positions"),
@@ -85,3 +87,10 @@ def test_a_setting_that_cannot_work_is_refused_before_anything_is_written(
 ):
     assert message in train_case(data, case, "run", settings, status=2).stderr
     assert not folder("run").exists()
+
+
+@pytest.mark.parametrize("case", ["lstm", "electra", "span", "translate", "gnmt"])
+def test_bf16_stays_near_fp32(data, case):
+    for precision in ("fp32", "bf16"):
+        train_case(data, case, precision, {"train.precision": precision, "train.eval_tokens": 32})
+    assert values("bf16", "train/loss") == pytest.approx(values("fp32", "train/loss"), rel=0.05)

@@ -48,6 +48,8 @@ def test_n_lines_give_n_lines_in_order(learned):
     assert [bool(line) for line in found] == [True, False, True, False, True, True]
     assert found[0] == found[-1] == "one two"
     assert "in parts" in result.stderr
+    joined = run_json("generate", learned, "eins zwei drei. vier acht zwei. eins sechs. drei")
+    assert len(joined[0]["text"].split()) >= 8
 
 
 @pytest.mark.parametrize("coverage", [0.0, 0.5])

@@ -11,6 +11,7 @@ import numpy as np
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings, TokenizerSettings
 from lmp.data.corpus import Corpus
+from lmp.data.order import picked
 from lmp.data.tokenizers import Tokenizer, train_tokenizer
 from lmp.terminal import log
 
@@ -91,6 +92,5 @@ def set_names(corpora: list[Corpus]) -> list[str]:
 
 
 def held_out(count: int, share: float) -> np.ndarray:
-    """Which of `count` examples to validate on: evenly spaced ones, and no more than needed."""
-    wanted = min(2000, max(1, round(share * count)))
-    return (np.arange(wanted) * 2 + 1) * count // (2 * wanted)
+    """Which of `count` examples to validate on: no more than a steady score needs."""
+    return picked(count, min(2000, max(1, round(share * count))))

@@ -86,6 +86,11 @@ class LabelledDataset(Dataset):
             KINDS[settings.task.kind].implied(self._train[0].items) if data.train else {}
         )
         self._check_labels(settings.task.labels or self._implied.get("task.labels"))
+        paired = self._implied.get("task.paired", settings.task.paired)
+        task = settings.task.model_copy(update={"paired": paired})
+        for items in self._train + self._valid:
+            for item in items.items:
+                item.check(task)
 
     def locations(self) -> dict[str, list[str]]:
         return {
@@ -94,7 +99,10 @@ class LabelledDataset(Dataset):
         }
 
     def describe(self) -> list[str]:
-        return [items.describe() for items in self._train + self._valid]
+        lines = [items.describe() for items in self._train + self._valid]
+        if labels := self._implied.get("task.labels"):
+            lines[0] += f"; {len(labels):,} labels: {_listed(labels)}"
+        return lines
 
     def fingerprints(self) -> dict[str, list[str]]:
         return {
@@ -151,11 +159,12 @@ class LabelledDataset(Dataset):
         for item in (item for items in self._train + self._valid for item in items.items):
             for place, label in item.labels():
                 if label not in known:
-                    listed = ", ".join(labels[:_LISTED_LABELS]) + ", ..." * (
-                        len(labels) > _LISTED_LABELS
-                    )
                     more = ", or list them all in task.labels" if self._train else ""
                     raise InputError(
-                        f'{place} has the unknown label "{label}" (known: {listed}). '
+                        f'{place} has the unknown label "{label}" (known: {_listed(labels)}). '
                         f"Correct it, remove the example{more}."
                     )
+
+
+def _listed(labels: list[str]) -> str:
+    return ", ".join(labels[:_LISTED_LABELS]) + ", ..." * (len(labels) > _LISTED_LABELS)

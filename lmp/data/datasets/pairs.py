@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import numpy as np
 
+from lmp.config.layers import Layer
 from lmp.config.schema import Settings, TokenizerSettings, chosen
 from lmp.data.cache import Facts, cached
 from lmp.data.corpus import Corpus
 from lmp.data.datasets.base import Dataset, held_out, set_names
 from lmp.data.overlap import shared_share
-from lmp.data.readers.aligned import Side, open_pairs
+from lmp.data.readers.aligned import Side, TableSide, open_pairs
 from lmp.data.tokenizers import Tokenizer, train_tokenizer
 from lmp.data.tokenizers.two_sided import TwoSidedTokenizer
 from lmp.data.tokens import TokenStream, tokenize
+from lmp.data.words import is_unspaced
 from lmp.errors import InputError
+from lmp.terminal import log
 
 Pair = tuple[np.ndarray, np.ndarray]
 """The ids of a source and of its target, without control tokens."""
@@ -70,7 +73,12 @@ class PairDataset(Dataset):
 
     def __init__(self, settings: Settings, scoring: bool = False) -> None:
         super().__init__(settings)
-        data = settings.data
+        data, self._columns = settings.data, {}
+        # Every table is read by the names of the first, lest one be read the wrong way round.
+        tables = [side for side, _ in open_pairs(data.train, data) if isinstance(side, TableSide)]
+        if tables:
+            self._columns = dict(zip(("field", "pair_field"), tables[0].columns(), strict=True))
+            data = data.model_copy(update=self._columns)
         train, valid = open_pairs(data.train, data), open_pairs(data.valid, data)
         self._sides = {"data.train": train, "data.valid": valid}
 
@@ -85,6 +93,28 @@ class PairDataset(Dataset):
         return {
             key: [spec for source, target in sets for spec in source.specs_with(target)]
             for key, sets in self._sides.items()
+        }
+
+    def describe(self) -> list[str]:
+        corpora, lines = self.train + self.valid, []
+        suffixes = [{PurePath(spec).suffix for spec in corpus.specs} for corpus in self.train]
+        if suffixes and len(suffixes[0] & suffixes[1]) > 1:
+            log.warning("Files come two by two, each source before its target. Check their order.")
+        for source, target in zip(corpora[::2], corpora[1::2], strict=True):
+            names = " → ".join(dict.fromkeys((source.label, target.label)))
+            facts = [f"{target.survey.documents:,} pairs", *target.survey.remarks]
+            same = source.survey.text_sha256 == target.survey.text_sha256
+            lines.append(f"{names}: {'; '.join(facts + ['both sides are the same'] * same)}")
+        return lines
+
+    def implied(self) -> Layer:
+        """BLEU counts words, so it must be told of a language that has no spaces between them."""
+        targets = "".join(self.train[1].first_documents(200, 200))
+        unspaced = sum(map(is_unspaced, targets)) > len(targets) / 2
+        return {
+            **{f"data.{key}": name for key, name in self._columns.items()},
+            "task.bleu_tokenizer": "char" if unspaced else "13a",
+            "task.bleu_lowercase": self.settings.tokenizer.lowercase,
         }
 
     def train_tokenizer(self, settings: TokenizerSettings) -> Tokenizer:

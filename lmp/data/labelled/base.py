@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self
 
 from lmp.config.layers import Layer
-from lmp.config.schema import Settings
+from lmp.config.schema import Settings, TaskSettings
 from lmp.data.readers import Tally
 from lmp.data.rows import Row
 from lmp.data.tokenizers import Tokenizer
@@ -36,6 +36,9 @@ class Item(ABC):
 
     @abstractmethod
     def rows(self, tokenizer: Tokenizer, settings: Settings) -> list[Row]: ...
+
+    def check(self, task: TaskSettings) -> None:  # noqa: B027
+        """Refuse an example of another form than the model's."""
 
     def labels(self) -> Iterator[tuple[str, str]]:
         """Each label, after its place in the data."""

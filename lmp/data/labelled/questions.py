@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Self
 
 from lmp.config.layers import Layer
@@ -34,11 +35,18 @@ class Question(Item):
                     place = f"{table.name}, record {number}"
                     try:
                         yield from cls._of_record(record, place, tally)
-                    except (LookupError, TypeError, AttributeError, ValueError) as error:
+                    except (
+                        LookupError,
+                        TypeError,
+                        AttributeError,
+                        ValueError,
+                        OverflowError,
+                    ) as error:
                         lacks = f"lacks {error}" if isinstance(error, KeyError) else "is malformed"
                         raise InputError(
                             f"{place} {lacks}. Give SQuAD's format: articles with paragraphs, "
-                            "each with a context and qas; or rows of context, question and answers."
+                            "each with a context and qas. Or give rows of a context, a question "
+                            'and answers such as [{"text": "Ada", "answer_start": 5}].'
                         ) from error
 
         return source.spec, read()
@@ -85,9 +93,11 @@ class Question(Item):
         """One for each window. In one that lacks the whole answer, [CLS] stands for it."""
         context, asked = chosen(settings.model.context), tokenizer.encode(self.question)
         question = asked[: min(chosen(settings.task.max_question), (context - 3) // 2)]
-        ids, spans = tokenizer.encode_with_spans(self.passage)
+        ids, spans = _encoded(tokenizer, self.passage)
         room, rows = context - 3 - len(question), []
-        stride, inside = min(room, chosen(settings.task.doc_stride)), []
+        # Windows overlap by enough for an answer to lie whole in one of them.
+        overlap = min(chosen(settings.task.max_answer), room // 2)
+        stride, inside = min(room - overlap, chosen(settings.task.doc_stride)), []
         if self.answers:
             start, text = self.answers[0]
             inside = [
@@ -103,11 +113,22 @@ class Question(Item):
         return rows
 
 
+@lru_cache(maxsize=1)
+def _encoded(tokenizer: Tokenizer, passage: str) -> tuple[list[int], list[tuple[int, int]]]:
+    """The questions about a passage come one after another."""
+    return tokenizer.encode_with_spans(passage)
+
+
 def _answers(answers: Any) -> list[tuple[Any, str]]:
-    if isinstance(answers, dict):
-        texts = answers["text"] if isinstance(answers["text"], list) else None
-        return list(zip(answers.get("answer_start") or [None] * len(texts), texts, strict=True))  # type: ignore[arg-type]
-    return [(answer.get("answer_start"), answer["text"]) for answer in answers]
+    """From SQuAD's list, the Hub's pair of lists, or bare text."""
+    match answers:
+        case str():
+            return [(None, answers)] if answers else []
+        case {"text": list(texts)}:
+            return list(zip(answers.get("answer_start") or [None] * len(texts), texts, strict=True))
+        case dict():
+            return [(answers.get("answer_start"), answers["text"])]
+    return [found for answer in answers for found in _answers(answer)]
 
 
 def _located(passage: str, start: Any, text: str, place: str) -> tuple[int, str]:

@@ -34,6 +34,8 @@ class Sentence(Item):
 
     @classmethod
     def open(cls, spec: str, settings: Settings, tally: Tally) -> tuple[str, Iterator[Self]]:
+        if spec.startswith(("hf:", "builtin:")):
+            raise InputError(f"--task tag reads CoNLL files, not {spec}. Save it in that form.")
         listing = Listing(spec)
 
         def read() -> Iterator[Self]:
@@ -97,13 +99,21 @@ def _lines(file: File, encoding: str | None, tally: Tally) -> Iterator[Line]:
             f"{file.name} is not a CoNLL file. Give a word and its tag on each line, and a blank "
             "line after each sentence."
         )
+    in_sentence = False
     for number, line in enumerate(file_lines(file, encoding, tally), 1):
         columns = re.split("\t+" if "\t" in line.strip(" \t") else " +", line.strip(" \t"))
         columns = [column.strip(" ") for column in columns]
         if not line.strip() or columns[0] == "-DOCSTART-":
+            in_sentence = False
             yield number, []
-        elif not line.startswith("#") or (len(columns) > 1 and _TAG.fullmatch(columns[-1])):
+        elif in_sentence or not _is_comment(line, columns):
+            in_sentence = True
             yield number, columns
+
+
+def _is_comment(line: str, columns: list[str]) -> bool:
+    """A hashtag is a word, and so is a lone # that has a tag."""
+    return line.startswith("# ") and ("=" in line or not _TAG.fullmatch(columns[-1]))
 
 
 def _tags(lines: list[Line], scheme: str, name: str) -> list[str]:
@@ -112,8 +122,8 @@ def _tags(lines: list[Line], scheme: str, name: str) -> list[str]:
         tag, place = columns[-1], f"{name}, line {number}"
         if len(columns) < 2 or not _TAG.fullmatch(tag):
             raise InputError(
-                f'{place} ends in "{tag}", which is no tag. Each line needs a word first, and '
-                "O, B-TYPE or I-TYPE last."
+                f'{place} is not a word and a tag: it ends in "{tag}". Each line needs a word '
+                "first, and O, B-TYPE or I-TYPE last."
             )
         part, kind = tag[0], tag[2:]
         if part in _AS_BIO and scheme != "bioes":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from lmp.config.layers import Layer
-from lmp.config.schema import Settings, chosen
+from lmp.config.schema import Settings, TaskSettings, chosen
 from lmp.data.labelled.base import Item
 from lmp.data.readers import Tally, open_source
 from lmp.data.readers.columns import Columns
@@ -29,7 +29,7 @@ class Text(Item):
             for table in source.tables(tally, data.field or data.label_field):
                 columns = Columns(table, data, tally)
                 labels = columns.label()
-                names = [labels, *columns.texts(pair=False, besides=labels)]
+                names = [labels, *columns.texts(labels)]
                 for place, (label, *parts) in columns.cells(names):
                     if not "".join(parts).strip():
                         tally.empty += 1
@@ -46,15 +46,25 @@ class Text(Item):
 
     @classmethod
     def implied(cls, items: Sequence[Self]) -> Layer:
-        found = {item.label for item in items}
-        numbered = all(map(str.isdecimal, found))
-        return {"task.labels": sorted(found, key=lambda label: (numbered * len(label), label))}
+        labels = sorted({item.label for item in items})
+        if all(map(str.isdecimal, labels)):
+            labels.sort(key=int)
+        return {"task.labels": labels, "task.paired": len(items[0].parts) == 2}
 
     def texts(self) -> tuple[str, ...]:
         return self.parts
 
     def content(self) -> Any:
         return self.parts, self.label
+
+    def check(self, task: TaskSettings) -> None:
+        if task.paired is not None and task.paired != (len(self.parts) == 2):
+            found, wanted = ("one text", "two") if task.paired else ("two texts", "one")
+            how = "data.pair_field names the second" if self.place else "a tab separates them"
+            place = self.place or "A prompt"
+            raise InputError(
+                f"{place} has {found}, and the model reads {wanted}. In a pair, {how}."
+            )
 
     def labels(self) -> Iterator[tuple[str, str]]:
         yield self.place, self.label

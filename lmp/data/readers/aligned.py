@@ -60,20 +60,27 @@ class FileSide(Side):
             sides = map(file_lines, files, [self.settings.encoding] * 2, tallies)
             pairs = zip_longest(*sides)
             for done, pair in enumerate(pairs):
-                if None in pair:
-                    more = done + sum(1 for _ in chain([pair], pairs))
-                    first, second = (done if line is None else more for line in pair)
+                if None not in pair:
+                    yield pair
+                    continue
+                # Blank lines at the end of one file are no sign that the two have slipped.
+                filled = [any(map(str.strip, filter(None, rest))) for rest in chain([pair], pairs)]
+                if any(filled):
+                    first, second = (done + len(filled) * (line is not None) for line in pair)
                     raise InputError(
                         f"{files[0].name} has {first:,} lines, and {files[1].name} has {second:,}. "
                         "Each line of one must translate the same line of the other."
                     )
-                yield pair
 
 
 class TableSide(Side):
     def __init__(self, table: Source, number: int) -> None:
         self._table, self.number, self.settings = table, number, table.settings
         self.spec, self.size = table.spec, table.size
+
+    def columns(self) -> list[str]:
+        table = next(self._table.tables(Tally(), self.settings.field))
+        return Columns(table, self.settings, Tally()).sides()
 
     def specs_with(self, target: Side) -> list[str]:
         return [self.spec]
@@ -84,7 +91,7 @@ class TableSide(Side):
     def pairs(self, tally: Tally) -> Iterator[Sequence[str]]:
         for table in self._table.tables(tally, self.settings.field):
             columns = Columns(table, self.settings, tally)
-            yield from (cells for _, cells in columns.cells(columns.texts(pair=True)))
+            yield from (cells for _, cells in columns.cells(columns.sides()))
 
 
 def open_pairs(specs: Sequence[str], settings: DataSettings) -> list[tuple[Side, Side]]:
@@ -106,6 +113,6 @@ def open_pairs(specs: Sequence[str], settings: DataSettings) -> list[tuple[Side,
     if waiting:
         raise InputError(
             f"{waiting[0].spec} has no partner. Translation takes two aligned files, the source "
-            "and then the target (so --valid twice), or one table with a column for each."
+            "and then the target (so --valid twice), or one .tsv, .csv or .jsonl with both."
         )
     return sides

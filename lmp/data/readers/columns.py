@@ -19,8 +19,8 @@ _LABELS = ("label", "labels", "gold_label", "class", "category", "sentiment", "t
 _PAIRS = (
     *(("text", "text_pair"), ("text_a", "text_b"), ("text1", "text2"), ("sentence1", "sentence2")),
     *(("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence")),
-    *(("source", "target"), ("src", "tgt"), ("src", "trg"), ("input", "output")),
 )
+_SIDES = (("source", "src", "input"), ("target", "tgt", "trg", "output"))
 
 
 class Columns:
@@ -54,28 +54,44 @@ class Columns:
             return repeating[0]
         raise self._missing("label", "label_field", (repeating or others or [""])[-1])
 
-    def texts(self, *, pair: bool, besides: str | None = None) -> list[str]:
-        """Two columns, or unless a `pair` is needed, one if that is all that there is."""
+    def texts(self, label: str) -> list[str]:
+        """What is labelled: one column, or two."""
+        first, second = self._given(label)
+        if first:
+            return list(filter(None, (first, second)))
+        for names in () if second else _PAIRS:
+            found = [name for name in map(self._find, names) if name and name != label]
+            if len(found) == 2 and self._find("text") in (None, found[0]):
+                return found
+        free = self._likely_texts({second, label})
+        if text := self._find("text") or (free[0] if len(free) == 1 else None):
+            return list(filter(None, (text, second)))
+        raise self._missing_text("field", free)
+
+    def sides(self) -> list[str]:
+        """A source and its target."""
+        source, target = self._given()
+        named = [next(filter(None, map(self._find, names)), None) for names in _SIDES]
+        if not (source or target):
+            source, target = named
+        free = self._likely_texts({source, target})
+        missing = [source, target].count(None)
+        if missing and len(free) != missing:
+            raise self._missing_text("pair_field" if source else "field", free)
+        return [source or free[0], target or free[-1]]
+
+    def _given(self, label: str | None = None) -> tuple[str | None, str | None]:
         first, second = self._settings.field, self._settings.pair_field
         first = first and self._named(first, "field")
         second = second and self._named(second, "pair_field")
-        if first and (second or not pair):
-            return list(filter(None, (first, second)))
-        for names in () if first or second else _PAIRS:
-            found = [name for name in map(self._find, names) if name and name != besides]
-            if len(found) == 2:
-                return found
-        if not (pair or second) and (text := self._find("text")):
-            return [text]
-        free = self._likely_texts({first, second, besides})
-        if first or second:
-            if len(free) == 1:
-                return [first or free[0], second or free[0]]
-        elif len(free) == 1 + pair:
-            return free
-        key = "pair_field" if first else "field"
-        also = "" if first or second else " For a pair, name the second with data.pair_field."
-        raise InputError(f"{self._missing('text', key, (free or [''])[0])}{also}")
+        names = [name for name in (first, second, label) if name]
+        if len(set(names)) < len(names):
+            raise InputError(f"One column of {self._table.name} is chosen twice. Name another.")
+        return first, second
+
+    def _missing_text(self, key: str, free: list[str]) -> InputError:
+        also = " For a pair, name the second with data.pair_field." * (key == "field")
+        return InputError(f"{self._missing('text', key, (free or [''])[0])}{also}")
 
     def cells(self, names: list[str]) -> Iterator[tuple[str, list[str]]]:
         """Each row's place, and its cells in those columns. One that is missing is empty."""

@@ -89,9 +89,11 @@ class Tokenizer(ABC):
             ids += (own := self.encode(word[0]))
             # Each byte but those that continue a character begins one.
             sizes = [sum(byte & 0xC0 != 0x80 for byte in self.pieces[token]) for token in own]
-            if sum(sizes) == len(word[0]):
-                edges = pairwise(accumulate(sizes, initial=word.start()))
-                spans += [(min(start, end - 1), end) for start, end in edges]
+            # Where in `text` each character of the normalised word comes from.
+            origins = [at for at in range(*word.span()) for _ in normalise(text[at], self.settings)]
+            if sum(sizes) == len(origins):
+                edges = pairwise(accumulate(sizes, initial=0))
+                spans += [(origins[min(a, b - 1)], origins[b - 1] + 1) for a, b in edges]
             else:
                 spans += [word.span()] * len(own)
         return ids, spans

@@ -28,6 +28,7 @@ _SPELLED_SPACE = [len(CONTROL) + byte for byte in _SPACE.encode()]
 # The trainer gives these a meaning of its own, or drops the lines that hold them.
 _UNLEARNABLE = {"\0", "\t", "\r", _SPACE, "\u2585"}
 _WORD_CHARACTERS = 500
+_WORDS_WORTH_THREADS = 64
 # The trainer needs about 80 bytes for each character of the distinct words.
 _DISTINCT_CHARACTERS = 5_000_000
 
@@ -93,7 +94,10 @@ class SubwordTokenizer(Trainable):
         return WordMemo(self._encode_words)
 
     def _encode_words(self, batch: list[str]) -> list[list[int]]:
-        encoded = self._processor.encode(batch, num_threads=cores()) if batch else []
+        if len(batch) < _WORDS_WORTH_THREADS:
+            encoded = [*map(self._processor.encode, batch)]
+        else:
+            encoded = self._processor.encode(batch, num_threads=cores())
         for index, word in enumerate(batch):
             if _SPACE in word:
                 first, *rest = self._processor.encode(word.split(_SPACE), num_threads=1)

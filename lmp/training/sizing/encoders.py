@@ -17,7 +17,8 @@ class EncoderRule(Rule):
     squares_per_layer = 12
 
     def shape(self, given: Layer, layers: int, width: int, tokens: float) -> Layer:
-        context = self.context(given, power_of_two(64 * (tokens / 2e7) ** 0.5, 64, 128))
+        wanted = power_of_two(64 * (tokens / 2e7) ** 0.5, 64, 128)
+        context = self.context(given, min(wanted, given.get("model.positions", wanted)))
         if context < _SHORTEST_CONTEXT:
             raise InputError(f"An encoder needs a model.context of at least {_SHORTEST_CONTEXT}.")
         if given["model.family"] == "bert" and given.get("model.embedding_width", width) != width:

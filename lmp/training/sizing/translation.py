@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from lmp.config.layers import Layer
 from lmp.errors import InputError
 from lmp.training.sizing.base import dividing_heads, power_of_two, usual_head_width
@@ -18,6 +20,11 @@ class TranslationRule(ExampleRule):
 
     def batch_tokens(self, tokens: float) -> int:
         return power_of_two(2048 * (self.useful_tokens(tokens) / 4e6) ** 0.5, 512, 2**17)
+
+    def batch(self, layer: Layer, tokens: float) -> Layer:
+        lengths = self.facts.lengths
+        familiar = layer["model.context"] if lengths is None else np.quantile(lengths[:, 0], 0.999)
+        return {"task.split_length": int(familiar)} | super().batch(layer, tokens)
 
     def dropout(self, epochs: float) -> float:
         return round(min(0.3, max(0.0, 0.08 * math.log2(epochs / 3))), 2)

@@ -1,6 +1,7 @@
 """The encoder-decoder Transformer."""
 
 from collections.abc import Sequence
+from dataclasses import fields
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +28,7 @@ class Half(Module):
         return self.norm(hidden)
 
 
-class TransformerTranslator(Translator):
+class EncoderDecoder(Translator):
     encoder: Half
     decoder: Half
 
@@ -62,7 +63,8 @@ class TransformerTranslator(Translator):
     def step(self, ids: Tensor, state: Translating) -> Tensor:
         ops, kept = state.ops, state.kept
         hidden = self._embed(ids, self.embedding, ops, state.length)
-        memories = [LayerMemory(*kept[first : first + 4]) for first in range(0, len(kept), 4)]
+        each = len(fields(LayerMemory))
+        memories = [LayerMemory(*kept[first : first + each]) for first in range(0, len(kept), each)]
         for layer, memory in zip(self._decoder_layers(), memories, strict=True):
             hidden, state.attention = layer.step(ops, hidden, memory, state.lengths)
         state.kept, state.length = _flattened(memories), state.length + 1
