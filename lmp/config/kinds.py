@@ -22,7 +22,7 @@ _TASKS: dict[str, Layer] = {
         "task.whole_words": False,
         "task.short_ratio": 0.05,
         "task.generator_weight": 1.0,
-        "task.discriminator_weight": None,
+        "task.discriminator_weight": 50.0,
         "task.temperature": 1.0,
         "model.family": "electra",
         "model.generator_ratio": None,
@@ -94,7 +94,8 @@ _OFF = {"data.weights": [], "data.document": "file", "tokenizer.separate": False
 SCORES = {
     "causal": ("loss", "perplexity", "bits_per_byte"),
     "bert": ("loss", "mlm_loss", "mlm_accuracy"),
-    "electra": ("loss", "mlm_accuracy", "rtd_accuracy", "rtd_auc"),
+    # A better generator raises the discriminator's loss, so their sum does not show progress.
+    "electra": ("mlm_loss", "loss", "mlm_accuracy", "rtd_accuracy", "rtd_auc"),
     "classify": ("accuracy", "macro_f1", "mcc", "loss"),
     "tag": ("f1", "precision", "recall", "loss"),
     "span": ("f1", "exact_match", "loss"),

@@ -1,5 +1,6 @@
 """ELECTRA: a small generator, and an encoder that tells its tokens from the original ones."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -29,7 +30,9 @@ class Electra(MaskedModel):
         super().__init__(settings, vocab_size, small)
         width = self.shape.width
         self.detector = Linear(width, width)
-        self.verdict = Linear(width, 1, normal(0.02), "head")
+        # At first nearly every chosen token is replaced.
+        share = chosen(settings.task.mask_ratio)
+        self.verdict = Linear(width, 1, normal(0.02), "head", math.log(share / (1 - share)))
         self.generator = Stack(self.embeddings, small, chosen(model.layers))
         self.generator_head = MaskedHead(small.width, model, vocab_size)
 

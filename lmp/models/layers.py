@@ -17,11 +17,16 @@ from lmp.models.primitives import Primitives, attend, split_heads, within
 
 class Linear(Module):
     def __init__(
-        self, inputs: int, outputs: int, start: Start | None = None, role: Role = "matrix"
+        self,
+        inputs: int,
+        outputs: int,
+        start: Start | None = None,
+        role: Role = "matrix",
+        bias: float = 0.0,
     ) -> None:
         super().__init__()
         self.weight = parameter(role, start or normal(inputs**-0.5), outputs, inputs)
-        self.bias = parameter("vector", constant(0), outputs)
+        self.bias = parameter("vector", constant(bias), outputs)
 
     def forward(self, x: Tensor, ops: Primitives) -> Tensor:
         return ops.linear(x, self.weight, self.bias)

@@ -41,8 +41,8 @@ class EncoderRule(Rule):
 
 class MaskedRule(EncoderRule):
     def vocabulary(self, tokens: float) -> int:
-        """Only the hidden tokens pass through the head, so a larger one costs little."""
-        return 2 * super().vocabulary(tokens) if tokens < 1e6 else super().vocabulary(tokens)
+        """A piece is learned only where it is hidden, but the head runs only there too."""
+        return max(4096, super().vocabulary(tokens / 5))
 
     def shape(self, given: Layer, layers: int, width: int, tokens: float) -> Layer:
         choice = super().shape(given, layers, width, tokens)
@@ -50,8 +50,6 @@ class MaskedRule(EncoderRule):
         most = math.ceil(given["task.mask_ratio"] * choice["model.context"] * 31 / 30)
         if given["task.kind"] == "electra":
             choice["model.generator_ratio"] = min(1.0, max(32, width // 128 * 32) / width)
-            # The published 50 would leave the generator too little say over the shared tables.
-            choice["task.discriminator_weight"] = rounded(min(50, max(5, (tokens / 4e5) ** 0.5)))
         elif given["model.family"] == "electra" and given["task.pairs"] != "none":
             raise InputError("ELECTRA has no head for sentence pairs. Use --set task.pairs=none.")
         return choice | {"task.max_predictions": most}
