@@ -141,6 +141,15 @@ class TaskSettings(Section):
             raise ValueError("task.labels names a label twice")
         return self
 
+    @model_validator(mode="after")
+    def _some_loss_counts(self) -> Self:
+        if self.generator_weight == self.discriminator_weight == 0:
+            raise ValueError(
+                "task.generator_weight and task.discriminator_weight are both 0, so nothing "
+                "would be learned"
+            )
+        return self
+
 
 class ModelSettings(Section):
     """`kinds.py` says which architecture takes which of these."""

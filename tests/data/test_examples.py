@@ -111,6 +111,13 @@ def squad(**answer):
     [
         ("classify", "x.csv", "text,label\na,x\nb,\n", 'line 3 has no "label"'),
         ("classify", "x.csv", "text,label\na,x\nb,x\n", "nothing to tell apart"),
+        pytest.param(
+            "classify",
+            "x.csv",
+            "text,label\n" + "".join(f"a,{n / 5}\n" for n in range(26)),
+            "no regression",
+            id="scale",
+        ),
         ("classify", "x.csv", "text,stars\na,1\nb,2\n", "--set data.label_field=stars"),
         ("classify", "x.jsonl", '{"text": "a", "label": [1]}', 'line 1: "label" must hold one'),
         ("classify", "x.txt", "some text", "is not a table"),

@@ -126,7 +126,7 @@ def test_an_export_is_the_stock_class_and_comes_back_the_same(
     assert result["logit_difference"] < 1e-4
     assert json.loads((tmp_path / "hf/config.json").read_text())["architectures"] == [stock]
     exec(result["usage"], {})
-    prompt = "Who? [MASK]\tAda left."
+    prompt = "Who?\tAda left." if case == "span" else "Ada [MASK]."
     ours, back = (run_json("generate", source, prompt)[0] for source in ("run", tmp_path / "hf"))
     assert (ours["text"], ours["ids"]) == (back["text"], back["ids"])
     assert run_json("eval", tmp_path / "hf", *data_of(data, case))["loss"] > 0

@@ -44,6 +44,11 @@ def test_electra_reports_every_metric(data):
     assert len(run_json("generate", "run", "Old [MASK]")[0]["ids"]) == 1
 
 
+def test_electra_without_any_loss_is_refused(data):
+    nothing = {"task.generator_weight": 0, "task.discriminator_weight": 0}
+    assert "both 0" in train_case(data, "electra", "run", nothing, status=2).stderr
+
+
 def test_replacements_are_drawn_from_the_softmax():
     logits, count = torch.randn(150, generator=torch.Generator().manual_seed(0)), 40_000
     noise = np.random.default_rng(0).gumbel(size=(count, noise_size(150)))

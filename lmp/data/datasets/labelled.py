@@ -1,5 +1,6 @@
 """Labelled examples for fine-tuning. They are few enough to be held in memory."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -22,6 +23,7 @@ from lmp.errors import InputError
 from lmp.storage import digest
 
 _LISTED_LABELS = 20
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 Labelled = tuple[Item, Row]
 """An example may need several rows."""
@@ -155,6 +157,12 @@ class LabelledDataset(Dataset):
                 f'Every example in {self._train[0].label} has the label "{labels[0]}", so there is '
                 "nothing to tell apart. Add others, or check that the right column is read."
             )
+        if not self.settings.task.labels and _are_measurements(labels):
+            raise InputError(
+                f"{self._train[0].label} has {len(labels):,} labels that are numbers on a scale "
+                f"({_listed(labels)}), and classify does no regression. Round them to a few "
+                "classes, or list them in task.labels if each is one."
+            )
         known = set(labels)
         for item in (item for items in self._train + self._valid for item in items.items):
             for place, label in item.labels():
@@ -168,3 +176,8 @@ class LabelledDataset(Dataset):
 
 def _listed(labels: list[str]) -> str:
     return ", ".join(labels[:_LISTED_LABELS]) + ", ..." * (len(labels) > _LISTED_LABELS)
+
+
+def _are_measurements(labels: list[str]) -> bool:
+    many = len(labels) > _LISTED_LABELS and all(map(_NUMBER.fullmatch, labels))
+    return many and any("." in label for label in labels)
