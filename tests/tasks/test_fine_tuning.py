@@ -14,7 +14,7 @@ LONGER = {"train.steps": 120, "train.batch_size": 16, "train.log_every": 50}
 
 
 def test_texts_are_labelled_and_the_head_is_kept_only_for_its_own_labels(data, tmp_path):
-    train_case(data, "classify", "run", LONGER)
+    train_case(data, "classify", "run", LONGER | {"optim.lr": 0.005})
     assert run_json("eval", "run")["accuracy"] > 0.9
     lines = "Old Tom sees nothing!\nOld Tom sees nothing.\n"
     assert run("generate", "run", "--input", "-", stdin=lines).stdout == "loud\ncalm\n"

@@ -87,8 +87,7 @@ class FineTuningRule(ExampleRule, EncoderRule):
         return round(32 * self.row_tokens({}))
 
     def optimisation(self, layer: Layer, epochs: float) -> Layer:
-        if "train.init_from" not in layer:
-            return super().optimisation({"model.dropout": 0.1} | layer, epochs)
+        """From random weights too, since pretraining's rates are too high for so few labels."""
         kind = layer.get("optim.kind", "adamw")
         # The narrower a model is, the larger its weights are, and the more it has left to learn.
         adam = min(1e-3, 5e-5 * (768 / layer["model.width"]) ** 1.5)
