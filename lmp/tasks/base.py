@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lmp.config.schema import Settings, chosen
 from lmp.data.tokenizers import Tokenizer
+from lmp.tasks.objective import Batch, Objective
 
-Batch = dict[str, Tensor]
 Sums = Mapping[str, Any]
 """Numbers that are totals over a validation set, and lists with an entry for each example."""
 Example = TypeVar("Example")
@@ -25,56 +25,6 @@ def total(sums: Mapping[str, Sums], key: str) -> Any:
     """Over all the sets."""
     first, *rest = (part[key] for part in sums.values())
     return sum(rest, first)
-
-
-class Objective(nn.Module):
-    """A backbone with its losses, in one module, so that wrappers and compilers see them all.
-
-    It is `embed`, then `through` each of `blocks`, then `finish`. A pipeline cuts between those.
-    """
-
-    ragged: ClassVar[bool] = True
-    """Whether its batches differ in shape."""
-
-    def __init__(self, backbone: Any) -> None:
-        super().__init__()
-        self.backbone = backbone
-
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        hidden = self.embed(batch)
-        for block in self.blocks:
-            hidden = self.through(block, hidden, batch)
-        return self.finish(hidden, batch)
-
-    @abstractmethod
-    def embed(self, batch: Batch) -> Tensor: ...
-
-    @property
-    def blocks(self) -> Sequence[nn.Module]:
-        return self.backbone.blocks
-
-    def through(self, block: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
-        return block(hidden)
-
-    @abstractmethod
-    def finish(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
-        """Each loss term summed over the batch, and whatever else the scores need.
-
-        That is more sums or, outside a pipeline and training, tensors with an entry for each row.
-        """
-
-    def parameters_by_layer(self) -> list[Sequence[Tensor]]:
-        """What `embed`, each block and `finish` use. A tied table appears twice."""
-        before, after = self.backbone.outer_parameters()
-        return [before, *([*block.parameters()] for block in self.blocks), after]
-
-
-class EncoderObjective(Objective):
-    def embed(self, batch: Batch) -> Tensor:
-        return self.backbone.embed(batch["inputs"], batch["segments"])
-
-    def through(self, block: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
-        return block(hidden, batch["lengths"])
 
 
 class Task(ABC, Generic[Example]):

@@ -13,8 +13,9 @@ from lmp.errors import InputError
 from lmp.inference.metrics import share
 from lmp.models.base import IGNORED
 from lmp.models.bert import Bert
-from lmp.tasks.base import Batch, EncoderObjective, Sums, total
+from lmp.tasks.base import Sums, total
 from lmp.tasks.masked import Instance, MaskedTask, guess_sums
+from lmp.tasks.objective import Batch, EncoderObjective
 
 # In a single document, a stranger has to come from at least two rows away.
 _FEWEST_ROWS = 5

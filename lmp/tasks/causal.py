@@ -20,7 +20,8 @@ from lmp.inference.windows import Window
 from lmp.models.base import IGNORED
 from lmp.models.network import LanguageModel
 from lmp.seeding import derive_seed
-from lmp.tasks.base import Batch, Objective, Sums, Task, total
+from lmp.tasks.base import Sums, Task, total
+from lmp.tasks.objective import Batch, LayeredObjective
 
 _SAMPLE_TOKENS = 64
 
@@ -30,7 +31,7 @@ def unscored_id(tokenizer: Tokenizer) -> int | None:
     return None if tokenizer.start_id == tokenizer.end_id else tokenizer.start_id
 
 
-class NextToken(Objective):
+class NextToken(LayeredObjective):
     ragged = False
 
     def embed(self, batch: Batch) -> Tensor:

@@ -15,8 +15,9 @@ from lmp.models.base import IGNORED
 from lmp.models.electra import Electra
 from lmp.models.primitives import within
 from lmp.seeding import derive_seed
-from lmp.tasks.base import Batch, EncoderObjective, Sums, total
+from lmp.tasks.base import Sums, total
 from lmp.tasks.masked import Instance, MaskedTask, guess_sums
+from lmp.tasks.objective import Batch, Objective
 
 _GROUP = 64
 
@@ -37,7 +38,9 @@ def draw_tokens(logits: Tensor, noise: Tensor) -> Tensor:
     return group * _GROUP + (members + noise[..., :_GROUP]).argmax(-1)
 
 
-class ReplacedTokens(EncoderObjective):
+class ReplacedTokens(Objective):
+    """Its labels come from its generator, so a pipeline cannot cut it."""
+
     def __init__(self, backbone: Electra, temperature: float) -> None:
         super().__init__(backbone)
         self.temperature = temperature
@@ -60,11 +63,8 @@ class ReplacedTokens(EncoderObjective):
         sums["rtd_loss"] = (losses * judged).sum()
         return sums if self.training else sums | {"verdicts": verdicts, "replaced": replaced.bool()}
 
-    def finish(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
-        raise NotImplementedError("Its labels come from its generator, so it cannot be cut.")
-
     def parameters_by_layer(self) -> list[Sequence[Tensor]]:
-        """In the order of use. The whole model, last, adds the discriminator's head."""
+        """The whole model, last, adds the discriminator's head."""
         model = self.backbone
         parts = model.embeddings, model.generator, model.generator_head, model.encoder, model
         return [list(part.parameters()) for part in parts]

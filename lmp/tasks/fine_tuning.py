@@ -19,8 +19,9 @@ from lmp.inference import labelling, metrics
 from lmp.inference.labelling import Prediction
 from lmp.models.base import IGNORED
 from lmp.models.fine_tuned import FineTuned
-from lmp.tasks.base import Batch, EncoderObjective, Sums, as_batch, total
+from lmp.tasks.base import Sums, as_batch, total
 from lmp.tasks.examples import ExampleTask
+from lmp.tasks.objective import Batch, EncoderObjective
 
 
 class Labelling(EncoderObjective):

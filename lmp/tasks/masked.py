@@ -25,7 +25,8 @@ from lmp.inference import filling, metrics
 from lmp.models.base import IGNORED
 from lmp.models.encoder import MaskedModel
 from lmp.seeding import derive_seed
-from lmp.tasks.base import Batch, Task, as_batch
+from lmp.tasks.base import Task, as_batch
+from lmp.tasks.objective import Batch
 from lmp.terminal import log
 
 _COUNTED_TOKENS = 2**20

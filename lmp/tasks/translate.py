@@ -17,14 +17,15 @@ from lmp.inference import metrics, translating
 from lmp.models.base import IGNORED
 from lmp.models.primitives import within
 from lmp.models.translation import Translator
-from lmp.tasks.base import Batch, Objective, Sums, total
+from lmp.tasks.base import Sums, total
 from lmp.tasks.examples import ExampleTask
+from lmp.tasks.objective import Batch, LayeredObjective
 
 _SAMPLES = 8
 _FILLER: Pair = np.empty(0, int), np.empty(0, int)
 
 
-class NextTargetToken(Objective):
+class NextTargetToken(LayeredObjective):
     """`embed` is the whole encoder and `finish` the whole decoder, so a pipeline cuts there."""
 
     backbone: Translator
