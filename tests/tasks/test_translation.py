@@ -131,3 +131,10 @@ def test_an_epoch_trains_on_every_kept_pair_once(data, batching):
     assert f"Dropped {lengths.count(1)} of 400 pairs, which have a side shorter" in result.stderr
     assert "also in the training text" in result.stderr
     assert 0 <= min(values("run", "train/padding")) <= max(values("run", "train/padding")) < 0.4
+
+
+@pytest.mark.usefixtures("exp")
+@pytest.mark.parametrize("key", [None, "data.field", "data.pair_field"])
+def test_aligned_files_are_said_to_have_no_columns(data, key):
+    result = train_case(data, "translate", "run", {key: "en"} if key else None, "--dry-run")
+    assert ("the first is the source" in result.stderr) == bool(key)

@@ -97,15 +97,25 @@ class PairDataset(Dataset):
 
     def describe(self) -> list[str]:
         corpora, lines = self.train + self.valid, []
-        suffixes = [{PurePath(spec).suffix for spec in corpus.specs} for corpus in self.train]
-        if suffixes and len(suffixes[0] & suffixes[1]) > 1:
-            log.warning("Files come two by two, each source before its target. Check their order.")
+        if self.train:
+            self._warn_of_direction()
         for source, target in zip(corpora[::2], corpora[1::2], strict=True):
             names = " → ".join(dict.fromkeys((source.label, target.label)))
             facts = [f"{target.survey.documents:,} pairs", *target.survey.remarks]
             same = source.survey.text_sha256 == target.survey.text_sha256
             lines.append(f"{names}: {'; '.join(facts + ['both sides are the same'] * same)}")
         return lines
+
+    def _warn_of_direction(self) -> None:
+        sources, targets = ({PurePath(spec).suffix for spec in side.specs} for side in self.train)
+        if len(sources & targets) > 1:
+            log.warning("Files come two by two, each source before its target. Check their order.")
+        # No refusal, since a branch inherits these names from a run that read a table.
+        if not self._columns and (self.settings.data.field or self.settings.data.pair_field):
+            log.warning(
+                "data.field and data.pair_field name a table's columns. Of aligned files, the "
+                "first is the source."
+            )
 
     def implied(self) -> Layer:
         """BLEU counts words, so it must be told of a language that has no spaces between them."""
