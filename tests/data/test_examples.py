@@ -148,6 +148,18 @@ def test_single_texts_and_pairs_are_not_mixed(opened):
         opened("classify", {"a.csv": "text1,text2,label\na,b,x\n", "b.csv": "text,label\nc,y\n"})
 
 
+@pytest.mark.parametrize(
+    ("paired", "text", "message"),
+    [
+        (True, "text,label\na,x\nb,y\n", "one text, and the model reads two"),
+        (False, "text1,text2,label\na,b,x\nc,d,y\n", "two texts, and the model reads one"),
+    ],
+)
+def test_the_data_must_have_the_form_that_was_asked_for(opened, paired, text, message):
+    with pytest.raises(InputError, match=f"line 2 has {message}"):
+        opened("classify", {"x.csv": text}, task_paired=paired)
+
+
 def test_labels_that_take_turns_are_all_held_out_and_all_trained_on(opened):
     rows = "".join(f"text {n},{n % 10}\n" for n in range(1000))
     train, (valid,) = opened("classify", {"x.csv": "text,label\n" + rows})._split()

@@ -23,6 +23,8 @@ from lmp.errors import InputError
 from lmp.storage import digest
 
 _LISTED_LABELS = 20
+# Half stars are classes. With more fractions than this, they are a measurement.
+_MOST_GRADES = 20
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 Labelled = tuple[Item, Row]
@@ -88,8 +90,9 @@ class LabelledDataset(Dataset):
             KINDS[settings.task.kind].implied(self._train[0].items) if data.train else {}
         )
         self._check_labels(settings.task.labels or self._implied.get("task.labels"))
-        paired = self._implied.get("task.paired", settings.task.paired)
-        task = settings.task.model_copy(update={"paired": paired})
+        task = settings.task
+        if task.paired is None:
+            task = task.model_copy(update={"paired": self._implied.get("task.paired")})
         for items in self._train + self._valid:
             for item in items.items:
                 item.check(task)
@@ -170,7 +173,7 @@ class LabelledDataset(Dataset):
                     more = ", or list them all in task.labels" if self._train else ""
                     raise InputError(
                         f'{place} has the unknown label "{label}" (known: {_listed(labels)}). '
-                        f"Correct it, remove the example{more}."
+                        f"Correct it or remove the example{more}."
                     )
 
 
@@ -179,5 +182,5 @@ def _listed(labels: list[str]) -> str:
 
 
 def _are_measurements(labels: list[str]) -> bool:
-    many = len(labels) > _LISTED_LABELS and all(map(_NUMBER.fullmatch, labels))
+    many = len(labels) > _MOST_GRADES and all(map(_NUMBER.fullmatch, labels))
     return many and any("." in label for label in labels)
