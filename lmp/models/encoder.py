@@ -1,6 +1,7 @@
 """The body that stock BERT and stock ELECTRA have in common."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,12 +19,14 @@ _FIRST_HEAD_GAIN = 0.3
 
 
 class Embeddings(Module):
-    def __init__(self, model: ModelSettings, vocab_size: int, *readers: LayerShape) -> None:
+    def __init__(
+        self, model: ModelSettings, vocab_size: int, *readers: LayerShape, tied: bool
+    ) -> None:
         super().__init__(chosen(model.dropout))
         self.width = width = chosen(model.embedding_width)
         self.waves = neighbours.wave_count(width // 2, *(s.width // s.heads for s in readers))
         std, places = neighbours.TOKEN_STD, neighbours.positions(self.waves)
-        self.tokens = table("head", normal(std), vocab_size, width)
+        self.tokens = table("head" if tied else "embedding", normal(std), vocab_size, width)
         self.positions = parameter("embedding", places, chosen(model.positions), width)
         self.segments = parameter("embedding", normal(std / 5), SEGMENTS, width)
         self.norm = LayerNorm(width, chosen(model.norm_eps))
@@ -75,13 +78,16 @@ class MaskedHead(Module):
 class Encoder(Network):
     """`embed`, then `blocks`; each subclass adds its heads."""
 
+    tied: ClassVar[bool] = False
+    """Whether a head guesses tokens with the table that embeds them."""
+
     def __init__(self, settings: Settings, vocab_size: int, *others: LayerShape) -> None:
         """`others` are the shapes of any more stacks that will read the embeddings."""
         model = settings.model
         super().__init__(chosen(model.dropout))
         self.vocab_size, self.context = vocab_size, chosen(model.context)
         self.shape, self.positions = LayerShape.of(model, gelu=True), chosen(model.positions)
-        self.embeddings = Embeddings(model, vocab_size, self.shape, *others)
+        self.embeddings = Embeddings(model, vocab_size, self.shape, *others, tied=self.tied)
         self.encoder = Stack(self.embeddings, self.shape, chosen(model.layers))
 
     @property
@@ -97,7 +103,7 @@ class Encoder(Network):
         projection = self.encoder.projection.parameters() if self.encoder.projection else ()
         heads = [part for part in self.children() if part not in (self.embeddings, self.encoder)]
         after: list[Tensor] = [value for head in heads for value in head.parameters()]
-        if any(isinstance(head, MaskedHead) for head in heads):
+        if self.tied:
             after.append(self.embeddings.tokens)
         return [*self.embeddings.parameters(), *projection], after
 
@@ -120,6 +126,7 @@ class Encoder(Network):
 class MaskedModel(Encoder):
     """An encoder that can guess hidden tokens."""
 
+    tied = True
     guess_bias: str
     """The name of its head's bias for each token."""
 

@@ -4,7 +4,6 @@ from torch import Tensor
 
 from lmp.config import changes, kinds, layers
 from lmp.config.layers import Layer
-from lmp.config.schema import chosen
 from lmp.data.tokenizers import Tokenizer
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment
@@ -93,23 +92,26 @@ def _branch_defaults(given: Layer, stored: Layer) -> Layer:
 
 
 def _new_run_defaults(given: Layer, stored: Layer, origin: StoredModel) -> Layer:
-    task, defaults = _task(given, origin), {}
-    if task == stored["task.kind"]:
-        defaults = {
-            k: v for k, v in layers.section(stored, "task").items() if k not in _NEW_RUN_FORGETS
-        }
-    if task in kinds.FINE_TUNING:
+    task, before = _task(given, origin), stored["task.kind"]
+    own = layers.section(stored, "task") if task == before else {}
+    defaults = {key: value for key, value in own.items() if key not in _NEW_RUN_FORGETS}
+    # Rows and rates that suit pretraining do not suit fine-tuning, nor the other way round.
+    alike = task == before or {task, before}.isdisjoint(kinds.FINE_TUNING)
+    if continues := alike and origin.experiment is not None:
+        defaults["model.context"] = stored["model.context"]
+    if task in kinds.FINE_TUNING and not given.get("train.keep_optimizer"):
         return defaults  # its sizing rule has the rates
-    if origin.experiment is None:
-        return defaults | _imported_defaults(given, stored)
-    defaults["model.context"] = stored["model.context"]
-    if given.get("optim.kind", stored["optim.kind"]) == stored["optim.kind"]:
-        defaults |= {key: value for key, value in stored.items() if key.endswith("_lr_scale")}
-        if given.get("train.keep_optimizer"):
-            defaults |= layers.section(stored, "optim") | {"schedule.kind": stored["schedule.kind"]}
-        lr = chosen(origin.settings.optim.lr) * _CONTINUED_LR
-        defaults |= {"optim.kind": stored["optim.kind"], "optim.lr": lr}
-    return defaults
+    return defaults | (_continued_rates if continues else _imported_defaults)(given, stored)
+
+
+def _continued_rates(given: Layer, stored: Layer) -> Layer:
+    if given.get("optim.kind", stored["optim.kind"]) != stored["optim.kind"]:
+        return {}
+    kept = {key: value for key, value in stored.items() if key.endswith("_lr_scale")}
+    if given.get("train.keep_optimizer"):
+        kept |= layers.section(stored, "optim") | {"schedule.kind": stored["schedule.kind"]}
+    lr = stored["optim.lr"] * _CONTINUED_LR
+    return kept | {"optim.kind": stored["optim.kind"], "optim.lr": lr}
 
 
 def with_labels(implied: Layer, origin: StoredModel | None) -> Layer:

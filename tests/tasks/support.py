@@ -48,7 +48,7 @@ def write_all(folder):
     draw = random.Random(0).choice
     (folder / "prose.txt").write_text(prose(300), encoding="utf-8")
     write_pairs(folder, pairs(400))
-    texts = [prose(1 + n % 2, n).strip().replace("\n", " ") for n in range(120)]
+    texts = [prose(1 + n % 2, n).strip().replace("\n", " ") for n in range(600)]
     rows = [f'"{text}",{"loud" if "!" in text else "calm"}\n' for text in texts]
     (folder / "texts.csv").write_text("text,label\n" + "".join(rows), encoding="utf-8")
 

@@ -14,7 +14,7 @@ LONGER = {"train.steps": 120, "train.batch_size": 16, "train.log_every": 50}
 
 
 def test_texts_are_labelled_and_the_head_is_kept_only_for_its_own_labels(data, tmp_path):
-    train_case(data, "classify", "run", LONGER | {"optim.lr": 0.005})
+    train_case(data, "classify", "run", LONGER)
     assert run_json("eval", "run")["accuracy"] > 0.9
     lines = "Old Tom sees nothing!\nOld Tom sees nothing.\n"
     assert run("generate", "run", "--input", "-", stdin=lines).stdout == "loud\ncalm\n"
@@ -85,3 +85,36 @@ def test_fine_tuning_starts_from_the_pretrained_encoder(data, origin):
     assert found.keys() - pretrained.keys() == {"output.weight", "output.bias"}
     for name in found.keys() & pretrained.keys():
         torch.testing.assert_close(found[name], pretrained[name])
+
+
+@pytest.mark.parametrize("part", ["embedding", "head"])
+def test_the_embeddings_and_the_head_are_frozen_apart(data, part):
+    train_case(data, "bert", "bert")
+    arguments = data / "sentences.conll", "--task", "tag", "--init-from", "bert", "--steps", 3
+    run("train", *arguments, "--name", "run", "--set", f"optim.{part}_lr_scale=0")
+    found, pretrained = weights("run"), weights("bert")
+    for name in ("embeddings.tokens", "embeddings.positions", "embeddings.segments"):
+        assert torch.equal(found[name], pretrained[name]) == (part == "embedding"), name
+
+
+def planned(*arguments):
+    return run_json("train", *arguments, "--name", "next", "--steps", 3, "--dry-run")["settings"]
+
+
+def test_a_run_of_the_same_task_passes_on_its_context_and_on_request_its_optimizer(data):
+    train_case(data, "tag", "first", {"optim.lr": 0.004, "optim.eps": 1e-5})
+    again = data / "sentences.conll", "--init-from", "first"
+    fresh, kept = planned(*again), planned(*again, "--set", "train.keep_optimizer=true")
+    assert fresh["model"]["context"] == kept["model"]["context"] == 32
+    assert (fresh["optim"]["lr"], fresh["optim"]["eps"]) == (3e-4, 1e-8)
+    assert (kept["optim"]["lr"], kept["optim"]["eps"]) == (0.001, 1e-5)
+
+    other = planned(data / "texts.csv", "--init-from", "first", "--task", "classify")
+    assert other["model"]["context"] == 128
+
+
+def test_pretraining_takes_no_rates_from_fine_tuning(data):
+    train_case(data, "tag", "first", {"optim.lr": 0.4, "optim.head_lr_scale": 50})
+    optim = planned(data / "prose.txt", "--init-from", "first", "--task", "bert")["optim"]
+    assert optim["lr"] < 0.001
+    assert optim["head_lr_scale"] == optim["embedding_lr_scale"] == 1

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+from lmp.config.kinds import FINE_TUNING
 from lmp.tasks.causal import CausalTask
 from lmp.tasks.examples import ExampleTask
 from lmp.tasks.masked import MaskedTask
@@ -22,7 +23,7 @@ def test_one_batch_is_learned(data, case):
     examples, settings = task.examples, {"train.steps": 80, "optim.weight_decay": 0.0}
     settings |= {"train.batch_size": 2, "schedule.decay_ratio": 0.2}
     settings |= {"model.layers": 1} if "-" in case else {}
-    lr = 0.004 if kind in ("classify", "tag", "span") else 0.04  # AdamW's, or Muon's
+    lr = 0.004 if kind in FINE_TUNING else 0.04  # AdamW's, or Muon's
     with mock.patch.object(task, "examples", lambda self, _: examples(self, 0)):
         train_case(data, case, "run", settings | {"optim.lr": lr, "train.eval_tokens": 16})
     losses = values("run", "train/cross_entropy" if kind == "translate" else "train/loss")

@@ -90,18 +90,21 @@ class FineTuningRule(ExampleRule, EncoderRule):
         """From random weights too, since pretraining's rates are too high for so few labels."""
         kind = layer.get("optim.kind", "adamw")
         # The narrower a model is, the larger its weights are, and the more it has left to learn.
-        wanted = min(1e-3, 5e-5 * (768 / layer["model.width"]) ** 1.5)
+        narrowness = 768 / layer["model.width"]
+        wanted = min(1e-3, 5e-5 * narrowness**1.5)
         # Faster than this, pretrained layers can collapse into one answer for every text.
         adam = min(3e-4, wanted) if "train.init_from" in layer else wanted
         factor = {"muon": 10, "sgd": 100}.get(kind, 1)
         scale = 1 / factor if kind == "muon" else 1.0
+        unhindered = scale * wanted / adam
         choice = {
             "optim.kind": kind,
             "optim.lr": rounded(adam * factor),
-            "optim.embedding_lr_scale": scale,
+            # A small model learns much of its task in the embeddings, whose rows are seldom used.
+            "optim.embedding_lr_scale": rounded(min(10, max(1, narrowness)) * unhindered),
             "optim.vector_lr_scale": scale,
-            # A short run would end before the new head, or a rare token's embedding, had moved.
-            "optim.head_lr_scale": rounded(10 * scale * wanted / adam),
+            # A short run would end before the new head had moved.
+            "optim.head_lr_scale": rounded(10 * unhindered),
             "optim.betas": [0.9, 0.999],
             "optim.eps": 1e-8,
             "optim.momentum": 0.9,
