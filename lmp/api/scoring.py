@@ -144,10 +144,8 @@ def _prepared(model: Model, settings: Settings, specs: list[str], given: Layer) 
     stored, data = model._stored, settings.data
     layers.validate(given)
     if others := given.keys() - layers.section(given, "data") - {"task.scheme"}:
-        hint = (
-            "Use --beam and its penalties." if "task.beam" in others else "Only data settings have."
-        )
-        raise InputError(f"{min(others)} has no effect on scoring. {hint}")
+        can = "--beam and its penalties" if "task.beam" in others else "data settings only"
+        raise InputError(f"{min(others)} cannot be set for scoring. Give {can}.")
     if specs:
         kinds.with_defaults(given | {"task.kind": model._task})  # refuses what the task cannot use
         kept = _KEPT_READING if model._task in kinds.RUNNING_TEXT else _KEPT_COLUMNS
