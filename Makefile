@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
-INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+INSTALL = $(BIN)/pip install $(PIP_FLAGS) --quiet --disable-pip-version-check \
+	--constraint constraints.txt --editable
 
 .PHONY: demo test lint bench
 

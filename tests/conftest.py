@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,13 @@ import pytest
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers fill the cores already. This must be set before torch is imported.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def heeded_signals():
+    """Under nohup or a script's `&` these are ignored, and `lmp` would leave them so."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -79,21 +79,6 @@ def test_a_terminal_gets_a_bar_and_then_what_to_type_next(text):
     assert all(part in shown.decode() for part in ("━", "step 6/6", "loss", "tokens/s", "left"))
 
 
-def test_char_quick_beats_nanogpts_published_cpu_loss(corpora):
-    plays = corpora / "tinyshakespeare"
-    run(
-        "train",
-        plays / "train.txt",
-        "--valid",
-        plays / "valid.txt",
-        "--name=plays",
-        "--recipe=char-quick",
-    )
-    scores = run_json("eval", "plays")
-    assert scores["bytes"] == (plays / "valid.txt").stat().st_size
-    assert scores["loss"] <= 1.88
-
-
 def test_a_trace_that_cannot_be_written_does_not_cost_the_run(text):
     result = run("train", text, "--name=run", *flags(), "--profile", text / "trace.json")
     assert "Could not write a trace" in result.stderr

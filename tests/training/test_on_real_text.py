@@ -20,7 +20,9 @@ def test_char_quick_reaches_nanogpts_published_loss(corpora):
     plays = corpora / "tinyshakespeare"
     data = plays / "train.txt", "--valid", plays / "valid.txt"
     run_json("train", *data, "--name", "plays", "--recipe", "char-quick")
-    assert run_json("eval", "plays")["loss"] <= 1.88
+    scores = run_json("eval", "plays")
+    assert scores["bytes"] == (plays / "valid.txt").stat().st_size
+    assert scores["loss"] <= 1.88
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
