@@ -69,7 +69,7 @@ def test_eval_agrees_with_training_and_takes_any_checkpoint(trained, text):
         (["--checkpoint", 7], "kept: 60, 120"),
         (["--checkpoint", "average"], "average_ratio"),
         (["--checkpoint", "../x"], "last, best, average or a step"),
-        (["--set", "optim.lr=1"], "no effect"),
+        (["--set", "optim.lr=1"], "optim.lr cannot be set"),
     ],
 )
 def test_bad_requests(trained, arguments, message):
