@@ -16,7 +16,8 @@ class Bert(MaskedModel):
         width = self.shape.width
         self.masked = MaskedHead(width, settings.model, vocab_size)
         if settings.task.pairs != "none":
-            self.pooler = Linear(width, width, role="head")
+            # At a head's rate its tanh would saturate, and pairs would stay at chance.
+            self.pooler = Linear(width, width)
             self.pair = Linear(width, 2, normal(0.02), "head")
 
     def token_logits(self, hidden: Tensor, positions: Tensor) -> Tensor:
