@@ -27,7 +27,7 @@ def resolve(given: Layer, facts: Facts) -> Settings:
     given = {key: value for key, value in given.items() if value != "auto" or "train." not in key}
     rule = rule_for(given, facts)
     layer, load = _sized(kinds.with_defaults(given), rule)
-    layer = _schedule(layer, facts.corpus_tokens / load.tokens) | layer
+    layer = _schedule(layer, rule, facts.corpus_tokens / load.tokens) | layer
     refuse_contradictions(layer)
     replaced = (*_REPLACED, "train.batch_tokens") if "train.batch_size" in layer else _REPLACED
     settings = layers.validate({k: v for k, v in layer.items() if k not in replaced})
@@ -62,16 +62,14 @@ def _sized(given: Layer, rule: Rule) -> tuple[Layer, Load]:
     return rule.optimisation(layer, layer["train.steps"] * load.tokens / corpus), load
 
 
-def _schedule(layer: Layer, steps_per_epoch: float) -> Layer:
+def _schedule(layer: Layer, rule: Rule, steps_per_epoch: float) -> Layer:
     steps, kind = layer["train.steps"], layer.get("schedule.kind", "wsd")
     if "schedule.warmup_epochs" in layer:
         warmup = round(layer["schedule.warmup_epochs"] * steps_per_epoch)
     elif "schedule.warmup_ratio" in layer:
         warmup = _floor(layer["schedule.warmup_ratio"] * steps)
-    elif layer.get("optim.kind", "muon") == "muon":
-        warmup = min(steps // 100, 200)  # its steps have a bounded size from the start
     else:
-        warmup = min(steps // 20, 2000)
+        warmup = rule.warmup_steps(layer.get("optim.kind", "muon"), steps)
     choice: Layer = {"schedule.warmup_steps": warmup, "schedule.min_lr": 0.0}
     if kind == "wsd":
         choice["schedule.decay_ratio"] = 0.65

@@ -56,6 +56,20 @@ def test_a_given_depth_does_not_outgrow_the_budget():
     assert deep.model.width <= 96
 
 
+@pytest.mark.parametrize(
+    ("given", "warmup"),
+    [
+        ({}, 30),
+        ({"optim.kind": "adamw"}, 150),
+        ({"task.kind": "bert"}, 300),
+        ({"task.kind": "electra"}, 300),
+        ({"task.kind": "electra", "schedule.warmup_ratio": 0.01}, 30),
+    ],
+)
+def test_encoders_warm_up_for_longer(given, warmup):
+    assert resolve(given | {"train.steps": 3000}, LARGE).schedule.warmup_steps == warmup
+
+
 def test_a_higher_rate_does_not_make_weights_forget_sooner():
     low, high = (resolve({"optim.lr": lr, "train.steps": 1000}, LARGE).optim for lr in (0.04, 0.4))
     assert low.lr * low.weight_decay == pytest.approx(high.lr * high.weight_decay)

@@ -151,6 +151,10 @@ class Rule(ABC):
             "optim.betas": [0.8, 0.99],
         }
 
+    def warmup_steps(self, kind: str, steps: int) -> int:
+        """Muon needs few, since its steps have a bounded size from the start."""
+        return min(steps // 100, 200) if kind == "muon" else min(steps // 20, 2000)
+
     def dropout(self, epochs: float) -> float:
         """Text seen again and again is memorised, unless something stands in the way."""
         return round(min(0.3, max(0.0, 0.05 * math.log2(epochs / 4))), 2)

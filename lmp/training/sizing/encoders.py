@@ -38,6 +38,10 @@ class EncoderRule(Rule):
         narrowness = math.sqrt(min(1, 128 / width))
         return 0.01 * narrowness, 0.004 * narrowness, 0.016 * narrowness, 0.008 * narrowness
 
+    def warmup_steps(self, kind: str, steps: int) -> int:
+        """With a norm after each branch, a quick start can make layers ignore their input."""
+        return min(steps // 10, 10_000)
+
 
 class MaskedRule(EncoderRule):
     def vocabulary(self, tokens: float) -> int:
@@ -112,6 +116,4 @@ class FineTuningRule(ExampleRule, EncoderRule):
             "model.dropout": 0.1,
             "schedule.kind": "linear",
         }
-        if not any(key.startswith("schedule.warmup") for key in layer):
-            choice["schedule.warmup_ratio"] = 0.1
         return choice | layer
