@@ -36,3 +36,9 @@ def one_thread():
     yield
     if before > 1:
         torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def beside_the_data(release, exp, monkeypatch):
+    """The release's commands name their data by relative paths."""
+    monkeypatch.chdir(release.folder)

@@ -3,7 +3,7 @@
 import json
 
 from tests.support import TINY, prose
-from tests.tasks.support import CASES, FILES, SMALL, write_all
+from tests.tasks.support import CASES, FILES, SMALL, pairs, write_all
 
 # A run is told to stop during its first validation, and it has three checkpoints by then.
 COMMON = TINY | {
@@ -77,6 +77,47 @@ PROMPTS = {
     "translate": [["drei fünf eins"], ["acht zwei", "--beam", "1", "--max-tokens", "6"]],
 }
 
+# Each task and model is offered every choice of every setting, and these values of the settings
+# that no run has stored. <run> stands for the name of a run of that task and model.
+VALUES = {
+    "data.weights": [[2.0]],
+    "data.field": ["text"],
+    "data.label_field": ["label"],
+    "data.encoding": ["utf-8"],
+    "data.max_documents": [10_000],
+    "data.max_bytes": ["1M"],
+    "schedule.warmup_ratio": [0.25],
+    "schedule.start_lr": [0.0],
+    "train.device": ["auto"],
+    "train.patience": [3],
+    "train.target": [0.5],
+    "train.best_by": [
+        *("loss", "perplexity", "bits_per_byte", "mlm_loss", "mlm_accuracy", "rtd_accuracy"),
+        *("rtd_auc", "accuracy", "macro_f1", "mcc", "f1", "precision", "recall", "exact_match"),
+        *("bleu", "chrf", "wer"),
+    ],
+}
+# These need each other, or would clash with the rest, so each line is offered by itself.
+TABLE = {"data.train": ["data/table.csv"], "data.field": "de", "data.pair_field": "en"}
+BUCKETS = {"task.batching": "buckets", "task.buckets": 3}
+COMBINATIONS = [
+    TABLE,
+    TABLE | {"data.label_field": "label", "task.paired": True},
+    {"tokenizer.kind": "whitespace", "tokenizer.line_ends": True, "train.batch_tokens": 64},
+    {"tokenizer.source": "<run>", "train.epochs": 2.0, "schedule.warmup_epochs": 0.5},
+    {"train.init_from": "<run>", "train.keep_optimizer": True, "train.tokens": "4k"},
+    {"train.branch_from": "<run>:8"},
+    {"train.batch_tokens": 64, "task.batching": "tokens"},
+    *(BUCKETS | {"task.bucket_widths": kind} for kind in ("constant", "linear", "exponential")),
+]
+# These commands are given no name, and must come to the same one. The runs' names have digests.
+UNNAMED = [
+    ["data/prose.txt"],
+    ["data/prose.txt", "--recipe", "char-quick", "--seed", "3", "--set", "train.log_every=7"],
+    ["data/prose.txt", "--tokens", "20k", "--set", "optim.lr=0.01"],
+    ["data/pairs.de", "data/pairs.en", "--task", "translate", "--epochs", "1.5"],
+]
+
 
 def prepare(folder):
     """Write the data and a published model, and return the plan with paths relative to `folder`."""
@@ -90,8 +131,16 @@ def prepare(folder):
         for n in range(3)
     ]
     (folder / "data/choices.jsonl").write_text("\n".join(map(json.dumps, questions)))
+    rows = [f"{de},{en},{('calm', 'loud')[len(de) % 2]}\n" for de, en in pairs(200)]
+    (folder / "data/table.csv").write_text("de,en,label\n" + "".join(rows), encoding="utf-8")
     publish(folder / "published", "llama", byte_level_tokenizer())
-    return {"tokenizers": TOKENIZERS, "runs": {name: _run(own) for name, own in RUNS.items()}}
+    return {
+        "tokenizers": TOKENIZERS,
+        "runs": {name: _run(own) for name, own in RUNS.items()},
+        "values": VALUES,
+        "combinations": COMBINATIONS,
+        "unnamed": UNNAMED,
+    }
 
 
 def _run(own):

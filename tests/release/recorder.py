@@ -10,6 +10,7 @@ import re
 import signal
 import sys
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 
 from click.testing import CliRunner
@@ -19,17 +20,25 @@ from lmp.cli import lmp as commands
 from tests.release import surface
 
 SAMPLE = "The naïve cat  sees\tﬁve ships 🎉\nOld Tom"
+DRY_RUN = ["--name", "new", "--dry-run"]
 
 
 def invoke(*arguments, stdin=None):
     return CliRunner().invoke(commands, list(map(str, arguments)), stdin, catch_exceptions=False)
 
 
+def attempt(*arguments, stdin=None):
+    """Run a command, and return it with its JSON result or else with the message of its refusal."""
+    done = invoke(*arguments, "--json", stdin=stdin)
+    assert done.exit_code in (0, 2), f"lmp {' '.join(arguments)}\n{done.stderr}"
+    outcome = {"refusal": done.stderr} if done.exit_code else {"result": json.loads(done.stdout)}
+    return {"command": arguments, "stdin": stdin, **outcome}
+
+
 def ask(*arguments, stdin=None):
-    """Run a command that must succeed, and return it with its JSON result."""
-    result = invoke(*arguments, "--json", stdin=stdin)
-    assert result.exit_code == 0, f"lmp {' '.join(arguments)}\n{result.stderr}"
-    return {"command": arguments, "stdin": stdin, "result": json.loads(result.stdout)}
+    asked = attempt(*arguments, stdin=stdin)
+    assert "result" in asked, f"lmp {' '.join(arguments)}\n{asked['refusal']}"
+    return asked
 
 
 def assignments(settings):
@@ -84,14 +93,70 @@ def record_run(name, plan):
 
 def record_exports(name):
     """Return the result for each format that the release does not refuse."""
-    found = {}
-    for kind in ("hf", "gguf"):
-        out = f"exports/{name}.{kind}"
-        result = invoke("export", name, "--format", kind, "--out", out, "--json")
-        assert result.exit_code in (0, 2), result.stderr
-        if result.exit_code == 0:
-            found[kind] = json.loads(result.stdout)
+    found = {
+        kind: attempt("export", name, "--format", kind, "--out", f"exports/{name}.{kind}")
+        for kind in ("hf", "gguf")
+    }
+    return {kind: asked["result"] for kind, asked in found.items() if "result" in asked}
+
+
+def record_settings(runs, choices, plan):
+    """Return the dry runs that the release accepts, for one run of each task and model."""
+    stored = {name: surface.dotted(own["trained"]["settings"]) for name, own in runs.items()}
+    anywhere = {key: [value] for own in stored.values() for key, value in own.items()}
+    apart = {key for combination in plan["combinations"] for key in combination} - {*plan["values"]}
+    found, seen = {}, set()
+    for name, own in stored.items():
+        if (kinds := (own["task.kind"], own["model.kind"])) in seen:
+            continue
+        seen.add(kinds)
+        # Reproducing the run shows that the values it has stored are accepted.
+        unset = {key: anywhere[key] for key in anywhere.keys() - own.keys() - apart}
+        offers = unset | plan["values"] | {key: some for key, some in choices.items() if some}
+        offers["data.valid"] = [own["data.train"]]
+        columns = [
+            [(key, value) for value in values if value != own.get(key)]
+            for key, values in sorted(offers.items())
+            if key not in ("task.kind", "model.kind")
+        ]
+        found[name] = [
+            asked
+            for row in zip_longest(*columns)
+            for asked in accepted_parts(name, dict(filter(None, row)))
+        ]
+        combined = [offer(name, combination) for combination in plan["combinations"]]
+        found[name] += [asked for asked in combined if "result" in asked]
     return found
+
+
+def accepted_parts(name, settings):
+    """Offer many settings at once, to save time. If they are refused, offer them in two parts."""
+    asked = offer(name, settings)
+    if "result" in asked:
+        return [asked]
+    if len(settings) == 1:
+        return []
+    keys = list(settings)
+    blamed = [key for key in keys if key in asked["refusal"]][:1] or keys[: len(keys) // 2]
+    parts = blamed, [key for key in keys if key not in blamed]
+    return [a for part in parts for a in accepted_parts(name, {key: settings[key] for key in part})]
+
+
+def offer(name, settings):
+    """Attempt a dry run of `name` with `settings` changed."""
+    given = [word.replace("<run>", name) for word in assignments(settings)]
+    asked = attempt("train", "--config", f"exp/{name}/config.toml", *DRY_RUN, *given)
+    return asked | {"given": settings}
+
+
+def record_recipe(name):
+    """Return a dry run of the recipe on the first data that suits it."""
+    small = assignments({"model.context": 16, "train.steps": "1M", "train.device": "cpu"})
+    for data in (["data/prose.txt"], ["data/pairs.de", "data/pairs.en"]):
+        asked = attempt("train", *data, "--recipe", name, *DRY_RUN, *small)
+        if "result" in asked:
+            return asked
+    raise AssertionError(f"The recipe {name} takes none of the data.\n{asked['refusal']}")
 
 
 def knows(choices, settings):
@@ -120,7 +185,11 @@ def main(code):
         "verified": ask("verify", "causal", "--all"),
         "commands": surface.commands(),
         "python": surface.python(),
+        "exit_status": lmp.LmpError.exit_status,
+        "recipes": {name: record_recipe(name) for name in surface.recipes()},
+        "unnamed": [ask("train", *own, "--dry-run") for own in plan["unnamed"]],
     }
+    record["accepted"] = record_settings(record["runs"], choices, plan)
     Path("record.json").write_text(json.dumps(record))
 
 

@@ -45,6 +45,13 @@ def _parameter(parameter):
     }
 
 
+def recipes():
+    """List the recipes as the shell's completion does."""
+    context = click.Context(group)
+    (flag,) = (own for own in group.get_command(context, "train").params if "--recipe" in own.opts)
+    return [item.value for item in flag.shell_complete(context, "")]
+
+
 def python():
     """Describe each public function, and each public member of a public class."""
     found = {}
@@ -83,6 +90,11 @@ def settings():
         for section, table in Settings.model_fields.items()
         for key, field in table.annotation.model_fields.items()
     }
+
+
+def dotted(sections):
+    """Flatten the settings in a result of `lmp train --json`."""
+    return {f"{name}.{key}": value for name, own in sections.items() for key, value in own.items()}
 
 
 def _choices(annotation):

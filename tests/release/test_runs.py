@@ -16,12 +16,6 @@ PLACE_AND_TIME = ("name", "path", "seconds")
 SPEEDS = ("train/tokens_per_second", "train/flops_per_second")
 
 
-@pytest.fixture(autouse=True)
-def beside_the_data(release, exp, monkeypatch):
-    """The release's commands name their data by relative paths."""
-    monkeypatch.chdir(release.folder)
-
-
 @pytest.fixture(params=RUNS)
 def old(request, release, exp):
     """The record of a run, whose unbroken and stopped folders are copied into `exp`."""
