@@ -117,7 +117,9 @@ def record_settings(runs, choices, plan):
         columns = [
             [(key, value) for value in values if value != own.get(key)]
             for key, values in sorted(offers.items())
-            if key not in ("task.kind", "model.kind")
+            # A run stores all the settings of its own task and model, and no others.
+            if key in own.keys() - {"task.kind", "model.kind"}
+            or not key.startswith(("task.", "model."))
         ]
         found[name] = [
             asked
