@@ -85,11 +85,15 @@ def changes(released, today, place="result"):
                 yield from changes(value, today[key], f"{place}.{key}")
             else:
                 yield f"{place}.{key} is gone"
-    elif isinstance(released, list) and isinstance(today, list) and len(released) == len(today):
+    elif _lists_objects(released) and _lists_objects(today) and len(released) == len(today):
         for index, pair in enumerate(zip(released, today, strict=True)):
             yield from changes(*pair, f"{place}[{index}]")
     elif released is not ... and released != today:
         yield f"{place} was {released!r}, and is {today!r}"
+
+
+def _lists_objects(value):
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
 def assert_kept(released, today, varying=(), place="result"):

@@ -36,8 +36,9 @@ def assert_same_answers(*questions, varying=()):
 def digests(path):
     """Map the name of each file to a digest of its bytes, which reads well in a failure."""
     files = snapshot(path) if path.is_dir() else {path: path.read_bytes()}
+    root = path if path.is_dir() else path.parent
     return {
-        file.relative_to(path).as_posix(): hashlib.sha256(content).hexdigest()[:16]
+        file.relative_to(root).as_posix(): hashlib.sha256(content).hexdigest()[:16]
         for file, content in files.items()
     }
 
@@ -47,8 +48,9 @@ def assert_ends_like_the_unbroken_run(old, result):
     __tracebackhide__ = True
     runs = folder(old.name), folder(result["name"])
     released, today = (digests(path / "checkpoints/step-00000020") for path in runs)
-    for file in released.keys() & {"model.safetensors", "average.safetensors"}:
-        assert today.get(file) == released[file], f"{file} differs from the release's."
+    assert "model.safetensors" in released
+    for file in ("model.safetensors", "average.safetensors"):
+        assert today.get(file) == released.get(file), f"{file} differs from the release's."
     released, today = (
         list(map(json.loads, (path / "metrics.jsonl").read_text().splitlines())) for path in runs
     )
