@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 
 import lmp
 from lmp import models
@@ -153,14 +154,15 @@ def test_a_bare_published_encoder_with_word_pieces_can_only_be_fine_tuned(data, 
     assert "Use --format hf" in run("export", "run", "--format=gguf", "--out=x", status=2).stderr
 
 
-@pytest.mark.usefixtures("corpora")
 def test_bert_base_fills_masks_as_transformers_does():
     name, prompt = "google-bert/bert-base-uncased", "The naïve [MASK] of France is Paris."
+    # Fetched here first, so that no error of ours can pass for a failed download.
     try:
-        model = lmp.load(f"hf:{name}")
-    except lmp.LmpError as error:
-        pytest.skip(str(error))
-    (ours,) = lmp.generate(model, prompt)[0]["candidates"]
+        for file in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+            hf_hub_download(name, file)
+    except OSError as error:
+        pytest.skip(f"{name} could not be downloaded: {error}")
+    (ours,) = lmp.generate(lmp.load(f"hf:{name}"), prompt)[0]["candidates"]
     theirs = transformers.pipeline("fill-mask", name)(prompt)
     assert [guess["id"] for guess in ours] == [guess["token"] for guess in theirs]
     wanted = pytest.approx([guess["score"] for guess in theirs], abs=1e-4)
