@@ -91,7 +91,7 @@ def prepare(path: Path, vocab_size: int | None) -> Preparation:
     seconds = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
-    size = dataset.train[0].survey.bytes
+    size = dataset.train[0].stats.bytes
     return Preparation(size, seconds, tokenized - learned, peak, tokenizer.model)
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from lmp import kernels
 from lmp.api.arguments import Place, model_source
 from lmp.config import layers
 from lmp.config.schema import Settings
 from lmp.errors import InputError
-from lmp.models import kernels
 
 if TYPE_CHECKING:
     from lmp.interop.stored import StoredModel

@@ -95,8 +95,8 @@ def _causal_scores(
 def _task_scores(
     model: Model, settings: Settings, specs: list[str], given: Layer
 ) -> dict[str, Any]:
+    from lmp.distributed.strategy import Strategy
     from lmp.inference.scoring import BATCH_TOKENS
-    from lmp.parallel.single import Strategy
     from lmp.tasks import TASKS, scoring
 
     data = _prepared(model, settings, specs, given)

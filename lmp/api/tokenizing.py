@@ -44,13 +44,13 @@ def tokenize(
         stream = tokens.tokenize(corpus, tokenizer)
         if not taken:
             save_tokenizer(tokenizer, experiment.tokenizer)
-    survey = corpus.survey
+    stats = corpus.stats
     result = {
-        "documents": survey.documents,
-        "bytes": survey.bytes,
+        "documents": stats.documents,
+        "bytes": stats.bytes,
         "tokens": stream.tokens,
         "vocab_size": tokenizer.vocab_size,
-        "text_sha256": survey.text_sha256,
+        "text_sha256": stats.text_sha256,
     }
     if show:
         # More is read than is shown, since a word that is cut short has other tokens.
@@ -77,7 +77,7 @@ def _pieces(tokenizer: Tokenizer, text: str) -> list[str]:
     """The text of each of the first tokens, with the bytes that spell one character joined."""
     pieces, waiting = list[str](), b""
     for token in tokenizer.encode(text):
-        waiting += tokenizer.pieces[token]
+        waiting += tokenizer.token_bytes[token]
         if waiting.decode(errors="ignore").encode() == waiting:
             pieces.append(waiting.decode())
             waiting = b""

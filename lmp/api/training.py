@@ -6,18 +6,18 @@ from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from lmp import kernels
 from lmp.api.arguments import Data, Place, sources
 from lmp.config import layers
 from lmp.config.layers import Layer
+from lmp.distributed.layout import Method, Rank, is_main_process
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment
 from lmp.experiment.naming import default_name
-from lmp.models import kernels
-from lmp.parallel.layout import Method, Seat, is_first
 from lmp.training.request import Request
 
 if TYPE_CHECKING:
-    from lmp.parallel.job import Job
+    from lmp.distributed.job import Job
 
 
 def train(
@@ -52,7 +52,7 @@ def train_in_parallel(job: "Job | None", method: Method, **arguments: Any) -> di
     if job is None:
         return _work(request, method)
 
-    from lmp.parallel.launcher import launch
+    from lmp.distributed.launch import launch
 
     if job.hosts == 1:
         method.layout(job.processes, job.processes)  # to refuse it before anything starts
@@ -95,24 +95,24 @@ def _request(
 def _require_text(request: Request, name: str | None) -> None:
     given = request.given
     has_text = given.get("data.train") or "train.branch_from" in given
-    if is_first() and not (has_text or Experiment(request.name).has_run()):
+    if is_main_process() and not (has_text or Experiment(request.name).has_run()):
         missing = f'There is no run "{name}" to resume, and' if name else "There is"
         raise InputError(f"{missing} no text to train on. Give DATA: a file, a folder or a glob.")
 
 
 def _work(request: Request, method: Method) -> dict[str, Any]:
     """This process's share of the run."""
-    seat = Seat.from_environment()
+    rank = Rank.from_environment()
     if request.given.get("train.kernels") is not False:
         kernels.start_build()  # on another core, while torch is imported
 
-    from lmp.parallel.single import Strategy
+    from lmp.distributed.strategy import Strategy
     from lmp.training.run import run
 
-    if seat is None:
+    if rank is None:
         return run(request, Strategy())
 
-    from lmp.parallel.group import joined
+    from lmp.distributed.group import joined
 
-    with joined(seat, method) as strategy:
+    with joined(rank, method) as strategy:
         return run(request, strategy)

@@ -8,8 +8,8 @@ import click
 
 from lmp.cli import completion, options
 from lmp.cli.output import show, show_json
+from lmp.distributed.layout import is_main_process
 from lmp.errors import RunError
-from lmp.parallel.layout import is_first
 from lmp.terminal import duration, human, printable
 
 _FLAGS = {
@@ -108,7 +108,7 @@ def run_training(
     layers.merge(flags | {layers.TIME: arguments["time"]})  # refuses two budgets
     settings = layers.merge(flags, layers.from_assignments(assignments))
     result = function(settings=settings, **arguments)
-    if result is None or not is_first():
+    if result is None or not is_main_process():
         return
     if as_json:
         show_json(result)

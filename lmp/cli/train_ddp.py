@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from lmp.cli.train import run_training, train
+from lmp.distributed.layout import STRATEGIES, Method, Rank
 from lmp.errors import InputError
-from lmp.parallel.layout import STRATEGIES, Method, Seat
 
 _POSITIVE = click.IntRange(1, 2**16)
 _LAUNCH = {
@@ -47,11 +47,11 @@ def train_ddp(strategy: str, stages: int | None, **arguments: Any) -> None:
     strategy and number of processes goes on under any other. Under torchrun, leave out --nproc.
     """
     from lmp.api import training
-    from lmp.parallel.job import Job
+    from lmp.distributed.job import Job
 
     method = Method(strategy, stages)
     given = {flag: value for flag in _LAUNCH if (value := arguments.pop(flag)) is not None}
-    if Seat.from_environment():
+    if Rank.from_environment():
         if given:
             flags = " and ".join("--" + flag.replace("_", "-") for flag in given)
             raise InputError(f"torchrun has started the processes already. Leave out {flags}.")

@@ -11,29 +11,29 @@ from lmp.errors import InputError
 FORMAT = 2
 _ENTRY = "entry.json"
 
-Facts = dict[str, Any]
+Metadata = dict[str, Any]
 
 
-def cached(kind: str, key: object, build: Callable[[Path], Facts]) -> tuple[Path, Facts]:
+def cached(kind: str, key: object, build: Callable[[Path], Metadata]) -> tuple[Path, Metadata]:
     """The folder that `build` fills for `key`, and the facts that it returns; built only once."""
     folder = storage.cache_root() / kind / storage.digest(FORMAT, key)[:32]
-    if (facts := _read(folder)) is not None:
-        return folder, facts
+    if (metadata := _read(folder)) is not None:
+        return folder, metadata
     with storage.lock(folder, wait=True):
-        if (facts := _read(folder)) is not None:
-            return folder, facts
+        if (metadata := _read(folder)) is not None:
+            return folder, metadata
         with storage.writing(folder):
             for remains in (*folder.parent.glob(f"{storage.PARTIAL}*{folder.name}"), folder):
                 storage.remove(remains)
         with storage.staged(folder) as aside:
             aside.mkdir()
-            facts = build(aside)
-            entry = {"format": FORMAT, "facts": facts, "sizes": _sizes(aside)}
+            metadata = build(aside)
+            entry = {"format": FORMAT, "facts": metadata, "sizes": _sizes(aside)}
             storage.write_json(aside / _ENTRY, entry)
-    return folder, facts
+    return folder, metadata
 
 
-def _read(folder: Path) -> Facts | None:
+def _read(folder: Path) -> Metadata | None:
     try:
         entry = storage.read_versioned(folder / _ENTRY, FORMAT)
     except InputError:

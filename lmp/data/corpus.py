@@ -12,9 +12,9 @@ from pathlib import Path
 
 from lmp.config.schema import DataSettings
 from lmp.data import passages
-from lmp.data.cache import Facts, cached
+from lmp.data.cache import Metadata, cached
 from lmp.data.passages import Passage
-from lmp.data.readers import Source, Tally, open_source
+from lmp.data.readers import ReadStats, Source, open_source
 from lmp.errors import InputError
 from lmp.terminal import human, log, progress
 
@@ -23,7 +23,7 @@ _DOWNLOAD = "download.jsonl"
 
 
 @dataclass(frozen=True)
-class Survey:
+class CorpusStats:
     documents: int
     bytes: int
     characters: int
@@ -43,18 +43,18 @@ class Corpus:
         self.label = specs[0] + (f" and {len(specs) - 1} more" if len(specs) > 1 else "")
 
     @property
-    def survey(self) -> Survey:
-        return self._surveyed[1]
+    def stats(self) -> CorpusStats:
+        return self._cached_stats[1]
 
     def describe(self) -> str:
-        survey = self.survey
-        documents = f"{survey.documents:,} document{'s' * (survey.documents != 1)}"
-        facts = [f"{documents}, {human(survey.bytes, 'B')}", *survey.remarks]
+        stats = self.stats
+        documents = f"{stats.documents:,} document{'s' * (stats.documents != 1)}"
+        facts = [f"{documents}, {human(stats.bytes, 'B')}", *stats.remarks]
         return f"{self.label}: {'; '.join(facts)}"
 
     def passages(self, title: str) -> Iterator[Passage]:
         """Read it all, with a progress bar called `title`."""
-        total, done = self.survey.characters, 0
+        total, done = self.stats.characters, 0
         with progress(title, total) as report:
             for passage in self._read_again():
                 yield passage
@@ -66,7 +66,7 @@ class Corpus:
 
     def sample(self, characters: int) -> Iterator[str]:
         """About this much text, drawn evenly from the whole corpus and the same every time."""
-        share, draw = characters / self.survey.characters, random.Random(0).random
+        share, draw = characters / self.stats.characters, random.Random(0).random
         return (text for text, _ in self.passages("Sampling") if draw() < share)
 
     def documents(self) -> Iterator[str]:
@@ -89,13 +89,13 @@ class Corpus:
                 break
         return documents[:-1]
 
-    def _read(self, tally: Tally) -> Iterator[Passage]:
-        stream = passages.cut(chain.from_iterable(s.read(tally) for s in self._sources))
+    def _read(self, read_stats: ReadStats) -> Iterator[Passage]:
+        stream = passages.cut(chain.from_iterable(s.read(read_stats) for s in self._sources))
         return passages.limit(stream, *self._limits) if any(self._limits) else stream
 
     def _read_again(self) -> Iterator[Passage]:
-        download = self._surveyed[0] / _DOWNLOAD
-        return _replay(download) if download.exists() else self._read(Tally())
+        download = self._cached_stats[0] / _DOWNLOAD
+        return _replay(download) if download.exists() else self._read(ReadStats())
 
     def _key(self) -> object:
         return [source.fingerprint() for source in self._sources], self._limits
@@ -105,15 +105,15 @@ class Corpus:
         return self._key()
 
     @cached_property
-    def _surveyed(self) -> tuple[Path, Survey]:
-        folder, facts = cached("surveys", self._first_key, self._take_survey)
-        return folder, Survey(**facts)
+    def _cached_stats(self) -> tuple[Path, CorpusStats]:
+        folder, metadata = cached("surveys", self._first_key, self._compute_stats)
+        return folder, CorpusStats(**metadata)
 
-    def _take_survey(self, folder: Path) -> Facts:
-        tally, sha256, alphabet = Tally(), hashlib.sha256(), set[str]()
+    def _compute_stats(self, folder: Path) -> Metadata:
+        read_stats, sha256, alphabet = ReadStats(), hashlib.sha256(), set[str]()
         documents = size = characters = 0
         with ExitStack() as stack:
-            stream = self._read(tally)
+            stream = self._read(read_stats)
             if any(spec.startswith("hf:") for spec in self.specs):
                 if not any(self._limits):
                     log.info(f"Downloading all of {self.label}. data.max_bytes sets a limit.")
@@ -129,12 +129,14 @@ class Corpus:
                 size += len(encoded)
                 characters += len(text)
                 if size % 2**18 < len(encoded):
-                    report(tally.position, human(size, "B"))
+                    report(read_stats.position, human(size, "B"))
         if not documents:
-            found = f" ({'; '.join(tally.remarks())})" if tally.remarks() else ""
+            found = f" ({'; '.join(read_stats.remarks())})" if read_stats.remarks() else ""
             raise InputError(f"{self.label} holds no text{found}. Give at least a few lines.")
         return asdict(
-            Survey(documents, size, characters, len(alphabet), sha256.hexdigest(), tally.remarks())
+            CorpusStats(
+                documents, size, characters, len(alphabet), sha256.hexdigest(), read_stats.remarks()
+            )
         )
 
 

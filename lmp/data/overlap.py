@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lmp.data.cache import Facts, cached
+from lmp.data.cache import Metadata, cached
 from lmp.data.tokens import TokenStream
 
 _EXCERPTS = 12
@@ -19,7 +19,7 @@ _WINDOW_TOKENS = 2**21
 def shared_share(valid: TokenStream, train: TokenStream) -> float:
     """The share of evenly spaced excerpts of `valid` that stand in `train` too."""
 
-    def search(_: Path) -> Facts:
+    def search(_: Path) -> Metadata:
         middles = np.linspace(0, valid.tokens, 2 * _EXCERPTS + 1, dtype=int)[1::2]
         missing = [_excerpt(valid, middle) for middle in middles]
         for window in _windows(train, overlap=max(map(len, missing))):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lmp.data.tokenizers import Tokenizer
-from lmp.data.tokenizers.base import Marks
+from lmp.data.tokenizers.base import SpecialTokens
 from lmp.errors import InputError
 
 Ids = Sequence[int] | np.ndarray
@@ -26,16 +26,16 @@ class Row:
     """The characters that the tokens of the second segment stand for."""
 
 
-def marks_of(tokenizer: Tokenizer) -> Marks:
-    if tokenizer.marks is None:
+def special_tokens_of(tokenizer: Tokenizer) -> SpecialTokens:
+    if tokenizer.special_tokens is None:
         raise InputError("This tokenizer has no [CLS] or [MASK], so an encoder cannot use it.")
-    return tokenizer.marks
+    return tokenizer.special_tokens
 
 
 def frame(tokenizer: Tokenizer, first: Ids, second: Ids | None = None) -> Row:
-    marks = marks_of(tokenizer)
-    rest = () if second is None else (second, [marks.sep])
-    parts = [marks.cls], first, [marks.sep], *rest
+    special_tokens = special_tokens_of(tokenizer)
+    rest = () if second is None else (second, [special_tokens.sep])
+    parts = [special_tokens.cls], first, [special_tokens.sep], *rest
     return Row(np.concatenate(parts, dtype=np.int64, casting="unsafe"), len(first) + 2)
 
 

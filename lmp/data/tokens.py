@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from lmp.data.cache import Facts, cached
+from lmp.data.cache import Metadata, cached
 from lmp.data.corpus import Corpus
 from lmp.data.passages import Passage, hold_out
 from lmp.data.tokenizers import Tokenizer
@@ -43,7 +43,7 @@ class TokenStream:
     def documents(self) -> np.ndarray:
         """Where each document's own tokens begin and end, as [documents, 2]."""
 
-        def index(folder: Path) -> Facts:
+        def index(folder: Path) -> Metadata:
             ids, parts = self.ids, range(0, len(self.ids), _SCANNED_TOKENS)
             found = [at + np.flatnonzero(ids[at : at + _SCANNED_TOKENS] == ids[0]) for at in parts]
             starts = np.concatenate(found)
@@ -66,18 +66,18 @@ def tokenize_holding_out(corpus: Corpus, tokenizer: Tokenizer) -> tuple[TokenStr
     train, valid = _streams(corpus, tokenizer, ["train", "valid"])
     if not valid.bytes:
         raise InputError(
-            f"{corpus.label} has too little text ({corpus.survey.characters} characters in one "
+            f"{corpus.label} has too little text ({corpus.stats.characters} characters in one "
             "piece) to hold some out for validation. Give a few more lines, or --valid."
         )
     return train, valid
 
 
 def _streams(corpus: Corpus, tokenizer: Tokenizer, parts: list[str]) -> list[TokenStream]:
-    def encode(folder: Path) -> Facts:
+    def encode(folder: Path) -> Metadata:
         encoder = tokenizer.batch_encoder()
         passages = corpus.passages("Tokenizing")
         marked = (
-            hold_out(passages, corpus.survey.characters)
+            hold_out(passages, corpus.stats.characters)
             if len(parts) > 1
             else ((False, passage) for passage in passages)
         )
@@ -88,7 +88,7 @@ def _streams(corpus: Corpus, tokenizer: Tokenizer, parts: list[str]) -> list[Tok
                 writers[held].add(passage)
             return {part: writer.finish() for part, writer in zip(parts, writers, strict=True)}
 
-    key = corpus.survey.text_sha256, tokenizer.fingerprint, parts
+    key = corpus.stats.text_sha256, tokenizer.fingerprint, parts
     folder, sizes = cached("tokens", key, encode)
     dtype, end = _dtype(tokenizer), tokenizer.end_id
     return [TokenStream(folder / f"{part}.bin", dtype, sizes[part], end) for part in parts]

@@ -27,7 +27,7 @@ class Words:
         self.is_text[list(tokenizer.control_ids)] = False
         self.text_ids = np.flatnonzero(self.is_text)
         self._continues, self._opens, self._closes, self._stops = np.array(
-            [_traits(piece) for piece in tokenizer.pieces]
+            [_traits(piece) for piece in tokenizer.token_bytes]
         ).T
 
     def word_starts(self, ids: np.ndarray) -> np.ndarray:
@@ -45,7 +45,7 @@ class Words:
 
     def unspaced(self, ids: np.ndarray) -> np.ndarray:
         """Without white space at the start, as a text of its own would be encoded."""
-        pieces = self._tokenizer.pieces
+        pieces = self._tokenizer.token_bytes
         solid = next((n for n, token in enumerate(ids) if pieces[token].strip()), 0)
         ids = ids[solid:]
         if not pieces[ids[0]][:1].isspace():

@@ -1,28 +1,61 @@
-"""Checkpoints: one checksummed folder for each saved step."""
+"""Checkpoints: one folder of safetensors files and their checksums for each saved step."""
 
+import hashlib
+import json
+import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from lmp import storage
 from lmp.errors import InputError, NewerFormat
-from lmp.experiment.tensorfile import Tensors, write_tensors
 from lmp.terminal import log
 
 if TYPE_CHECKING:
     from torch import Tensor
-
 FORMAT = 1
 PARTS = ("model", "optimizer", "average")
 _STATE = "state.json"
 
 
-class Progress(BaseModel, defer_build=True):
+@dataclass(frozen=True)
+class Tensors:
+    """Named fp32 tensors that are fetched only as they are written, in the order of their names."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    fetch: Callable[[str], np.ndarray]
+
+
+def write_tensors(path: Path, tensors: Tensors) -> str:
+    """Write the file and return its SHA-256. Equal tensors give equal bytes.
+
+    The safetensors library wants all the tensors at once, which would take a second copy of the
+    model in memory. It does all the reading.
+    """
+    index, end = {}, 0
+    for name, shape in sorted(tensors.shapes.items()):
+        start, end = end, end + 4 * math.prod(shape)
+        index[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(index, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    header = len(header).to_bytes(8, "little") + header
+    sha256 = hashlib.sha256(header)
+    with path.open("wb") as file:
+        file.write(header)
+        for name in index:
+            values = np.ascontiguousarray(tensors.fetch(name), "<f4").data
+            sha256.update(values)
+            file.write(values)
+    return sha256.hexdigest()
+
+
+class TrainState(BaseModel, defer_build=True):
     """All that a run knows beyond its tensors. The step alone gives the place in the data."""
 
     step: int = 0
@@ -45,7 +78,7 @@ class Progress(BaseModel, defer_build=True):
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    progress: Progress
+    progress: TrainState
     checksums: dict[str, str]
 
     @classmethod
@@ -54,7 +87,7 @@ class Checkpoint:
         state = storage.read_sealed(path / _STATE, FORMAT)
         try:
             checkpoint = cls(
-                path, Progress.model_validate(state["progress"]), dict(state["sha256"])
+                path, TrainState.model_validate(state["progress"]), dict(state["sha256"])
             )
         except (KeyError, TypeError, ValueError, ValidationError) as error:
             raise InputError(f"{path / _STATE} is damaged.") from error
@@ -143,7 +176,7 @@ class Checkpoints:
             )
         return newest, weights
 
-    def save(self, progress: Progress, parts: Mapping[str, Tensors]) -> None:
+    def save(self, progress: TrainState, parts: Mapping[str, Tensors]) -> None:
         with storage.staged(self._folder(progress.step)) as aside:
             aside.mkdir()
             checksums = {

@@ -10,7 +10,7 @@ from lmp import storage
 from lmp.config import kinds
 from lmp.config.schema import Settings, chosen
 from lmp.errors import InputError, RunError
-from lmp.experiment.checkpoints import Progress
+from lmp.experiment.checkpoints import TrainState
 from lmp.experiment.folder import Experiment
 
 Line = dict[str, Any]
@@ -39,14 +39,14 @@ class History:
     name: str
     state: str
     settings: Settings
-    progress: Progress
+    progress: TrainState
     """As of the newest checkpoint."""
     lines: list[Line]
 
     @classmethod
     def read(cls, experiment: Experiment) -> "History":
         checkpoint = experiment.checkpoints.newest(parts=())
-        progress = checkpoint.progress if checkpoint else Progress()
+        progress = checkpoint.progress if checkpoint else TrainState()
         state = "finished"
         if not progress.finished:
             state = "running" if is_running(experiment) else "stopped"

@@ -1,12 +1,17 @@
-"""Cores, memory and the allocator of this process. Nothing here needs torch."""
+"""This process's cores, memory, allocator and signals. Nothing here needs torch."""
 
 import ctypes
 import os
 import platform
-from contextlib import suppress
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+STOP_SIGNALS = [getattr(signal, s) for s in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, s)]
 
 
 def cores() -> int:
@@ -53,3 +58,16 @@ def _tune_allocator(mapped_from: int, spare: int) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, mapped_from)
         libc.mallopt(_M_TRIM_THRESHOLD, spare)
+
+
+@contextmanager
+def signals_handled_by(handler: Any) -> Iterator[None]:
+    main = threading.current_thread() is threading.main_thread()
+    # nohup asks for its signal to be ignored, and that stands.
+    wanted = [s for s in STOP_SIGNALS if main and signal.getsignal(s) != signal.SIG_IGN]
+    before = {number: signal.signal(number, handler) for number in wanted}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)

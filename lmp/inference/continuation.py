@@ -38,7 +38,7 @@ class Continuation:
             self.room -= 1
             self.history.append(token)
             self._starts.append(len(self.text))
-            piece = self._tokenizer.pieces[token]
+            piece = self._tokenizer.token_bytes[token]
         self.text += self._decoder.decode(piece, final=not self.room)
         if self._stops:
             self._cut_at_stop()

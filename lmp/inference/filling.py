@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lmp.data.rows import Row, frame, marks_of
+from lmp.data.rows import Row, frame, special_tokens_of
 from lmp.data.tokenizers import Tokenizer
 from lmp.errors import InputError
 from lmp.inference.labelling import batches
@@ -66,7 +66,7 @@ def fill(
 
 def _row(prompt: str, tokenizer: Tokenizer, room: int) -> Row:
     """A piece brings its own space, so a mask stands for the spaces before it too."""
-    mask, (*before, last) = marks_of(tokenizer).mask, prompt.split(MASK)
+    mask, (*before, last) = special_tokens_of(tokenizer).mask, prompt.split(MASK)
     ids = [token for part in before for token in (*tokenizer.encode(part.rstrip(" ")), mask)]
     row = frame(tokenizer, ids + tokenizer.encode(last))
     if len(row.ids) > room:
@@ -79,4 +79,4 @@ def _row(prompt: str, tokenizer: Tokenizer, room: int) -> Row:
 
 
 def _spelled(tokenizer: Tokenizer, token: int) -> str:
-    return tokenizer.pieces[token].decode(errors="replace")
+    return tokenizer.token_bytes[token].decode(errors="replace")

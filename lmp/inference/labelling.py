@@ -9,7 +9,9 @@ from torch import Tensor
 
 from lmp.config.schema import TaskSettings, chosen
 from lmp.data import rows as encoder_rows
-from lmp.data.labelled import Question, Sentence, Text
+from lmp.data.labelled.questions import Question
+from lmp.data.labelled.sentences import Sentence
+from lmp.data.labelled.texts import Text
 from lmp.data.rows import Row
 from lmp.inference.metrics import entities
 from lmp.inference.scoring import BATCH_TOKENS

@@ -5,11 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lmp.data.readers import Tally, columnar, json_records
-from lmp.data.readers.decoding import codec_name, lines, text_chunks, unfenced, unix_line_ends
+from lmp.data.readers import ReadStats, columnar, json_records
+from lmp.data.readers.decoding import (
+    byte_chunks,
+    codec_name,
+    lines,
+    text_chunks,
+    unfenced,
+    unix_line_ends,
+)
 from lmp.data.readers.listing import File, Listing
-from lmp.data.readers.records import folded
-from lmp.data.readers.streams import byte_chunks
+from lmp.data.readers.source import folded
 from lmp.errors import InputError
 
 _TABLES = ("jsonl", "json", "parquet", "arrow")
@@ -138,7 +144,7 @@ def _question_files(kind: str, listing: Listing, labels: list[File]) -> list[Fil
 
 def _rows(file: File, encoding: str | None) -> Iterator[Row]:
     if file.format in ("parquet", "arrow"):
-        unit, records = "row", columnar.records(file, Tally())
+        unit, records = "row", columnar.records(file, ReadStats())
     else:
         unit, records = "line", json_records.records(unfenced(_text(file, encoding)), file)
     for number, fields in records:
@@ -172,4 +178,4 @@ def _add_labels(rows: list[Row], file: File, named: list[File], encoding: str | 
 
 
 def _text(file: File, encoding: str | None) -> Iterator[str]:
-    return text_chunks(byte_chunks(file, Tally()), file, encoding)
+    return text_chunks(byte_chunks(file, ReadStats()), file, encoding)

@@ -7,7 +7,7 @@ from typing import Any
 from lmp import models
 from lmp.config import kinds, layers
 from lmp.config.schema import Settings, chosen
-from lmp.data.rows import marks_of
+from lmp.data.rows import special_tokens_of
 from lmp.data.tokenizers import Tokenizer
 from lmp.interop import hf_config
 from lmp.interop.layout import Part
@@ -111,7 +111,7 @@ def to_config(settings: Settings, tokenizer: Tokenizer) -> dict[str, Any]:
         **{theirs: getattr(model, ours) for ours, theirs in _CONFIG_KEYS.items()},
         "hidden_act": "gelu",
         "type_vocab_size": SEGMENTS,
-        "pad_token_id": marks_of(tokenizer).pad,
+        "pad_token_id": special_tokens_of(tokenizer).pad,
         "dtype": "float32",
     }
     if model.family == "bert":

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from lmp.config import kinds
-from lmp.data.rows import marks_of
-from lmp.experiment.tensorfile import Tensors, write_tensors
+from lmp.data.rows import special_tokens_of
+from lmp.experiment.checkpoints import Tensors, write_tensors
 from lmp.interop import hf_config, hf_encoders, layout, tokenizer_json
 from lmp.interop.model_card import model_card
 from lmp.interop.stored import StoredModel
@@ -87,14 +87,17 @@ def _decoder(stored: StoredModel) -> tuple[dict[str, Any], Iterable[layout.Part]
 def _encoder(stored: StoredModel) -> tuple[dict[str, Any], Iterable[layout.Part]]:
     settings, tokenizer = stored.settings, stored.tokenizer
     fine_tuned = settings.task.kind in kinds.FINE_TUNING
-    description, marks = tokenizer_json.for_encoder(tokenizer), marks_of(tokenizer)._asdict()
+    description, special_tokens = (
+        tokenizer_json.for_encoder(tokenizer),
+        special_tokens_of(tokenizer)._asdict(),
+    )
     names = tokenizer_json.token_names(description)
     files = {
         "config.json": hf_encoders.to_config(settings, tokenizer),
         "tokenizer.json": description,
         "tokenizer_config.json": {
             **_TOKENIZER,
-            **{f"{mark}_token": names[token] for mark, token in marks.items()},
+            **{f"{mark}_token": names[token] for mark, token in special_tokens.items()},
             "model_max_length": settings.model.context if fine_tuned else settings.model.positions,
             "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
             # Only a model that fills masks has to find a control token in text.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lmp.config.schema import Settings, chosen
 from lmp.data.tokenizers import Tokenizer
-from lmp.data.tokenizers.base import Marks
+from lmp.data.tokenizers.base import SpecialTokens
 from lmp.data.tokenizers.imported import ImportedTokenizer
 from lmp.errors import InputError
 from lmp.interop import hf_config, hf_encoders, layout, tokenizer_json
@@ -25,7 +25,7 @@ from lmp.models.shape import Shape
 _INDEX = "model.safetensors.index.json"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _FLOATS = ("F64", "F32", "F16", "BF16")
-_MARKS = {"cls": "[CLS]", "sep": "[SEP]", "pad": "[PAD]", "mask": "[MASK]"}
+_SPECIAL_TOKENS = {"cls": "[CLS]", "sep": "[SEP]", "pad": "[PAD]", "mask": "[MASK]"}
 
 
 def open_published(
@@ -66,9 +66,13 @@ def _encoder_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
         else:
             description = _word_pieces(words, options)
         ids = {name: token for token, name in tokenizer_json.token_names(description).items()}
-        names = (options.get(f"{mark}_token") or usual for mark, usual in _MARKS.items())
-        marks = Marks(*(ids[name["content"] if isinstance(name, dict) else name] for name in names))
-        return ImportedTokenizer.of(description, vocab_size, marks.sep, marks.sep, marks)
+        names = (options.get(f"{mark}_token") or usual for mark, usual in _SPECIAL_TOKENS.items())
+        special_tokens = SpecialTokens(
+            *(ids[name["content"] if isinstance(name, dict) else name] for name in names)
+        )
+        return ImportedTokenizer.of(
+            description, vocab_size, special_tokens.sep, special_tokens.sep, special_tokens
+        )
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"The tokenizer of {files.label} is unusable: {problem}.") from error

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lmp.data.rows import marks_of
+from lmp.data.rows import special_tokens_of
 from lmp.data.tokenizers import Tokenizer
 from lmp.data.tokenizers.base import CONTROL, RESERVED, WORD
 from lmp.data.tokenizers.imported import ImportedTokenizer
@@ -52,18 +52,18 @@ def describe(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def for_encoder(tokenizer: Tokenizer) -> dict[str, Any]:
     """With [CLS] and [SEP] around the text, and a [MASK] that stands for its space too."""
-    description, marks = describe(tokenizer), marks_of(tokenizer)
+    description, special_tokens = describe(tokenizer), special_tokens_of(tokenizer)
     if isinstance(tokenizer, ImportedTokenizer):
         return description
-    first, last = CONTROL[marks.cls], CONTROL[marks.sep]
+    first, last = CONTROL[special_tokens.cls], CONTROL[special_tokens.sep]
     single = [_special(first, 0), _text("A", 0), _special(last, 0)]
     description["post_processor"] = {
         "type": "TemplateProcessing",
         "single": single,
         "pair": [*single, _text("B", 1), _special(last, 1)],
-        "special_tokens": _defined(first, marks.cls) | _defined(last, marks.sep),
+        "special_tokens": _defined(first, special_tokens.cls) | _defined(last, special_tokens.sep),
     }
-    description["added_tokens"][marks.mask]["lstrip"] = True
+    description["added_tokens"][special_tokens.mask]["lstrip"] = True
     return description
 
 
@@ -82,7 +82,7 @@ def _names(tokenizer: Tokenizer) -> list[str]:
     # The library decodes a run of byte pieces as one, and spoils all of it if one is stray.
     plain = 128 if tokenizer.settings.kind == "char" else 0
     spelled = [chr(byte) if byte < plain else f"<0x{byte:02X}>" for byte in range(256)]
-    return [*CONTROL, *spelled, *(piece.decode() for piece in tokenizer.pieces[RESERVED:])]
+    return [*CONTROL, *spelled, *(piece.decode() for piece in tokenizer.token_bytes[RESERVED:])]
 
 
 def _merges(pieces: list[str]) -> list[list[str]]:

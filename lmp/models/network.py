@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lmp.config.schema import Settings
+from lmp.kernels.primitives import KernelPrimitives, kernel_dtype
 from lmp.models.base import Role
-from lmp.models.kernels.primitives import KernelPrimitives, kernel_dtype
 from lmp.models.parameters import Declaration
 from lmp.models.primitives import Primitives
 from lmp.models.recompute import recomputed

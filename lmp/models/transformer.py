@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from lmp.config.schema import ModelSettings, Settings
+from lmp.kernels.operations import fastest
 from lmp.models.cache import KeyValueCache, LayerCache
 from lmp.models.head import compute_dtype
-from lmp.models.kernels.operations import fastest
 from lmp.models.network import LanguageModel, Module
 from lmp.models.operations import BlockWeights, Operations
 from lmp.models.parameters import constant, normal, parameter, table

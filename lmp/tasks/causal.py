@@ -97,7 +97,7 @@ class CausalTask(Task[Window]):
         stream, scored = self.data.valid[name], self._validation[name]
         if self.tokens(scored) == stream.tokens:
             return stream.bytes
-        lengths = np.array([len(piece) for piece in self.tokenizer.pieces])
+        lengths = np.array([len(piece) for piece in self.tokenizer.token_bytes])
         return sum(int(lengths[w.ids[w.start + 1 : w.end + 1]].sum()) for w in scored)
 
     def sample(self, model: LanguageModel | None) -> str | None:

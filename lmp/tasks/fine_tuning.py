@@ -13,7 +13,9 @@ from torch import Tensor
 from lmp.config.schema import Settings
 from lmp.data import rows
 from lmp.data.datasets.labelled import Labelled, RowSets
-from lmp.data.labelled import Question, Sentence, Text
+from lmp.data.labelled.questions import Question
+from lmp.data.labelled.sentences import Sentence
+from lmp.data.labelled.texts import Text
 from lmp.data.tokenizers import Tokenizer
 from lmp.inference import labelling, metrics
 from lmp.inference.labelling import Prediction

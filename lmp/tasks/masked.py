@@ -79,7 +79,9 @@ class MaskedTask(Task[Instance]):
         super().__init__(settings, tokenizer, data, backbone)
         task, self._words = settings.task, Words(tokenizer)
         choice = chosen(task.mask_ratio), chosen(task.max_predictions), chosen(task.whole_words)
-        self.masking = Masking(self._words, rows.marks_of(tokenizer).mask, *choice, *self.shares)
+        self.masking = Masking(
+            self._words, rows.special_tokens_of(tokenizer).mask, *choice, *self.shares
+        )
         self._train = [Segments(s, self._words, self.context, task.pairs) for s in data.train]
         self._order = Order([*map(len, self._train)], settings.data.weights, settings.train.seed)
 
@@ -165,7 +167,7 @@ class MaskedTask(Task[Instance]):
         """A validation row, with [guess|truth] at each chosen position."""
         if model is None or not (examples := self.scored(self._validation)):
             return None
-        row, pieces = examples[len(examples) // 2].row, self.tokenizer.pieces
+        row, pieces = examples[len(examples) // 2].row, self.tokenizer.token_bytes
         shown = [pieces[token] for token in row.ids]
         (guesses,) = filling.guesses(model, self.tokenizer, [row], 1)
         for position, truth, ((guess, _),) in zip(row.positions, row.targets, guesses, strict=True):

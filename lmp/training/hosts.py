@@ -4,8 +4,8 @@ from lmp.config.layers import Layer
 from lmp.config.schema import Settings
 from lmp.data.datasets import Dataset, open_dataset
 from lmp.data.tokenizers import Tokenizer
+from lmp.distributed.strategy import Strategy
 from lmp.errors import InputError
-from lmp.parallel.single import Strategy
 
 
 def own_dataset(settings: Settings, places: Layer, strategy: Strategy) -> Dataset:
@@ -33,9 +33,9 @@ def refuse_other_text(dataset: Dataset, strategy: Strategy) -> None:
             raise InputError("\n".join([heading, *lines, "Copy the same files to every host."]))
 
 
-def leaders_tokenizer(tokenizer: Tokenizer | None, strategy: Strategy) -> Tokenizer:
+def broadcast_tokenizer(tokenizer: Tokenizer | None, strategy: Strategy) -> Tokenizer:
     recipe = (type(tokenizer), tokenizer.settings, tokenizer.model) if tokenizer else None
-    kind, settings, model = strategy.agree(recipe)  # type: ignore[misc]
+    kind, settings, model = strategy.broadcast(recipe)  # type: ignore[misc]
     return tokenizer or kind(settings, model)
 
 

@@ -8,9 +8,9 @@ from lmp import terminal
 from lmp.config import kinds
 from lmp.config.schema import Settings, chosen
 from lmp.errors import Interrupted
-from lmp.experiment.checkpoints import Progress
+from lmp.experiment.checkpoints import TrainState
 from lmp.experiment.folder import Experiment
-from lmp.experiment.records import Records
+from lmp.experiment.metrics import MetricsLogger
 from lmp.terminal import log
 from lmp.training import state
 from lmp.training.mlperf import Events
@@ -28,7 +28,9 @@ def train(
     steps, first = chosen(settings.steps), progress.step + 1
     # Only the leader keeps records.
     records = (
-        Records(experiment.path, progress.step, progress.record_sizes) if strategy.leads else None
+        MetricsLogger(experiment.path, progress.step, progress.record_sizes)
+        if strategy.is_main
+        else None
     )
     if records and not progress.record_sizes:
         records.settings(progress.step, trainer.settings)
@@ -44,7 +46,7 @@ def train(
             monitor.note(trainer.update())
             after_step()
             events.stepped()
-            step, signal = progress.step, strategy.largest(stop.signal)
+            step, signal = progress.step, strategy.all_reduce_max(stop.signal)
             logging, scoring = due(settings.log_every), due(settings.eval_every)
             saving = due(settings.save_every) or bool(signal)
             if pausing := logging or scoring or saving or step == first:
@@ -71,7 +73,7 @@ def train(
                 )
 
 
-def _validate(trainer: Trainer, records: Records | None, events: Events) -> dict[str, float]:
+def _validate(trainer: Trainer, records: MetricsLogger | None, events: Events) -> dict[str, float]:
     events.scoring()
     progress, scores = trainer.progress, trainer.evaluate()
     if not math.isfinite(loss := scores["loss"]):
@@ -96,7 +98,7 @@ def _validate(trainer: Trainer, records: Records | None, events: Events) -> dict
     return {f"valid/{key}": value for key, value in scores.items()}
 
 
-def _stops_early(settings: Settings, progress: Progress) -> bool:
+def _stops_early(settings: Settings, progress: TrainState) -> bool:
     if target_reached(settings, progress):
         log.info(f"The target of {settings.train.target:g} is reached.")
         return True

@@ -6,10 +6,10 @@ import torch
 
 from lmp import models
 from lmp.config.schema import Settings, chosen
+from lmp.distributed.layout import Layout
 from lmp.errors import InputError
 from lmp.hardware import devices
 from lmp.models import head
-from lmp.parallel.layout import Layout
 from lmp.terminal import human
 from lmp.training.sizing.base import Load
 
@@ -23,7 +23,7 @@ _MICRO_BATCHES_PER_STAGE = 4
 def micro_batch_size(settings: Settings, vocab_size: int, layout: Layout, load: Load) -> int:
     """The user's choice if it fits, else the largest even split of this rank's rows that does."""
     train, device = settings.train, torch.device(settings.train.device)
-    rows, token = math.ceil(load.rows / layout.replicas), token_bytes(settings, vocab_size)
+    rows, token = math.ceil(load.rows / layout.replicas), activation_bytes(settings, vocab_size)
     fixed, each = state_bytes(settings, vocab_size, layout), load.row_tokens * token
     sharing = layout.local_processes if device.type == "cpu" else 1
     available = _USABLE * devices.memory(device) / sharing
@@ -72,7 +72,7 @@ def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
     return round(4 * (divided / layout.shards + whole + 3 * logits))
 
 
-def token_bytes(settings: Settings, vocab_size: int) -> int:
+def activation_bytes(settings: Settings, vocab_size: int) -> int:
     """What one token's forward pass keeps for its backward pass."""
     network, train = models.outline(settings, vocab_size), settings.train
     fused = bool(train.kernels or train.compile)

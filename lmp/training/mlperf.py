@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from lmp.config.schema import chosen
-from lmp.experiment.checkpoints import Progress
+from lmp.experiment.checkpoints import TrainState
 from lmp.experiment.folder import Experiment
-from lmp.experiment.records import MLPERF_LOG, append
+from lmp.experiment.metrics import MLPERF_LOG, append
 from lmp.training.plan import Plan
 from lmp.training.report import step_tokens
 
@@ -21,10 +21,10 @@ class Events:
     """A block is the training between two scores, with the second. Epochs count from 1."""
 
     def __init__(
-        self, plan: Plan, experiment: Experiment, began: float, progress: Progress, leads: bool
+        self, plan: Plan, experiment: Experiment, began: float, progress: TrainState, is_main: bool
     ) -> None:
         self._settings, self._progress = plan.settings, progress
-        self._wanted = leads and plan.settings.train.mlperf_log
+        self._wanted = is_main and plan.settings.train.mlperf_log
         self._path = experiment.path / MLPERF_LOG
         self._began = time.time() - (time.monotonic() - began)
         self._epoch_steps = plan.data.train_tokens / step_tokens(plan) if self._wanted else math.inf

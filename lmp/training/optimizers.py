@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from lmp.config.schema import OptimSettings, chosen
+from lmp.distributed.strategy import Size, Strategy
+from lmp.kernels import orthogonal
 from lmp.models.base import Role
-from lmp.models.kernels import orthogonal
-from lmp.parallel.single import Size, Strategy
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from lmp.config.schema import Settings
 from lmp.data.datasets import Dataset, Prepared
 from lmp.data.tokenizers import Tokenizer
+from lmp.distributed.layout import Layout
 from lmp.experiment.checkpoints import Checkpoint
 from lmp.interop.stored import StoredModel
-from lmp.parallel.layout import Layout
 from lmp.training.sizing import Facts
 
 

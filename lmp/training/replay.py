@@ -13,12 +13,12 @@ from lmp.config import changes, layers
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings
 from lmp.data.datasets import open_dataset
+from lmp.distributed.layout import STRATEGIES, Method, Rank
+from lmp.distributed.strategy import Strategy
 from lmp.experiment.checkpoints import Checkpoint
 from lmp.experiment.folder import Experiment
 from lmp.hardware import devices, host
 from lmp.interop.stored import run_tokenizer
-from lmp.parallel.layout import STRATEGIES, Method, Seat
-from lmp.parallel.single import Strategy
 from lmp.training import origins, report, state
 from lmp.training.plan import Plan, facts_of
 from lmp.training.resolution import choose_execution
@@ -53,8 +53,8 @@ def replay(name: str, settings: Settings, start: Checkpoint | None, end: Checkpo
     if method is None:
         return work(Strategy())
 
-    from lmp.parallel.job import Job
-    from lmp.parallel.launcher import launch
+    from lmp.distributed.job import Job
+    from lmp.distributed.launch import launch
 
     return launch(Job(processes), partial(_in_group, work, method), __name__)
 
@@ -77,11 +77,11 @@ def _count(recorded: Layer, key: str) -> int:
 
 
 def _in_group(work: partial[Result], method: Method) -> Result:
-    from lmp.parallel.group import joined
+    from lmp.distributed.group import joined
 
-    seat = Seat.from_environment()
-    assert seat is not None
-    with joined(seat, method) as strategy:
+    rank = Rank.from_environment()
+    assert rank is not None
+    with joined(rank, method) as strategy:
         return work(strategy)
 
 
@@ -114,7 +114,7 @@ def _differences(
 ) -> Iterator[tuple[str, float]]:
     for name, shape in strategy.whole_shapes(tensors).items():
         found = strategy.whole(tensors, name, shape)
-        if strategy.leads:
+        if strategy.is_main:
             found, stored = found.detach().cpu(), end.tensor(part, name, shape).float()
             if not torch.equal(found.view(torch.int32), stored.view(torch.int32)):
                 yield name, float((found - stored).abs().max())

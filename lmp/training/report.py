@@ -4,15 +4,14 @@ from typing import Any
 
 import torch
 
-from lmp import models
+from lmp import kernels, models
 from lmp.config import changes, kinds, layers
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings, chosen
-from lmp.experiment.checkpoints import Progress
+from lmp.distributed.layout import Layout
+from lmp.experiment.checkpoints import TrainState
 from lmp.experiment.folder import Experiment
 from lmp.hardware import devices
-from lmp.models import kernels
-from lmp.parallel.layout import Layout
 from lmp.terminal import human, log
 from lmp.training import schedules
 from lmp.training.plan import Plan, facts_of
@@ -69,7 +68,7 @@ def conditions(settings: Settings, layout: Layout) -> Layer:
 
 
 def summary(
-    experiment: Experiment, settings: Settings, vocab_size: int, progress: Progress, batch: float
+    experiment: Experiment, settings: Settings, vocab_size: int, progress: TrainState, batch: float
 ) -> dict[str, Any]:
     return {
         "name": experiment.name,
@@ -89,7 +88,7 @@ def step_tokens(plan: Plan) -> float:
     return load_of(plan.settings, facts_of(plan.data, plan.tokenizer, Layout())).tokens
 
 
-def target_reached(settings: Settings, progress: Progress) -> bool | None:
+def target_reached(settings: Settings, progress: TrainState) -> bool | None:
     """None if there is no target."""
     name, target, best = chosen(settings.train.best_by), settings.train.target, progress.best_score
     return None if target is None else best is not None and kinds.shortfall(name, best, target) <= 0

@@ -4,13 +4,12 @@ import math
 
 import torch
 
-from lmp import models
+from lmp import kernels, models
 from lmp.config import kinds, layers
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings, chosen
 from lmp.errors import InputError
 from lmp.hardware import devices
-from lmp.models import kernels
 from lmp.training import memory
 from lmp.training.sizing import Facts, Rule, rule_for
 from lmp.training.sizing.base import Load

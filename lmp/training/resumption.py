@@ -6,12 +6,12 @@ from lmp.config import changes, kinds, layers
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings
 from lmp.data.datasets import Dataset, open_dataset
+from lmp.distributed.strategy import Strategy
 from lmp.errors import InputError
 from lmp.experiment.checkpoints import Checkpoint
 from lmp.experiment.folder import Experiment
 from lmp.hardware import devices
 from lmp.interop.stored import run_tokenizer
-from lmp.parallel.single import Strategy
 from lmp.terminal import log
 from lmp.training import hosts, origins
 from lmp.training.plan import Plan, facts_of
@@ -71,18 +71,18 @@ def plan_resumption(
 ) -> Plan:
     kinds.refuse_strategy(settings.task.kind, strategy.layout.stages)
     dataset = hosts.own_dataset(settings, places, strategy)
-    if strategy.leads:
+    if strategy.is_main:
         _refuse_changed_text(dataset, settings, experiment)
     hosts.refuse_other_text(dataset, strategy)
-    tokenizer = hosts.leaders_tokenizer(
-        run_tokenizer(experiment) if strategy.leads else None, strategy
+    tokenizer = hosts.broadcast_tokenizer(
+        run_tokenizer(experiment) if strategy.is_main else None, strategy
     )
     data = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
     origin = None
-    if strategy.leads:
+    if strategy.is_main:
         _fit_to_machine(settings, experiment, facts_of(data, tokenizer, strategy.layout))
         origin = None if checkpoint else origins.open_origin(layers.as_layer(settings))
-    return Plan(strategy.agree(settings), tokenizer, dataset, data, origin, checkpoint)
+    return Plan(strategy.broadcast(settings), tokenizer, dataset, data, origin, checkpoint)
 
 
 def _fit_to_machine(settings: Settings, experiment: Experiment, facts: Facts) -> None:

@@ -12,12 +12,12 @@ from lmp.config import changes, layers
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings, chosen
 from lmp.data.tokenizers import save_tokenizer
+from lmp.distributed.strategy import Strategy
 from lmp.errors import RunError
-from lmp.experiment.checkpoints import Checkpoint, Progress
+from lmp.experiment.checkpoints import Checkpoint, TrainState
 from lmp.experiment.folder import Experiment, Manifest
 from lmp.hardware import devices
 from lmp.interop.stored import run_tokenizer
-from lmp.parallel.single import Strategy
 from lmp.terminal import log
 from lmp.training import loop, origins, report, resumption, state
 from lmp.training.beginning import plan_beginning
@@ -31,13 +31,13 @@ from lmp.training.trainer import Trainer
 def run(own: Request, strategy: Strategy) -> dict[str, Any]:
     # The leader's request rules. Another host can only say where it keeps the same text.
     places = {key: own.given[key] for key in changes.LOCATIONS & own.given.keys() if strategy.rank}
-    request = replace(strategy.agree(own), began=own.began)
+    request = replace(strategy.broadcast(own), began=own.began)
     experiment, given = Experiment(request.name), request.given
-    writes = strategy.leads and not request.dry_run
+    writes = strategy.is_main and not request.dry_run
     with experiment.locked() if writes else nullcontext(), _memory_errors():
-        settings, checkpoint = strategy.decide(lambda: _so_far(given, experiment))
+        settings, checkpoint = strategy.run_on_main(lambda: _so_far(given, experiment))
         if settings and checkpoint and checkpoint.progress.finished:
-            return strategy.decide(lambda: _finished(given, experiment, settings, checkpoint))
+            return strategy.run_on_main(lambda: _finished(given, experiment, settings, checkpoint))
         if settings:
             plan = resumption.plan_resumption(settings, places, experiment, checkpoint, strategy)
         else:
@@ -45,7 +45,7 @@ def run(own: Request, strategy: Strategy) -> dict[str, Any]:
 
         if request.dry_run:
             report.announce(plan, given, strategy.layout)
-            progress = plan.checkpoint.progress if plan.checkpoint else Progress()
+            progress = plan.checkpoint.progress if plan.checkpoint else TrainState()
         else:
             progress = _train(plan, request, experiment, strategy)
         vocab_size, step_tokens = plan.tokenizer.vocab_size, report.step_tokens(plan)
@@ -70,11 +70,11 @@ def _finished(
     )
 
 
-def _train(plan: Plan, request: Request, experiment: Experiment, strategy: Strategy) -> Progress:
+def _train(plan: Plan, request: Request, experiment: Experiment, strategy: Strategy) -> TrainState:
     trainer = Trainer(plan.settings, plan.tokenizer, plan.data, strategy)
     load_state(trainer, plan)
-    strategy.decide(lambda: _write_folder(plan, request, experiment))
-    trace = request.trace if strategy.leads else None
+    strategy.run_on_main(lambda: _write_folder(plan, request, experiment))
+    trace = request.trace if strategy.is_main else None
     with experiment.logging(strategy.rank), tracing(trace) as after_step:
         report.announce(plan, request.given, strategy.layout)
         conditions = report.conditions(plan.settings, strategy.layout)
@@ -84,9 +84,9 @@ def _train(plan: Plan, request: Request, experiment: Experiment, strategy: Strat
                 notice = "These have changed. The batches stay the same, but not every last bit:"
                 log.warning("\n".join([notice, *lines]))
         trainer.progress.conditions = conditions
-        if strategy.leads:
+        if strategy.is_main:
             experiment.checkpoints.set_aside_after(trainer.progress.step)
-        events = Events(plan, experiment, request.began, trainer.progress, strategy.leads)
+        events = Events(plan, experiment, request.began, trainer.progress, strategy.is_main)
         loop.train(trainer, experiment, events, after_step)
     return trainer.progress
 
@@ -94,7 +94,7 @@ def _train(plan: Plan, request: Request, experiment: Experiment, strategy: Strat
 def load_state(trainer: Trainer, plan: Plan) -> None:
     def parent() -> Checkpoint:
         """Opened anew, so that the optimizer's state is checked too."""
-        return trainer.strategy.decide(
+        return trainer.strategy.run_on_main(
             lambda: Checkpoint.open(chosen(chosen(plan.origin).checkpoint).path)
         )
 
@@ -104,7 +104,7 @@ def load_state(trainer: Trainer, plan: Plan) -> None:
         # The parent's scores, average and records are its own.
         kept = {"step", "tokens", "earlier_updates", "loss_scale", "steps_at_scale"}
         source = parent()
-        progress = Progress(**source.progress.model_dump(include=kept))
+        progress = TrainState(**source.progress.model_dump(include=kept))
         state.restore(trainer, replace(source, progress=progress))
     else:
         state.initialise(trainer, origins.first_weights(plan.origin, trainer.task))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from lmp.hardware import signals
+from lmp.hardware import host
 
 
 class StopRequest:
@@ -20,5 +20,5 @@ class StopRequest:
 @contextmanager
 def stop_requests() -> Iterator[StopRequest]:
     request = StopRequest()
-    with signals.handled_by(request):
+    with host.signals_handled_by(request):
         yield request

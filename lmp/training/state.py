@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from lmp.errors import RunError
-from lmp.experiment.checkpoints import Checkpoint, Checkpoints
-from lmp.experiment.tensorfile import Tensors
+from lmp.experiment.checkpoints import Checkpoint, Checkpoints, Tensors
 from lmp.interop.stored import Fetch
 from lmp.training.trainer import Trainer
 
@@ -42,14 +41,14 @@ def save(trainer: Trainer, checkpoints: Checkpoints) -> None:
     """The leader writes, and the other processes hand it their parts as it asks for them."""
     strategy = trainer.strategy
     parts = {part: _whole(trainer, tensors) for part, tensors in tensors_by_part(trainer).items()}
-    if strategy.leads:
+    if strategy.is_main:
         checkpoints.save(trainer.progress, parts)
         checkpoints.prune(trainer.settings.train.keep, trainer.progress.best_step)
     else:
         for tensors in parts.values():
             for name in sorted(tensors.shapes):
                 tensors.fetch(name)
-    strategy.wait_for_all()
+    strategy.barrier()
 
 
 def _whole(trainer: Trainer, tensors: Mapping[str, Tensor]) -> Tensors:
@@ -58,7 +57,7 @@ def _whole(trainer: Trainer, tensors: Mapping[str, Tensor]) -> Tensors:
 
     def fetch(name: str) -> np.ndarray:
         whole = strategy.whole(tensors, name, shapes[name])
-        values = whole.detach().cpu().numpy() if strategy.leads else np.empty(0)
+        values = whole.detach().cpu().numpy() if strategy.is_main else np.empty(0)
         if not np.isfinite(values).all():
             raise diverged(trainer.progress.step, name)
         return values

@@ -10,8 +10,8 @@ from lmp import models
 from lmp.config import layers
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings, chosen
+from lmp.distributed.strategy import Strategy
 from lmp.hardware import devices
-from lmp.parallel.single import Strategy
 from lmp.terminal import duration, log
 from lmp.training import state
 from lmp.training.resolution import load_of, resolve, scored_tokens
@@ -39,7 +39,7 @@ class Clock:
         device = torch.device(devices.choose_device(train.device))
         precision = devices.choose_precision(train.precision, device)
         rate = devices.matmul_rate(device, precision, 768 if device.type == "cpu" else 4096, 0.1)
-        self._flops = strategy.agree(_GUESSED_EFFICIENCY * rate * strategy.processes)
+        self._flops = strategy.broadcast(_GUESSED_EFFICIENCY * rate * strategy.processes)
 
     def vocabulary(self, corpus_bytes: int) -> int:
         facts = Facts(corpus_bytes // 4 + 1, 1, vocab_size=4096)
@@ -56,7 +56,7 @@ class Clock:
         trainer: Trainer | None = None
         for _ in range(_PROBES):
             tokens = self._affordable_tokens(plain, facts)
-            candidate = self._strategy.agree(resolve(plain | {"train.tokens": tokens}, facts))
+            candidate = self._strategy.broadcast(resolve(plain | {"train.tokens": tokens}, facts))
             shape = {key: layers.as_layer(candidate)[key] for key in _TIMED}
             if shape == timed:
                 break
@@ -81,7 +81,7 @@ class Clock:
         return resolve(layers.merge(given, timed, budget), facts)
 
     def _left(self) -> float:
-        return self._strategy.agree(max(self._end - time.monotonic(), self._seconds / 4))
+        return self._strategy.broadcast(max(self._end - time.monotonic(), self._seconds / 4))
 
     def _affordable_tokens(self, given: Layer, facts: Facts) -> int:
         """The largest budget whose own choice of model gets through it in time."""
@@ -96,11 +96,11 @@ class Clock:
 
     def _step_seconds(self, trainer: Trainer, share: float) -> float:
         wanted, began, steps = min(share * self._seconds, _LONGEST_LOOK), time.perf_counter(), 0
-        while self._strategy.agree(steps < 2 or time.perf_counter() - began < wanted):
+        while self._strategy.broadcast(steps < 2 or time.perf_counter() - began < wanted):
             trainer.update()
             devices.synchronize(trainer.strategy.device)
             steps += 1
-        return self._strategy.agree((time.perf_counter() - began) / steps)
+        return self._strategy.broadcast((time.perf_counter() - began) / steps)
 
 
 def _probe(trainer: Trainer) -> Trainer:

@@ -14,10 +14,10 @@ from lmp import models
 from lmp.config.schema import Settings, chosen
 from lmp.data.datasets import Prepared
 from lmp.data.tokenizers import Tokenizer
-from lmp.experiment.checkpoints import Progress
+from lmp.distributed.strategy import Strategy
+from lmp.experiment.checkpoints import TrainState
 from lmp.hardware import devices
 from lmp.models.network import Network
-from lmp.parallel.single import Strategy
 from lmp.seeding import derive_seed
 from lmp.tasks import TASKS
 from lmp.tasks.base import Task
@@ -49,7 +49,7 @@ class Trainer:
         self, settings: Settings, tokenizer: Tokenizer, data: Prepared, strategy: Strategy
     ) -> None:
         self.settings, self.strategy = settings, strategy
-        self.progress = Progress()
+        self.progress = TrainState()
         self.backbone = models.build(settings, tokenizer.vocab_size)
         kind = resolve_name(TASKS[settings.task.kind])
         self.task: Task = kind(settings, tokenizer, data, self.backbone)
@@ -95,7 +95,7 @@ class Trainer:
     def evaluate(self) -> dict[str, float]:
         with self._evaluating():
             model = self._whole_model() if self.task.writes else None
-            written = self.strategy.decide(lambda: self.task.write(model) if model else {})
+            written = self.strategy.run_on_main(lambda: self.task.write(model) if model else {})
             scores = score(self.task, self.strategy.evaluate, written, each_set=True)
         return {key: value for key, value in scores.items() if not isinstance(value, str)}
 
@@ -116,7 +116,7 @@ class Trainer:
         strategy = self.strategy
         if strategy.holds_whole_model:
             return self.backbone
-        model = models.build(self.settings, self.backbone.vocab_size) if strategy.leads else None
+        model = models.build(self.settings, self.backbone.vocab_size) if strategy.is_main else None
         for name, shape in sorted(strategy.whole_shapes(self.weights).items()):
             value = strategy.whole(self.weights, name, shape)
             if model:

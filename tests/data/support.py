@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from lmp.config.schema import DataSettings, TokenizerSettings
 from lmp.data.corpus import Corpus
-from lmp.data.readers import Tally, open_source
+from lmp.data.readers import ReadStats, open_source
 from lmp.data.tokenizers import train_tokenizer
 
 quick = settings(max_examples=50, derandomize=True, database=None, deadline=None)
@@ -73,8 +73,8 @@ def joined(fragments):
     return documents
 
 
-def read(spec, tally=None, **data):
-    return joined(open_source(str(spec), DataSettings(**data)).read(tally or Tally()))
+def read(spec, stats=None, **data):
+    return joined(open_source(str(spec), DataSettings(**data)).read(stats or ReadStats()))
 
 
 def corpus_of(spec, **data):

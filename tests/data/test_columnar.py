@@ -9,7 +9,7 @@ import pyarrow
 import pytest
 from pyarrow import feather, parquet
 
-from lmp.data.readers import Tally
+from lmp.data.readers import ReadStats
 from lmp.data.tokens import tokenize
 from lmp.errors import InputError
 from tests.data.support import TEXTS, corpus_of, json_lines, read, write
@@ -21,10 +21,10 @@ WRITERS = {"parquet": parquet.write_table, "arrow": feather.write_feather}
 @pytest.mark.parametrize("suffix", WRITERS)
 def test_tables(tmp_path, suffix):
     columns = {"id": range(6), "image": [b"\xff"] * 6, "Content": [None, *TEXTS]}
-    path, tally = tmp_path / f"a.{suffix}", Tally()
+    path, stats = tmp_path / f"a.{suffix}", ReadStats()
     WRITERS[suffix](pyarrow.table(columns), path)
-    assert read(path, tally) == TEXTS
-    assert tally.remarks() == ['field "Content"', "1 empty row"]
+    assert read(path, stats) == TEXTS
+    assert stats.remarks() == ['field "Content"', "1 empty row"]
     with pytest.raises(InputError, match=rf"a\.{suffix} cannot be read"):
         read(write(path, path.read_bytes()[:-20]))
 
@@ -75,7 +75,7 @@ def test_the_revision_is_pinned(hub, monkeypatch):
 
 
 def test_a_capped_download_is_fetched_once(hub, tokenizers):
-    assert corpus_of(f"hf:org/tales@{COMMIT}", max_documents=2).survey.documents == 2
+    assert corpus_of(f"hf:org/tales@{COMMIT}", max_documents=2).stats.documents == 2
     (hub / "train.jsonl").unlink()
     again, tokenizer = corpus_of(f"hf:org/tales@{COMMIT}", max_documents=2), tokenizers["bpe"]
     assert tokenizer.decode(tokenize(again, tokenizer).ids) == "".join(TEXTS[:2])

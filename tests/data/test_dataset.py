@@ -74,7 +74,7 @@ def test_weights_keep_sources_apart_and_each_is_validated(tmp_path, tokenizers):
 def test_caps_spare_the_validation_text(tmp_path):
     spec = str(write(tmp_path / "a.jsonl", json_lines(LINES)))
     dataset = open_dataset(Settings(data=DataSettings(train=[spec], valid=[spec], max_documents=3)))
-    assert (dataset.train[0].survey.documents, dataset.valid[0].survey.documents) == (3, 300)
+    assert (dataset.train[0].stats.documents, dataset.valid[0].stats.documents) == (3, 300)
 
 
 def warns(dataset, tokenizer, caplog):

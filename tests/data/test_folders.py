@@ -5,7 +5,7 @@ import pytest
 
 from lmp.config.schema import DataSettings, Settings
 from lmp.data.datasets import open_dataset
-from lmp.data.readers import Tally
+from lmp.data.readers import ReadStats
 from lmp.errors import InputError
 from tests.data.support import corpus_of, json_lines, learn, prose, read, write
 
@@ -22,11 +22,11 @@ def test_clutter_is_skipped_and_counted(tmp_path):
     (tmp_path / "same").symlink_to("notes")
     (tmp_path / "gone").symlink_to("nowhere")
     os.mkfifo(tmp_path / "pipe")
-    tally = Tally()
-    assert read(tmp_path, tally) == ["one", "two"]
+    stats = ReadStats()
+    assert read(tmp_path, stats) == ["one", "two"]
     kinds = ["hidden file", "hidden folder", "image", "binary file", "textless data file"]
     kinds += ["link loop", "repeated link", "broken link", "special file"]
-    assert tally.skipped == dict.fromkeys(kinds, 1)
+    assert stats.skipped == dict.fromkeys(kinds, 1)
 
 
 def test_the_report_follows_the_folder(tmp_path):

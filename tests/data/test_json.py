@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmp.data.readers import Tally, json_records
+from lmp.data.readers import ReadStats, json_records
 from lmp.data.readers.listing import File
 from lmp.errors import InputError
 from tests.data.support import TEXTS, json_lines, quick, read, saved_as, write
@@ -38,9 +38,12 @@ def test_shapes_under_either_suffix(tmp_path, suffix, shape):
 
 def test_other_keys_may_change_type_and_empty_rows_are_counted(tmp_path):
     rows = ['{"text": "a", "x": 1}', "", '{"text": null, "x": "s"}', '{"x": [{}]}', '{"text": " "}']
-    path, tally = write(tmp_path / "a.jsonl", "\n".join([*rows, '{"x": {}, "text": "b"}'])), Tally()
-    assert read(path, tally) == ["a", "b"]
-    assert tally.remarks() == ['field "text"', "4 empty rows"]
+    path, stats = (
+        write(tmp_path / "a.jsonl", "\n".join([*rows, '{"x": {}, "text": "b"}'])),
+        ReadStats(),
+    )
+    assert read(path, stats) == ["a", "b"]
+    assert stats.remarks() == ['field "text"', "4 empty rows"]
 
 
 @pytest.mark.parametrize(
@@ -58,9 +61,9 @@ def test_an_array_cut_short_is_refused(tmp_path):
 
 
 def test_half_an_emoji_is_replaced_and_reported(tmp_path):
-    tally = Tally()
-    assert read(write(tmp_path / "a.jsonl", r'{"text": "cut \ud83d"}'), tally) == ["cut \ufffd"]
-    assert tally.repaired == 1
+    stats = ReadStats()
+    assert read(write(tmp_path / "a.jsonl", r'{"text": "cut \ud83d"}'), stats) == ["cut \ufffd"]
+    assert stats.repaired == 1
 
 
 def test_a_long_wrapped_array_is_streamed(tmp_path):

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmp.data.readers import Tally, plain
+from lmp.data.readers import ReadStats, plain
 from lmp.data.readers.listing import File
 from lmp.errors import InputError
 from tests.data.support import corpus_of, joined, quick, read, write
 
 
 def documents(chunks, unit):
-    return joined(plain.documents(chunks, File("a.txt", 0, "text"), unit, Tally()))
+    return joined(plain.documents(chunks, File("a.txt", 0, "text"), unit, ReadStats()))
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_file_without_text_is_refused(tmp_path, content):
 
 def test_the_standard_library_is_a_corpus():
     corpus = corpus_of("builtin:python", max_documents=20)
-    assert corpus.survey.documents == 20
+    assert corpus.stats.documents == 20
     assert any("import " in text for text in corpus.first_documents(20, 5000))
     with pytest.raises(InputError, match="builtin:python"):
         corpus_of("builtin:ruby")

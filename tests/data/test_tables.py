@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from lmp.data.readers import Tally
+from lmp.data.readers import ReadStats
 from lmp.errors import InputError
 from tests.data.support import TEXTS, quick, read, saved_as, table, write
 
@@ -80,12 +80,12 @@ def test_quotes_are_text_in_a_csv_that_knows_no_quoting(tmp_path):
 
 
 def test_total_is_text_anywhere_but_in_the_last_row(tmp_path):
-    tally = Tally()
-    assert read(write(tmp_path / "a.csv", "text,n\ntotal,1\nb,2\nTotal,3\n"), tally) == [
+    stats = ReadStats()
+    assert read(write(tmp_path / "a.csv", "text,n\ntotal,1\nb,2\nTotal,3\n"), stats) == [
         "total",
         "b",
     ]
-    assert "skipped 1 totals row" in tally.remarks()
+    assert "skipped 1 totals row" in stats.remarks()
 
 
 @pytest.mark.parametrize(

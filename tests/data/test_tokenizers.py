@@ -128,7 +128,7 @@ def test_ids_beyond_16_bits_are_stored_whole(tmp_path, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_what_is_rarer_than_the_minimum_count_gets_no_piece(trained, kind):
     tokenizer = trained("é é é ж ж", kind, min_count=3)
-    learned = b"".join(tokenizer.pieces).decode(errors="ignore")
+    learned = b"".join(tokenizer.token_bytes).decode(errors="ignore")
     assert "é" in learned
     assert "ж" not in learned
 
@@ -169,7 +169,7 @@ def test_saving_and_loading(tokenizers, tmp_path, kind):
     tokenizer, folder = tokenizers[kind], tmp_path / "tokenizer"
     save_tokenizer(tokenizer, folder)
     loaded = load_tokenizer(folder)
-    assert (loaded.fingerprint, loaded.pieces) == (tokenizer.fingerprint, tokenizer.pieces)
+    assert (loaded.fingerprint, loaded.pieces) == (tokenizer.fingerprint, tokenizer.token_bytes)
     write(folder / tokenizer.filename, random.Random(0).randbytes(100))
     with pytest.raises(InputError, match="damaged"):
         load_tokenizer(folder)
@@ -183,4 +183,4 @@ def test_other_scripts_come_back_exactly(corpora, name, kind):
     tokenizer = learn(corpus, kind)
     ids = tokenize(corpus, tokenizer).ids.tolist()
     assert tokenizer.decode(ids).encode() == path.read_bytes()
-    assert len(ids) < 1.02 * corpus.survey.characters
+    assert len(ids) < 1.02 * corpus.stats.characters

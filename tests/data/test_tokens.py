@@ -70,20 +70,20 @@ def test_the_same_text_in_any_container_is_the_same_corpus(tmp_path, monkeypatch
     for path in paths:
         monkeypatch.setenv("LMP_CACHE_DIR", str(tmp_path / "caches" / path.name))
         corpus = corpus_of(path, document="paragraph")
-        results.add((corpus.survey.text_sha256, tokenize(corpus, tokenizers["bpe"]).ids.tobytes()))
+        results.add((corpus.stats.text_sha256, tokenize(corpus, tokenizers["bpe"]).ids.tobytes()))
     assert len(results) == 1
 
 
 def test_the_checksum_knows_where_documents_end(tmp_path):
     path = write(tmp_path / "a.jsonl", json_lines(["ab", "c"]))
-    first = corpus_of(path).survey.text_sha256
-    assert corpus_of(write(path, json_lines(["a", "bc"]))).survey.text_sha256 != first
+    first = corpus_of(path).stats.text_sha256
+    assert corpus_of(write(path, json_lines(["a", "bc"]))).stats.text_sha256 != first
 
 
 def test_caps(tmp_path):
     path = write(tmp_path / "a.jsonl", json_lines([*TEXTS, prose(10_000)]))
     assert corpus_of(path, max_documents=2).first_documents(9, 100) == TEXTS[:2]
-    assert 10_000 <= corpus_of(path, max_bytes=10_000).survey.bytes < 15_000
+    assert 10_000 <= corpus_of(path, max_bytes=10_000).stats.bytes < 15_000
 
 
 def test_the_sample_is_drawn_from_the_whole_corpus(tmp_path):

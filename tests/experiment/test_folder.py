@@ -8,8 +8,8 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 
 from lmp import storage
 from lmp.config import layers
+from lmp.experiment.metrics import MetricsLogger
 from lmp.experiment.naming import default_name
-from lmp.experiment.records import Records
 from tests.support import checkpoints, folder, run, run_json, snapshot, train
 
 pytestmark = pytest.mark.usefixtures("exp")
@@ -110,7 +110,7 @@ def test_users_text_stays_text(tmp_path, text):
     assert "\x1b" not in result.output + (folder("run") / "logs/rank-0.log").read_text()
     assert layers.from_file(folder("run") / "config.toml")["data.train"] == [str(hostile)]
 
-    Records(tmp_path, 0, {}).text(1, "sample", "```\n# big\r<img>")
+    MetricsLogger(tmp_path, 0, {}).text(1, "sample", "```\n# big\r<img>")
     *_, event = EventFileLoader(str(next((tmp_path / "tensorboard").iterdir()))).Load()
     assert event.summary.value[0].tensor.string_val == [b"    ```\n    # big\\r<img>\n"]
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.parallel.support import LAYOUTS, assert_close, signalled, train_in
+from tests.distributed.support import LAYOUTS, assert_close, signalled, train_in
 from tests.support import flags, run, train, weight_bytes
 
 CUDA = {"train.device": "cuda", "train.compile": False, "train.steps": 20, "model.layers": 3}

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from tests.parallel.support import TAGS, assert_close
+from tests.distributed.support import TAGS, assert_close
 from tests.support import (
     checkpoints,
     interrupted_at,

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from lmp.models import kernels
-from lmp.models.kernels import calls, operations
+from lmp import kernels
+from lmp.kernels import calls, operations
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from lmp.models import kernels
-from lmp.models.kernels import build, calls
+from lmp import kernels
+from lmp.kernels import calls
 from tests.models.helpers import (
     TOLERANCE,
     assert_near,
@@ -27,7 +27,7 @@ def cache(tmp_path, monkeypatch):
     """As a new process with a cache of its own. Returns the folder of its libraries."""
 
     def forget():
-        for function in (build.failure, build.library, build._build):
+        for function in (kernels.failure, kernels.library, kernels._build):
             function.cache_clear()
 
     monkeypatch.setenv("LMP_CACHE_DIR", str(tmp_path))
@@ -59,14 +59,14 @@ def test_only_the_precision_in_use_is_built(compiled, cache):
 
 
 def test_a_sound_library_is_reused_and_a_damaged_one_rebuilt(compiled, tmp_path):
-    folder = shutil.copytree(Path(build.library("fp32")._name).parent, tmp_path / "kernels")
+    folder = shutil.copytree(Path(kernels.library("fp32")._name).parent, tmp_path / "kernels")
     before = {path: path.stat().st_ino for path in folder.iterdir()}
-    path = build.compile_library("fp32", folder)
+    path = kernels.compile_library("fp32", folder)
     assert path.stat().st_ino == before[path]
 
     size = path.stat().st_size
     os.truncate(path, size // 2)
-    assert build.compile_library("fp32", folder).stat().st_size == size
+    assert kernels.compile_library("fp32", folder).stat().st_size == size
     assert ctypes.CDLL(str(path)).block
 
 
@@ -74,7 +74,7 @@ def test_a_sound_library_is_reused_and_a_damaged_one_rebuilt(compiled, tmp_path)
 def test_older_instruction_sets_agree(own_products, precision, target, tmp_path, monkeypatch):
     if platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "DEFAULT":
         pytest.skip("needs a CPU with AVX2")
-    older = ctypes.CDLL(str(build.compile_library(precision, tmp_path, f"-march={target}")))
+    older = ctypes.CDLL(str(kernels.compile_library(precision, tmp_path, f"-march={target}")))
     own_products(True)
     monkeypatch.setattr(calls, "library", lambda precision: older)
     model, plain = random_model(heads=4), random_model(kernels=False, heads=4)
@@ -87,5 +87,5 @@ def test_older_instruction_sets_agree(own_products, precision, target, tmp_path,
 
 
 def test_a_build_can_start_before_torch_is_imported():
-    script = "import sys, lmp.models.kernels; assert 'torch' not in sys.modules"
+    script = "import sys, lmp.kernels; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)

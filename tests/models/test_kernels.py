@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from lmp.models.kernels import operations, orthogonal
-from lmp.models.kernels.operations import BlockKernels, Kernels, fastest
+from lmp.kernels import operations, orthogonal
+from lmp.kernels.operations import BlockKernels, Kernels, fastest
 from lmp.models.operations import Operations
 from tests.models.helpers import (
     TOLERANCE,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lmp.models.kernels.primitives import KernelPrimitives
+from lmp.kernels.primitives import KernelPrimitives
 from lmp.models.primitives import Primitives
 from tests.models.helpers import TOLERANCE, assert_near
 

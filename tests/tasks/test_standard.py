@@ -8,7 +8,7 @@ from lmp.config.kinds import FINE_TUNING
 from lmp.tasks.causal import CausalTask
 from lmp.tasks.examples import ExampleTask
 from lmp.tasks.masked import MaskedTask
-from tests.parallel.support import assert_close
+from tests.distributed.support import assert_close
 from tests.support import folder, interrupted_at, metrics, run, run_json, values, weight_bytes
 from tests.tasks.support import CASES, train_case
 

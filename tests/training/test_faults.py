@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from lmp.distributed.strategy import Strategy
 from lmp.hardware import devices
-from lmp.parallel.single import Strategy
 from tests.support import (
     after_step,
     checkpoints,

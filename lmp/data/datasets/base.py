@@ -61,8 +61,8 @@ class Dataset(ABC):
 
     def fingerprints(self) -> dict[str, list[str]]:
         return {
-            "train": [corpus.survey.text_sha256 for corpus in self.train],
-            "valid": [corpus.survey.text_sha256 for corpus in self.valid],
+            "train": [corpus.stats.text_sha256 for corpus in self.train],
+            "valid": [corpus.stats.text_sha256 for corpus in self.valid],
         }
 
     def implied(self) -> Layer:

@@ -14,7 +14,7 @@ from lmp.data.corpus import Corpus
 from lmp.data.datasets.base import Dataset, held_out, set_names
 from lmp.data.labelled import KINDS
 from lmp.data.labelled.base import Item
-from lmp.data.readers import Source, Tally
+from lmp.data.readers import ReadStats, Source
 from lmp.data.readers.plain import fragments
 from lmp.data.readers.source import Fragment
 from lmp.data.rows import Row
@@ -55,8 +55,8 @@ class _Items(Source):
 
     def __init__(self, specs: Sequence[str], settings: Settings, limited: bool) -> None:
         self.settings: DataSettings = settings.data
-        self._tally = Tally()
-        opened = [KINDS[settings.task.kind].open(spec, settings, self._tally) for spec in specs]
+        self._stats = ReadStats()
+        opened = [KINDS[settings.task.kind].open(spec, settings, self._stats) for spec in specs]
         self.specs = [spec for spec, _ in opened]
         self.spec, most = self.specs[0], settings.data.max_documents if limited else None
         self.items = list(islice(chain.from_iterable(items for _, items in opened), most))
@@ -67,14 +67,14 @@ class _Items(Source):
     def content(self) -> Any:
         return self.sha256
 
-    def read(self, tally: Tally) -> Iterator[Fragment]:
+    def read(self, stats: ReadStats) -> Iterator[Fragment]:
         for text in dict.fromkeys(text for item in self.items for text in item.texts()):
             yield from fragments(text, True)
 
     def describe(self) -> str:
         count = f"{len(self.items):,} example{'s' * (len(self.items) != 1)}"
         more = f" and {len(self.specs) - 1} more" if len(self.specs) > 1 else ""
-        return f"{self.label}{more}: {'; '.join([count, *self._tally.remarks()])}"
+        return f"{self.label}{more}: {'; '.join([count, *self._stats.remarks()])}"
 
 
 class LabelledDataset(Dataset):

@@ -9,7 +9,7 @@ import numpy as np
 
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings, TokenizerSettings, chosen
-from lmp.data.cache import Facts, cached
+from lmp.data.cache import Metadata, cached
 from lmp.data.corpus import Corpus
 from lmp.data.datasets.base import Dataset, held_out, set_names
 from lmp.data.overlap import shared_share
@@ -101,8 +101,8 @@ class PairDataset(Dataset):
             self._warn_of_direction()
         for source, target in zip(corpora[::2], corpora[1::2], strict=True):
             names = " → ".join(dict.fromkeys((source.label, target.label)))
-            facts = [f"{target.survey.documents:,} pairs", *target.survey.remarks]
-            same = source.survey.text_sha256 == target.survey.text_sha256
+            facts = [f"{target.stats.documents:,} pairs", *target.stats.remarks]
+            same = source.stats.text_sha256 == target.stats.text_sha256
             lines.append(f"{names}: {'; '.join(facts + ['both sides are the same'] * same)}")
         return lines
 
@@ -137,7 +137,7 @@ class PairDataset(Dataset):
     def tokenize(self, tokenizer: Tokenizer) -> PairSets:
         def encode(source: Corpus, target: Corpus) -> Pairs:
             sides = tokenize(source, tokenizer.source_side), tokenize(target, tokenizer)
-            return Pairs(sides, np.arange(target.survey.documents))
+            return Pairs(sides, np.arange(target.stats.documents))
 
         sources, targets = self.valid[::2], self.valid[1::2]
         valid = {
@@ -181,8 +181,8 @@ class PairDataset(Dataset):
 
 
 def _documents_at(corpus: Corpus, numbers: np.ndarray) -> list[str]:
-    def pick(_: Path) -> Facts:
+    def pick(_: Path) -> Metadata:
         wanted = set(numbers.tolist())
         return {"texts": [text for i, text in enumerate(corpus.documents()) if i in wanted]}
 
-    return cached("references", (corpus.survey.text_sha256, numbers.tolist()), pick)[1]["texts"]
+    return cached("references", (corpus.stats.text_sha256, numbers.tolist()), pick)[1]["texts"]

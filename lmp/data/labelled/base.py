@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings, TaskSettings
-from lmp.data.readers import Tally
+from lmp.data.readers import ReadStats
 from lmp.data.rows import Row
 from lmp.data.tokenizers import Tokenizer
 
@@ -14,7 +14,7 @@ from lmp.data.tokenizers import Tokenizer
 class Item(ABC):
     @classmethod
     @abstractmethod
-    def open(cls, spec: str, settings: Settings, tally: Tally) -> tuple[str, Iterator[Self]]:
+    def open(cls, spec: str, settings: Settings, stats: ReadStats) -> tuple[str, Iterator[Self]]:
         """What opens the same data again from anywhere, and its examples."""
 
     @classmethod

@@ -8,7 +8,7 @@ from typing import Any, Self
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings, chosen
 from lmp.data.labelled.base import Item
-from lmp.data.readers import Tally, open_source
+from lmp.data.readers import ReadStats, open_source
 from lmp.data.readers.fields import encodable
 from lmp.data.rows import Row, frame
 from lmp.data.tokenizers import Tokenizer
@@ -25,16 +25,16 @@ class Question(Item):
     """The article's first passage, or its title."""
 
     @classmethod
-    def open(cls, spec: str, settings: Settings, tally: Tally) -> tuple[str, Iterator[Self]]:
+    def open(cls, spec: str, settings: Settings, stats: ReadStats) -> tuple[str, Iterator[Self]]:
         source = open_source(spec, settings.data)
 
         def read() -> Iterator[Self]:
-            for table in source.tables(tally, "question"):
+            for table in source.tables(stats, "question"):
                 records = (record for _, record in table.records if record is not None)
                 for number, record in enumerate(records, 1):
                     place = f"{table.name}, record {number}"
                     try:
-                        yield from cls._of_record(record, place, tally)
+                        yield from cls._of_record(record, place, stats)
                     except (
                         LookupError,
                         TypeError,
@@ -52,16 +52,16 @@ class Question(Item):
         return source.spec, read()
 
     @classmethod
-    def _of_record(cls, record: Any, place: str, tally: Tally) -> Iterator[Self]:
+    def _of_record(cls, record: Any, place: str, stats: ReadStats) -> Iterator[Self]:
         paragraphs = record.get("paragraphs") or [record]
         article = str(record.get("title") or paragraphs[0]["context"])
         for paragraph in paragraphs:
-            passage = encodable(paragraph["context"], tally)
+            passage = encodable(paragraph["context"], stats)
             for asked in paragraph.get("qas", [paragraph]):
-                question = encodable(asked["question"], tally).strip()
+                question = encodable(asked["question"], stats).strip()
                 where = f'{place}, question "{asked.get("id", question)}"'
                 if not (question and passage.strip()):
-                    tally.empty += 1
+                    stats.empty += 1
                     continue
                 answers = [_located(passage, *one, where) for one in _answers(asked["answers"])]
                 yield cls(question, passage, answers, article)

@@ -9,11 +9,10 @@ from typing import Any, Self
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings, chosen
 from lmp.data.labelled.base import Item
-from lmp.data.readers import Tally
+from lmp.data.readers import ReadStats
 from lmp.data.readers.decoding import file_lines
-from lmp.data.readers.formats import is_table
-from lmp.data.readers.listing import File, Listing
-from lmp.data.rows import Row, frame, marks_of
+from lmp.data.readers.listing import File, Listing, is_table
+from lmp.data.rows import Row, frame, special_tokens_of
 from lmp.data.tokenizers import Tokenizer
 from lmp.errors import InputError
 
@@ -33,14 +32,14 @@ class Sentence(Item):
     lines: Sequence[int] = ()
 
     @classmethod
-    def open(cls, spec: str, settings: Settings, tally: Tally) -> tuple[str, Iterator[Self]]:
+    def open(cls, spec: str, settings: Settings, stats: ReadStats) -> tuple[str, Iterator[Self]]:
         if spec.startswith(("hf:", "builtin:")):
             raise InputError(f"--task tag reads CoNLL files, not {spec}. Save it in that form.")
         listing = Listing(spec)
 
         def read() -> Iterator[Self]:
             for file in listing.files:
-                lines = _lines(file, settings.data.encoding, tally)
+                lines = _lines(file, settings.data.encoding, stats)
                 for filled, found in groupby(lines, key=lambda line: bool(line[1])):
                     if filled:
                         own = list(found)
@@ -83,7 +82,9 @@ class Sentence(Item):
 
         for number, word in enumerate(self.words):
             # BERT's own tokenizer makes nothing of some characters, and every word needs a piece.
-            pieces = tokenizer.encode(" " * bool(number) + word)[:room] or [marks_of(tokenizer).pad]
+            pieces = tokenizer.encode(" " * bool(number) + word)[:room] or [
+                special_tokens_of(tokenizer).pad
+            ]
             if len(ids) + len(pieces) > room:
                 rows.append(finish())
                 ids, positions, done = [], [], number
@@ -92,7 +93,7 @@ class Sentence(Item):
         return [*rows, finish()]
 
 
-def _lines(file: File, encoding: str | None, tally: Tally) -> Iterator[Line]:
+def _lines(file: File, encoding: str | None, stats: ReadStats) -> Iterator[Line]:
     """Without comments. A line that only separates sentences or documents has no columns."""
     if is_table(file.format) and file.format != "tsv":
         raise InputError(
@@ -100,7 +101,7 @@ def _lines(file: File, encoding: str | None, tally: Tally) -> Iterator[Line]:
             "line after each sentence."
         )
     in_sentence = False
-    for number, line in enumerate(file_lines(file, encoding, tally), 1):
+    for number, line in enumerate(file_lines(file, encoding, stats), 1):
         columns = re.split("\t+" if "\t" in line.strip(" \t") else " +", line.strip(" \t"))
         columns = [column.strip(" ") for column in columns]
         if not line.strip() or columns[0] == "-DOCSTART-":

@@ -7,7 +7,7 @@ from typing import Any, Self
 from lmp.config.layers import Layer
 from lmp.config.schema import Settings, TaskSettings, chosen
 from lmp.data.labelled.base import Item
-from lmp.data.readers import Tally, open_source
+from lmp.data.readers import ReadStats, open_source
 from lmp.data.readers.columns import Columns
 from lmp.data.rows import Row, frame
 from lmp.data.tokenizers import Tokenizer
@@ -21,18 +21,18 @@ class Text(Item):
     place: str = ""
 
     @classmethod
-    def open(cls, spec: str, settings: Settings, tally: Tally) -> tuple[str, Iterator[Self]]:
+    def open(cls, spec: str, settings: Settings, stats: ReadStats) -> tuple[str, Iterator[Self]]:
         data = settings.data
         source = open_source(spec, data)
 
         def read() -> Iterator[Self]:
-            for table in source.tables(tally, data.field or data.label_field):
-                columns = Columns(table, data, tally)
+            for table in source.tables(stats, data.field or data.label_field):
+                columns = Columns(table, data, stats)
                 labels = columns.label()
                 names = [labels, *columns.texts(labels)]
                 for place, (label, *parts) in columns.cells(names):
                     if not "".join(parts).strip():
-                        tally.empty += 1
+                        stats.empty += 1
                     elif not label.strip():
                         raise InputError(f'{place} has no "{labels}". Add one, or remove the row.')
                     else:

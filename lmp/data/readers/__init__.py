@@ -1,19 +1,17 @@
 """From whatever the user names to a stream of documents. See docs/data-formats.md.
 
-listing → streams → decoding → plain                            → fragments of documents
-                             → json_records, delimited → fields →
-        → columnar, hub                                → fields →
+listing → decoding → plain                            → fragments of documents
+                   → json_records, delimited → fields →
+        → columnar, hub                      → fields →
 """
 
 from lmp.config.schema import DataSettings
-from lmp.data.readers.builtin import PythonSource
 from lmp.data.readers.decoding import codec_name
 from lmp.data.readers.hub import HubSource
-from lmp.data.readers.local import LocalSource
-from lmp.data.readers.source import Source
-from lmp.data.readers.tally import Tally
+from lmp.data.readers.local import LocalSource, PythonSource
+from lmp.data.readers.source import ReadStats, Source
 
-__all__ = ["Source", "Tally", "open_source"]
+__all__ = ["ReadStats", "Source", "open_source"]
 
 
 def open_source(spec: str, settings: DataSettings) -> Source:

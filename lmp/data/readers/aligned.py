@@ -9,11 +9,9 @@ from lmp.data.readers import open_source
 from lmp.data.readers.checksums import checksums
 from lmp.data.readers.columns import Columns
 from lmp.data.readers.decoding import file_lines
-from lmp.data.readers.formats import is_table
-from lmp.data.readers.listing import Listing
+from lmp.data.readers.listing import Listing, is_table
 from lmp.data.readers.plain import fragments
-from lmp.data.readers.source import Fragment, Source
-from lmp.data.readers.tally import Tally
+from lmp.data.readers.source import Fragment, ReadStats, Source
 from lmp.errors import InputError
 
 
@@ -23,19 +21,19 @@ class Side(Source):
     number: int
     """0 for the source, 1 for the target."""
 
-    def pairs(self, tally: Tally) -> Iterator[Sequence[str]]:
+    def pairs(self, stats: ReadStats) -> Iterator[Sequence[str]]:
         raise NotImplementedError
 
     def specs_with(self, target: "Side") -> list[str]:
         """What opens both sides again."""
         return [self.spec, target.spec]
 
-    def read(self, tally: Tally) -> Iterator[Fragment]:
-        for pair in self.pairs(tally):
+    def read(self, stats: ReadStats) -> Iterator[Fragment]:
+        for pair in self.pairs(stats):
             if all(texts := [text.strip() for text in pair]):
                 yield from fragments(texts[self.number], True)
             else:
-                tally.skip("blank pair")
+                stats.skip("blank pair")
 
 
 class FileSide(Side):
@@ -48,7 +46,7 @@ class FileSide(Side):
         sums = [checksums(side.spec, [file.path for file in side.files]) for side in self._listings]
         return "aligned", self.number, sums
 
-    def pairs(self, tally: Tally) -> Iterator[Sequence[str]]:
+    def pairs(self, stats: ReadStats) -> Iterator[Sequence[str]]:
         sources, targets = (listing.files for listing in self._listings)
         if len(sources) != len(targets):
             raise InputError(
@@ -56,8 +54,8 @@ class FileSide(Side):
                 f"is {len(targets)}. Give a target file for each source file."
             )
         for files in zip(sources, targets, strict=True):
-            tallies = [tally if side == self.number else Tally() for side in range(2)]
-            sides = map(file_lines, files, [self.settings.encoding] * 2, tallies)
+            both_stats = [stats if side == self.number else ReadStats() for side in range(2)]
+            sides = map(file_lines, files, [self.settings.encoding] * 2, both_stats)
             pairs = zip_longest(*sides)
             for done, pair in enumerate(pairs):
                 if None not in pair:
@@ -79,8 +77,8 @@ class TableSide(Side):
         self.spec, self.size = table.spec, table.size
 
     def columns(self) -> list[str]:
-        table = next(self._table.tables(Tally(), self.settings.field))
-        return Columns(table, self.settings, Tally()).sides()
+        table = next(self._table.tables(ReadStats(), self.settings.field))
+        return Columns(table, self.settings, ReadStats()).sides()
 
     def specs_with(self, target: Side) -> list[str]:
         return [self.spec]
@@ -88,9 +86,9 @@ class TableSide(Side):
     def content(self) -> Any:
         return "columns", self.number, self.settings.pair_field, self._table.content()
 
-    def pairs(self, tally: Tally) -> Iterator[Sequence[str]]:
-        for table in self._table.tables(tally, self.settings.field):
-            columns = Columns(table, self.settings, tally)
+    def pairs(self, stats: ReadStats) -> Iterator[Sequence[str]]:
+        for table in self._table.tables(stats, self.settings.field):
+            columns = Columns(table, self.settings, stats)
             yield from (cells for _, cells in columns.cells(columns.sides()))
 
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lmp.data.readers.listing import File
-from lmp.data.readers.records import Record
-from lmp.data.readers.tally import Tally
+from lmp.data.readers.source import ReadStats, Record
 from lmp.errors import InputError
 
 # Rows may be whole books, so a batch is sized in bytes.
@@ -13,17 +12,17 @@ _BATCH_BYTES = 2**22
 _BATCH_ROWS = 1024
 
 
-def records(file: File, tally: Tally, columns: list[str] | None = None) -> Iterator[Record]:
+def records(file: File, stats: ReadStats, columns: list[str] | None = None) -> Iterator[Record]:
     """Every row, with only `columns` if they are given."""
     import pyarrow
 
-    start, number = tally.position, 0
+    start, number = stats.position, 0
     batches = _parquet_batches if file.format == "parquet" else _arrow_batches
     try:
         # Opened by Python, since Arrow takes only paths that are valid UTF-8.
         with open(file.path, "rb") as stored:  # noqa: PTH123
             for batch, share_read in batches(stored, file.size, columns):
-                tally.position = start + int(file.size * share_read)
+                stats.position = start + int(file.size * share_read)
                 batch.validate(full=True)  # Arrow trusts the offsets in a file unless asked.
                 yield from enumerate(batch.to_pylist(), number + 1)
                 number += batch.num_rows

@@ -9,8 +9,7 @@ from typing import Any
 from lmp.config.schema import DataSettings
 from lmp.data.readers.decoding import unix_line_ends
 from lmp.data.readers.fields import NOT_TEXT, encodable
-from lmp.data.readers.records import Table, folded, is_number_or_date, word_count
-from lmp.data.readers.tally import Tally
+from lmp.data.readers.source import ReadStats, Table, folded, is_number_or_date, word_count
 from lmp.errors import InputError
 
 _SAMPLED_ROWS = 200
@@ -26,8 +25,8 @@ _SIDES = (("source", "src", "input"), ("target", "tgt", "trg", "output"))
 class Columns:
     """Nested fields are columns too, with dots in their names."""
 
-    def __init__(self, table: Table, settings: DataSettings, tally: Tally) -> None:
-        self._table, self._settings, self._tally = table, settings, tally
+    def __init__(self, table: Table, settings: DataSettings, stats: ReadStats) -> None:
+        self._table, self._settings, self._stats = table, settings, stats
         rows = ((number, _flat(row)) for number, row in table.records if row is not None)
         head = list(islice(rows, _SAMPLED_ROWS))
         self._rows = chain(head, rows)
@@ -95,14 +94,14 @@ class Columns:
 
     def cells(self, names: list[str]) -> Iterator[tuple[str, list[str]]]:
         """Each row's place, and its cells in those columns. One that is missing is empty."""
-        self._tally.fields += [name for name in names if name not in self._tally.fields]
+        self._stats.fields += [name for name in names if name not in self._stats.fields]
         for number, row in self._rows:
             place = f"{self._table.name}, {self._table.unit} {number}"
             yield place, [self._text(row.get(name), name, place) for name in names]
 
     def _text(self, value: Any, name: str, place: str) -> str:
         if isinstance(value, str):
-            return unix_line_ends(encodable(value, self._tally))
+            return unix_line_ends(encodable(value, self._stats))
         if value is None or value != value:  # pandas writes NaN for what is missing.
             return ""
         if isinstance(value, int | float):

@@ -1,17 +1,30 @@
-"""Bytes to text with LF line ends. Nothing is guessed that could garble it."""
+"""A file's bytes, decompressed, as text with LF line ends. No guess may garble the text."""
 
+import bz2
 import codecs
+import gzip
+import lzma
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from io import BufferedReader
 from itertools import chain
+from typing import Any
 
 from lmp.data.readers import limits
 from lmp.data.readers.listing import File
-from lmp.data.readers.streams import byte_chunks
-from lmp.data.readers.tally import Tally
+from lmp.data.readers.source import ReadStats
 from lmp.errors import InputError
 
+# zstd can expand 32,000 times and its streaming decoder has no cap on output, so input is capped.
+_ZSTD_STEP = 1024
+_ZSTD_WINDOW = 2**31  # What `zstd --long=31` needs, as the Reddit dumps do.
+_SIGNATURES = re.compile(
+    rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+)
 # UTF-32 comes first because its little-endian mark begins with that of UTF-16.
 _WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 _MARKS = {"\ufeff".encode(encoding): encoding for encoding in ("utf-8", *_WIDE)}
@@ -22,6 +35,69 @@ _SNIFFED_BYTES = 4096
 _OPENING_FENCE = re.compile(r"```\w* *(?=\n)")
 _FENCE_REACH = 100
 _RETURNS = re.compile(r"(?<!\r)\r+\n")
+
+
+def byte_chunks(file: File, stats: ReadStats) -> Iterator[bytes]:
+    """Chunks of about `CHUNK_BYTES`. Only the last is shorter, and none is empty."""
+    start, compression = stats.position, None
+    try:
+        with open(file.path, "rb") as stored:  # noqa: PTH123
+            if signature := _SIGNATURES.match(stored.peek(10)):
+                compression = signature.lastgroup
+            for chunk in _DECOMPRESSORS[compression](stored):
+                stats.position = start + stored.tell()
+                yield chunk
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise InputError(
+                f"Could not read {file.name}: {error.strerror}. Check the file and its permissions."
+            ) from error
+        problem = "cut short" if isinstance(error, EOFError) else f"damaged ({error})"
+        raise InputError(
+            f"{file.name}: the {compression} data is {problem}. Download or compress it again."
+        ) from error
+
+
+def _chunks(stream: Any) -> Iterator[bytes]:
+    return iter(partial(stream.read, limits.CHUNK_BYTES), b"")
+
+
+def _opened_with(
+    opener: Callable[[BufferedReader], Any], stored: BufferedReader
+) -> Iterator[bytes]:
+    with opener(stored) as stream:
+        yield from _chunks(stream)
+
+
+def _zstd(stored: BufferedReader) -> Iterator[bytes]:
+    """Frame by frame, since the library's file reader takes a file cut short for a whole one."""
+    import zstandard
+
+    decompressor = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW)
+    frame, output = decompressor.decompressobj(), bytearray()
+    while data := (frame.eof and frame.unused_data) or stored.read(_ZSTD_STEP):
+        if frame.eof:
+            frame = decompressor.decompressobj()
+        try:
+            output += frame.decompress(data)
+        except zstandard.ZstdError as error:
+            raise OSError(str(error)) from error
+        while len(output) >= limits.CHUNK_BYTES:
+            yield bytes(output[: limits.CHUNK_BYTES])
+            del output[: limits.CHUNK_BYTES]
+    if not frame.eof:
+        raise EOFError
+    if output:
+        yield bytes(output)
+
+
+_DECOMPRESSORS: dict[str | None, Callable[[BufferedReader], Iterator[bytes]]] = {
+    None: _chunks,
+    "gzip": partial(_opened_with, gzip.open),
+    "bzip2": partial(_opened_with, bz2.open),
+    "xz": partial(_opened_with, lzma.open),
+    "zstd": _zstd,
+}
 
 
 class NotText(InputError):
@@ -93,8 +169,8 @@ def lines(chunks: Iterable[str], file: File) -> Iterator[str]:
         yield "".join(parts)
 
 
-def file_lines(file: File, encoding: str | None, tally: Tally) -> Iterator[str]:
-    chunks = text_chunks(byte_chunks(file, tally), file, encoding and codec_name(encoding))
+def file_lines(file: File, encoding: str | None, stats: ReadStats) -> Iterator[str]:
+    chunks = text_chunks(byte_chunks(file, stats), file, encoding and codec_name(encoding))
     return lines(chunks, file)
 
 

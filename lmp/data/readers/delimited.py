@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from lmp.data.readers import limits
+from lmp.data.readers.csv_dialect import Dialect, find_dialect, split_rows
 from lmp.data.readers.decoding import lines
-from lmp.data.readers.layout import Layout, find_layout, split_rows
 from lmp.data.readers.listing import File
-from lmp.data.readers.records import Record, folded, is_number_or_date
-from lmp.data.readers.tally import Tally
+from lmp.data.readers.source import ReadStats, Record, folded, is_number_or_date
 from lmp.errors import InputError
 
 _WINDOW_LINES = 2000
@@ -23,29 +22,29 @@ Row = tuple[int, list[str]]
 
 
 def records(
-    chunks: Iterable[str], file: File, wanted: str | None, tally: Tally
+    chunks: Iterable[str], file: File, wanted: str | None, stats: ReadStats
 ) -> Iterator[Record]:
     """Rows by the names in the header. The column name `wanted` helps to find that."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
     rest = lines(chunks, file)
     head = _window(rest)
-    layout = find_layout(head, "\t" if file.format == "tsv" else ",", wanted)
-    tally.titles += layout.titles
-    names, width = layout.names, len(layout.names)
-    body = chain(islice(head, layout.start, None), rest)
-    for number, cells in _without_totals(_rows(body, layout, file), tally):
+    dialect = find_dialect(head, "\t" if file.format == "tsv" else ",", wanted)
+    stats.titles += dialect.titles
+    names, width = dialect.names, len(dialect.names)
+    body = chain(islice(head, dialect.start, None), rest)
+    for number, cells in _without_totals(_rows(body, dialect, file), stats):
         if len(cells) > width and any(map(str.strip, cells[width:])):
             raise InputError(
                 f"{file.name}, line {number} has {len(cells)} cells where the table has {width}. "
-                f"Put double quotes around text that contains {layout.delimiter!r}."
+                f"Put double quotes around text that contains {dialect.delimiter!r}."
             )
         if not any(cells):
             yield number, None
-        elif width == 1 or cells != layout.header:  # Joined files repeat their header.
+        elif width == 1 or cells != dialect.header:  # Joined files repeat their header.
             yield number, dict(zip(names, cells, strict=False))
 
 
-def _without_totals(rows: Iterator[Row], tally: Tally) -> Iterator[Row]:
+def _without_totals(rows: Iterator[Row], stats: ReadStats) -> Iterator[Row]:
     """Leave out a last row that is the word "Total" and numbers, as spreadsheets add."""
     held = None
     for row in rows:
@@ -58,30 +57,30 @@ def _without_totals(rows: Iterator[Row], tally: Tally) -> Iterator[Row]:
         else:
             yield row
     if held:
-        tally.skip("totals row")
+        stats.skip("totals row")
 
 
 def _is_totals(name: str, *sums: str) -> bool:
     return folded(name).rstrip(":") in _TOTALS and all(map(is_number_or_date, filter(None, sums)))
 
 
-def _rows(body: Iterator[str], layout: Layout, file: File) -> Iterator[Row]:
+def _rows(body: Iterator[str], dialect: Dialect, file: File) -> Iterator[Row]:
     """The first quotes in a file show whether it uses them to enclose cells or as mere text."""
-    numbered = enumerate(body, layout.start + 1)
+    numbered = enumerate(body, dialect.start + 1)
     for number, line in numbered:
         if '"' in line:
             window = [line, *_window(body)]
             body = chain(window, body)
-            if _encloses_cells(window, layout):
-                yield from _quoted_rows(body, number, layout, file)
+            if _encloses_cells(window, dialect):
+                yield from _quoted_rows(body, number, dialect, file)
             else:
-                yield from enumerate(map(layout.split, body), number)
+                yield from enumerate(map(dialect.split, body), number)
             return
-        yield number, layout.split(line)
+        yield number, dialect.split(line)
 
 
-def _quoted_rows(body: Iterator[str], first: int, layout: Layout, file: File) -> Iterator[Row]:
-    reader = split_rows(body, layout.delimiter, layout.padded, strict=True)
+def _quoted_rows(body: Iterator[str], first: int, dialect: Dialect, file: File) -> Iterator[Row]:
+    reader = split_rows(body, dialect.delimiter, dialect.padded, strict=True)
     number = first
     try:
         for cells in reader:
@@ -96,18 +95,18 @@ def _quoted_rows(body: Iterator[str], first: int, layout: Layout, file: File) ->
         ) from error
 
 
-def _encloses_cells(window: list[str], layout: Layout) -> bool:
-    filled = [layout.split(line) for line in window if line.strip()]
-    width = len(layout.names)
-    if any(len(cells) < layout.width or any(cells[width:]) for cells in filled):
+def _encloses_cells(window: list[str], dialect: Dialect) -> bool:
+    filled = [dialect.split(line) for line in window if line.strip()]
+    width = len(dialect.names)
+    if any(len(cells) < dialect.width or any(cells[width:]) for cells in filled):
         # Read as mere text, quotes leave the table ragged. That is fine if none begins a cell.
-        return layout.delimiter != "\t" or any(c.startswith('"') for row in filled for c in row)
-    if layout.header_is_quoted:
+        return dialect.delimiter != "\t" or any(c.startswith('"') for row in filled for c in row)
+    if dialect.header_is_quoted:
         return True
     if width == 1:
-        return _is_well_quoted("\n".join(window), layout.delimiter)
-    if layout.delimiter != "\t":
-        return _is_valid_csv(window, layout)
+        return _is_well_quoted("\n".join(window), dialect.delimiter)
+    if dialect.delimiter != "\t":
+        return _is_valid_csv(window, dialect)
     # Each line is a whole row, so a quote that is not closed within its cell is text.
     cells = [cell for row in filled for cell in row if '"' in cell]
     enclosed = [cell for cell in cells if _ENCLOSED.fullmatch(cell)]
@@ -116,10 +115,10 @@ def _encloses_cells(window: list[str], layout: Layout) -> bool:
     return needed and len(enclosed) == len(cells)
 
 
-def _is_valid_csv(window: list[str], layout: Layout) -> bool:
-    reader = split_rows(window, layout.delimiter, layout.padded, strict=True)
+def _is_valid_csv(window: list[str], dialect: Dialect) -> bool:
+    reader = split_rows(window, dialect.delimiter, dialect.padded, strict=True)
     try:
-        return all(len(cells) >= layout.width for cells in reader if "".join(cells).strip())
+        return all(len(cells) >= dialect.width for cells in reader if "".join(cells).strip())
     except csv.Error:
         return False
 

@@ -10,9 +10,15 @@ from typing import Any
 from lmp.data.readers import limits
 from lmp.data.readers.decoding import unix_line_ends
 from lmp.data.readers.plain import fragments
-from lmp.data.readers.records import USUAL_NAMES, Record, folded, is_number_or_date, word_count
-from lmp.data.readers.source import Fragment
-from lmp.data.readers.tally import Tally
+from lmp.data.readers.source import (
+    USUAL_NAMES,
+    Fragment,
+    ReadStats,
+    Record,
+    folded,
+    is_number_or_date,
+    word_count,
+)
 from lmp.errors import InputError
 
 # The keys that lead to a value. A list on the way stands for each of its items.
@@ -95,11 +101,11 @@ class Sample:
 
 
 def documents(
-    records: Iterable[Record], field: Field, place: str, tally: Tally
+    records: Iterable[Record], field: Field, place: str, stats: ReadStats
 ) -> Iterator[Fragment]:
     """One document for each value of `field`. `place` and a record's number say where it is."""
-    if field and _dotted(field) not in tally.fields:
-        tally.fields.append(_dotted(field))
+    if field and _dotted(field) not in stats.fields:
+        stats.fields.append(_dotted(field))
     key = field[0] if len(field) == 1 else None
     for number, record in records:
         value = record.get(key) if type(record) is dict else record
@@ -112,11 +118,11 @@ def documents(
             ) from error
         for text in texts:
             if not text or text.isspace():
-                tally.empty += 1
+                stats.empty += 1
                 continue
             if len(text) > limits.RECORD_CHARACTERS:
                 raise limits.record_too_long(f"{place} {number}")
-            text = unix_line_ends(text if text.isascii() else encodable(text, tally))
+            text = unix_line_ends(text if text.isascii() else encodable(text, stats))
             if len(text) <= limits.FRAGMENT_CHARACTERS:
                 yield text, True
             else:
@@ -149,13 +155,13 @@ def _texts(value: Any, field: Field) -> Iterator[str]:
             raise ValueError("an object" if isinstance(value, dict) else f"the value {value}")
 
 
-def encodable(text: str, tally: Tally) -> str:
+def encodable(text: str, stats: ReadStats) -> str:
     """Scraped JSON is often cut in the middle of an emoji, which is no reason to refuse it."""
     try:
         text.encode()
     except UnicodeEncodeError:
         text, count = _SURROGATE.subn("\ufffd", text)
-        tally.repaired += count
+        stats.repaired += count
     return text
 
 

@@ -7,9 +7,7 @@ from typing import Any
 
 from lmp.config.schema import DataSettings
 from lmp.data.readers import fields
-from lmp.data.readers.records import Record, Table
-from lmp.data.readers.source import Fragment, Source
-from lmp.data.readers.tally import Tally
+from lmp.data.readers.source import Fragment, ReadStats, Record, Source, Table
 from lmp.errors import InputError, LmpError, RunError
 
 _SPEC = re.compile(
@@ -35,14 +33,14 @@ class HubSource(Source):
     def content(self) -> str:
         return self.spec
 
-    def read(self, tally: Tally) -> Iterator[Fragment]:
+    def read(self, stats: ReadStats) -> Iterator[Fragment]:
         with self._opening():
             dataset = self._load()
             sample = fields.Sample(self._records(dataset))
         field = sample.choose(self.settings.field, f"hf:{self._name}")
-        yield from fields.documents(sample.records, field, f"hf:{self._name}, row", tally)
+        yield from fields.documents(sample.records, field, f"hf:{self._name}, row", stats)
 
-    def tables(self, tally: Tally, column: str | None) -> Iterator[Table]:
+    def tables(self, stats: ReadStats, column: str | None) -> Iterator[Table]:
         with self._opening():
             dataset = self._load()
         yield Table(f"hf:{self._name}", "row", self._records(dataset))

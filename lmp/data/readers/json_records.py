@@ -9,7 +9,7 @@ from typing import Any
 from lmp.data.readers import limits
 from lmp.data.readers.decoding import lines
 from lmp.data.readers.listing import File
-from lmp.data.readers.records import USUAL_NAMES, Record, folded
+from lmp.data.readers.source import USUAL_NAMES, Record, folded
 from lmp.errors import InputError
 
 # Not strict, so that a tab typed inside a string is taken as it is.

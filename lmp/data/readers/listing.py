@@ -1,4 +1,7 @@
-"""The files that a path or glob stands for, in an order that no file system can change."""
+"""The files that a path or glob stands for, in an order that no file system can change.
+
+A file's name decides its format.
+"""
 
 import json
 import os
@@ -9,15 +12,62 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from lmp.data.readers.formats import format_of, is_readable, unreadable
 from lmp.errors import InputError
 from lmp.storage import cache_root, experiments_root
 
+_COMPRESSION = {"gz", "gzip", "bz2", "xz", "zst", "zstd"}
+
+_READABLE = {
+    "text": "txt text md markdown rst",
+    "jsonl": "jsonl ndjson jsonlines ldjson",
+    "json": "json",
+    "csv": "csv",
+    "tsv": "tsv tab",
+    "parquet": "parquet pq",
+    "arrow": "arrow arrows feather ipc",
+}
+_UNREADABLE = {
+    "image": "png jpg jpeg gif bmp tif tiff webp ico icns heic avif svg psd",
+    "media file": "mp3 wav flac ogg opus m4a aac mp4 m4v mov avi mkv webm",
+    "archive": "zip tar tgz tbz2 txz 7z rar jar whl lz4 dmg iso",
+    "PDF or office file": "pdf doc docx odt rtf xls xlsx ods ppt pptx odp epub mobi",
+    "binary file": "pyc pyo so dll dylib exe o a class wasm bin pt pth ckpt safetensors gguf onnx "
+    "npy npz pkl pickle h5 db sqlite sqlite3 ttf otf woff woff2",
+}
+_REMEDIES = {
+    "archive": "Unpack it and give the folder.",
+    "PDF or office file": "Save or export it as plain text or CSV.",
+}
+_FORMATS = {
+    suffix: kind
+    for kind, suffixes in (_READABLE | _UNREADABLE).items()
+    for suffix in suffixes.split()
+}
 _HIDDEN = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 _TOOL_FOLDERS = {"__pycache__", "node_modules"}
-
 # What is left of a glob, one item for each level of folders. Nothing left matches everything.
 Pattern = tuple[str, ...]
+
+
+def format_of(name: str) -> str:
+    """A format, a kind of file that holds no text, or "unknown", which the content decides."""
+    suffixes = name.lower().split(".")[1:]
+    if suffixes and suffixes[-1] in _COMPRESSION:
+        suffixes.pop()
+    return _FORMATS.get(suffixes[-1], "unknown") if suffixes else "unknown"
+
+
+def is_table(kind: str) -> bool:
+    return kind in _READABLE and kind != "text"
+
+
+def is_readable(kind: str) -> bool:
+    return kind not in _UNREADABLE
+
+
+def unreadable(name: str, kind: str) -> InputError:
+    remedy = _REMEDIES.get(kind, "Give text, JSON, JSON Lines, CSV, TSV, Parquet or Arrow files.")
+    return InputError(f"{name} is {'an' if kind[0] in 'aeiou' else 'a'} {kind}, not text. {remedy}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from lmp.data.readers import limits
 from lmp.data.readers.listing import File
-from lmp.data.readers.source import Fragment
-from lmp.data.readers.tally import Tally
+from lmp.data.readers.source import Fragment, ReadStats
 from lmp.errors import InputError
 
 _SPLITTERS: dict[str, Callable[[str], list[str]]] = {
@@ -16,7 +15,7 @@ _SPLITTERS: dict[str, Callable[[str], list[str]]] = {
 }
 
 
-def documents(chunks: Iterable[str], file: File, unit: str, tally: Tally) -> Iterator[Fragment]:
+def documents(chunks: Iterable[str], file: File, unit: str, stats: ReadStats) -> Iterator[Fragment]:
     """Paragraphs and lines come without their last line end; a file comes as it is."""
     split = _SPLITTERS[unit]
     is_open = False
@@ -33,7 +32,7 @@ def documents(chunks: Iterable[str], file: File, unit: str, tally: Tally) -> Ite
             *ended, last = split(text)
             for piece in ended:
                 if not is_open and (not piece or piece.isspace()):
-                    tally.empty += 1
+                    stats.empty += 1
                 elif len(piece) <= limits.FRAGMENT_CHARACTERS:
                     yield piece, True
                 else:
@@ -52,9 +51,9 @@ def documents(chunks: Iterable[str], file: File, unit: str, tally: Tally) -> Ite
     if is_open:
         yield from fragments(tail if unit == "file" else tail.partition("\n")[0], True)
     if unit == "line":
-        tally.empty += tail.removesuffix("\n").count("\n") + (not is_open)
+        stats.empty += tail.removesuffix("\n").count("\n") + (not is_open)
     elif not is_open:
-        tally.empty += 1
+        stats.empty += 1
 
 
 def fragments(text: str, ends_document: bool) -> Iterator[Fragment]:

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 
 from lmp import storage
 from lmp.config.schema import TokenizerSettings
-from lmp.data.cache import Facts, cached
+from lmp.data.cache import Metadata, cached
 from lmp.data.corpus import Corpus
 from lmp.data.tokenizers.base import Tokenizer, Trainable, normalise
 from lmp.errors import InputError
@@ -35,8 +35,8 @@ def default_vocab_size(
     """About the square root of the text's size, and room besides for a large alphabet."""
     if kind in ("char", "whitespace"):
         return 65536
-    size = sum(corpus.survey.bytes for corpus in corpora)
-    alphabet = max(corpus.survey.alphabet for corpus in corpora)
+    size = sum(corpus.stats.bytes for corpus in corpora)
+    alphabet = max(corpus.stats.alphabet for corpus in corpora)
     return min(most, max(512, factor * 2 ** round(math.log2(size) / 2))) + alphabet // 512 * 512
 
 
@@ -49,14 +49,14 @@ def train_tokenizer(corpora: Sequence[Corpus], settings: TokenizerSettings) -> T
         )
     limit = settings.vocab_size or default_vocab_size(settings.kind, corpora)
 
-    def learn(folder: Path) -> Facts:
+    def learn(folder: Path) -> Metadata:
         share = kind.sample_size(limit) // len(corpora)
         texts = (normalise(text, settings) for c in corpora for text in c.sample(share))
         (folder / kind.filename).write_bytes(kind.learn(texts, limit, settings))
         return {}
 
     limited = settings.model_copy(update={"vocab_size": limit})
-    key = [corpus.survey.text_sha256 for corpus in corpora], limited.model_dump()
+    key = [corpus.stats.text_sha256 for corpus in corpora], limited.model_dump()
     folder, _ = cached("tokenizers", key, learn)
     tokenizer = kind(limited, (folder / kind.filename).read_bytes())
     if settings.vocab_size and tokenizer.vocab_size < limit:

@@ -33,7 +33,7 @@ class Encoded(NamedTuple):
     ends: np.ndarray
 
 
-class Marks(NamedTuple):
+class SpecialTokens(NamedTuple):
     """The ids that BERT calls [CLS], [SEP], [PAD] and [MASK]."""
 
     cls: int
@@ -50,10 +50,12 @@ class Tokenizer(ABC):
     # One token both ends a document and starts the next.
     start_id = end_id = END_ID
     # An encoder's row opens with one token, and another closes each of its segments.
-    marks: Marks | None = Marks(CONTROL.index("<s>"), END_ID, *map(CONTROL.index, CONTROL[3:]))
+    special_tokens: SpecialTokens | None = SpecialTokens(
+        CONTROL.index("<s>"), END_ID, *map(CONTROL.index, CONTROL[3:])
+    )
     control_ids: Sequence[int] = range(len(CONTROL))
     # The UTF-8 that each id stands for; empty for control tokens.
-    pieces: list[bytes]
+    token_bytes: list[bytes]
     # Some published models read a prompt without the start token.
     starts_prompts = True
 
@@ -88,7 +90,7 @@ class Tokenizer(ABC):
         for word in re.finditer(WORD, text):
             ids += (own := self.encode(word[0]))
             # Each byte but those that continue a character begins one.
-            sizes = [sum(byte & 0xC0 != 0x80 for byte in self.pieces[token]) for token in own]
+            sizes = [sum(byte & 0xC0 != 0x80 for byte in self.token_bytes[token]) for token in own]
             # Where in `text` each character of the normalised word comes from.
             origins = [at for at in range(*word.span()) for _ in normalise(text[at], self.settings)]
             if sum(sizes) == len(origins):
@@ -109,11 +111,11 @@ class Tokenizer(ABC):
         return lambda texts: encode([normalise(text, self.settings) for text in texts])
 
     def decode(self, ids: Iterable[int]) -> str:
-        return b"".join(self.pieces[token] for token in ids).decode(errors="replace")
+        return b"".join(self.token_bytes[token] for token in ids).decode(errors="replace")
 
     @property
     def vocab_size(self) -> int:
-        return len(self.pieces)
+        return len(self.token_bytes)
 
     @property
     def source_side(self) -> "Tokenizer":

@@ -39,7 +39,7 @@ class CharTokenizer(_Counted):
     def __init__(self, settings: TokenizerSettings, model: bytes) -> None:
         super().__init__(settings, model)
         characters: list[str] = json.loads(model)
-        self.pieces = [b""] * len(CONTROL) + BYTE_PIECES + [c.encode() for c in characters]
+        self.token_bytes = [b""] * len(CONTROL) + BYTE_PIECES + [c.encode() for c in characters]
         self._ids = {character: RESERVED + i for i, character in enumerate(characters)}
 
     @classmethod
@@ -84,8 +84,8 @@ class WhitespaceTokenizer(_Counted):
     def __init__(self, settings: TokenizerSettings, model: bytes) -> None:
         super().__init__(settings, model)
         vocabulary: list[str] = json.loads(model)
-        self.pieces = [b""] * len(CONTROL) + [f" {word}".encode() for word in vocabulary]
-        self.pieces[UNKNOWN_ID] = f" {CONTROL[UNKNOWN_ID]}".encode()
+        self.token_bytes = [b""] * len(CONTROL) + [f" {word}".encode() for word in vocabulary]
+        self.token_bytes[UNKNOWN_ID] = f" {CONTROL[UNKNOWN_ID]}".encode()
         self._ids = {word: len(CONTROL) + i for i, word in enumerate(vocabulary)}
 
     @classmethod

@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 
 from lmp.config.schema import TokenizerSettings
-from lmp.data.tokenizers.base import BatchEncoder, Encoded, Marks, Tokenizer
+from lmp.data.tokenizers.base import BatchEncoder, Encoded, SpecialTokens, Tokenizer
 
 SPACE = "\u2581"
 BYTE_NAME = re.compile("<0x([0-9A-F]{2})>")
@@ -41,15 +41,15 @@ class ImportedTokenizer(Tokenizer):
         super().__init__(settings, model)
         stored = json.loads(model)
         self.start_id, self.end_id = stored["start_id"], stored["end_id"]
-        self.marks = Marks(*stored["marks"]) if "marks" in stored else None
+        self.special_tokens = SpecialTokens(*stored["marks"]) if "marks" in stored else None
         self.description: dict[str, Any] = stored["tokenizer"]
         try:
             self._library = tokenizers.Tokenizer.from_str(json.dumps(self.description))
         except Exception as error:  # The library raises nothing narrower.
             raise ValueError(str(error)) from error
         self._library.encode_special_tokens = True
-        self.pieces = self._pieces(stored["vocab_size"])
-        self.control_ids = [token for token, piece in enumerate(self.pieces) if not piece]
+        self.token_bytes = self._pieces(stored["vocab_size"])
+        self.control_ids = [token for token, piece in enumerate(self.token_bytes) if not piece]
         self.starts_prompts = self._library.encode("").ids[:1] == [self.start_id]
         self.adds_space = super().decode(self._encode("a")) == " a"
 
@@ -60,7 +60,7 @@ class ImportedTokenizer(Tokenizer):
         vocab_size: int,
         start_id: int,
         end_id: int,
-        marks: Marks | None = None,
+        special_tokens: SpecialTokens | None = None,
     ) -> Self:
         """From a `tokenizer.json`, for a model with `vocab_size` rows."""
         description = description | {"truncation": None, "padding": None}
@@ -71,7 +71,9 @@ class ImportedTokenizer(Tokenizer):
             description |= {"normalizer": None, "pre_tokenizer": {"type": "Metaspace", **metaspace}}
         stored = {"start_id": start_id, "end_id": end_id, "vocab_size": vocab_size}
         model = json.dumps(
-            stored | ({"marks": marks} if marks else {}) | {"tokenizer": description}
+            stored
+            | ({"marks": special_tokens} if special_tokens else {})
+            | {"tokenizer": description}
         )
         return cls(TokenizerSettings(kind="imported", vocab_size=vocab_size), model.encode())
 
@@ -80,7 +82,9 @@ class ImportedTokenizer(Tokenizer):
         decoders = stages(self.description.get("decoder"))
         kinds = {decoder["type"] for decoder in decoders}
         # An encoder writes no text, so it can do with BERT's word pieces.
-        if not (kinds & {"ByteLevel", "ByteFallback"} or (self.marks and "WordPiece" in kinds)):
+        if not (
+            kinds & {"ByteLevel", "ByteFallback"} or (self.special_tokens and "WordPiece" in kinds)
+        ):
             raise ValueError("it has no pieces for bytes, so it would lose text")
         marks_spaces = bool(kinds & {"Replace", "Metaspace"})
         added = self._library.get_added_tokens_decoder()

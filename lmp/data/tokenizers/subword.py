@@ -40,7 +40,7 @@ class SubwordTokenizer(Trainable):
         super().__init__(settings, model)
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         names = self._processor.id_to_piece(list(range(len(self._processor))))
-        self.pieces = [
+        self.token_bytes = [
             *[b""] * len(CONTROL),
             *(bytes.fromhex(name[3:5]) for name in names[len(CONTROL) : RESERVED]),
             *(name.replace(_SPACE, " ").encode() for name in names[RESERVED:]),

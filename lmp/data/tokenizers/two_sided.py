@@ -23,7 +23,7 @@ class TwoSidedTokenizer(Tokenizer):
         self._source, self._target = (kind(one_side, b64decode(stored[side])) for side in _SIDES)
         # Both tables of a model have as many rows, so the smaller side gets some unused ones.
         unused = max(0, self._source.vocab_size - self._target.vocab_size)
-        self.pieces = self._target.pieces + [b""] * unused
+        self.token_bytes = self._target.token_bytes + [b""] * unused
         spare = range(self._target.vocab_size, self.vocab_size)
         self.control_ids = [*self._target.control_ids, *spare]
 

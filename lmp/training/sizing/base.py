@@ -11,7 +11,7 @@ import numpy as np
 
 from lmp.config.layers import Layer
 from lmp.data.datasets import Prepared
-from lmp.parallel.layout import Layout
+from lmp.distributed.layout import Layout
 
 # However often a text is repeated, it teaches no more than this many epochs of new text would.
 _MOST_USEFUL_EPOCHS = 16

@@ -1,0 +1,98 @@
+"""`fsdp`: every process has some rows of each weight, and FSDP2 gathers a block when it is needed.
+
+The optimizer sees this process's rows as plain tensors, so it needs to know nothing of DTensor.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+from lmp.distributed.collective import Distributed
+from lmp.distributed.strategy import Collate, Size, Totals
+from lmp.hardware import host
+
+
+class Fsdp(Distributed):
+    holds_whole_model = False
+
+    def forward_backward(
+        self, examples: Sequence[Any], collate: Collate, scales: Mapping[str, float]
+    ) -> dict[str, Tensor]:
+        sums = super().forward_backward(examples, collate, scales)
+        for name, sharded in self._sharded.items():
+            if sharded.grad is not None:
+                self.parameters[name].grad, sharded.grad = sharded.grad.to_local(), None
+        return self._add_up(sums)
+
+    def gradient_norm(self) -> Tensor:
+        return self._joint_norm(list(self.parameters.values()))
+
+    def map_matrices(
+        self, function: Callable[[Tensor], Tensor], stack: Tensor, rows: int
+    ) -> Tensor:
+        """Trade some rows of all the matrices for all the rows of some, and then trade back."""
+        count, own_rows, columns = stack.shape
+        share, height = self._share(count), self._share(rows)
+        outgoing = stack.new_zeros(self.processes * share, height, columns)
+        outgoing[:count, :own_rows] = stack
+        incoming = torch.empty_like(outgoing)
+        dist.all_to_all_single(incoming, outgoing)
+
+        whole = incoming.unflatten(0, (self.processes, share)).transpose(0, 1).flatten(1, 2)
+        if (real := min(share, count - self.rank * share)) > 0:
+            whole[:real, :rows] = function(whole[:real, :rows].contiguous())
+        back = whole.unflatten(1, (self.processes, height)).transpose(0, 1).flatten(0, 1)
+        dist.all_to_all_single(outgoing, back.contiguous())
+        return outgoing[:count, :own_rows]
+
+    def whole_shapes(self, tensors: Mapping[str, Tensor]) -> dict[str, Size]:
+        parts = self._all_gather(super().whole_shapes(tensors))
+        return {
+            name: (sum(part[name][0] for part in parts), *shape[1:])
+            for name, shape in parts[0].items()
+        }
+
+    def whole(self, tensors: Mapping[str, Tensor], name: str, shape: Size) -> Tensor:
+        own = tensors[name]
+        padded = own.new_zeros(self._share(shape[0]), *shape[1:])
+        padded[: len(own)] = own
+        if not self.is_main:
+            dist.gather(padded, None, 0)
+            return own
+        parts = own.new_empty(self.processes, *padded.shape)
+        dist.gather(padded, list(parts), 0)
+        return parts.flatten(0, 1)[: shape[0]]
+
+    def _place(self) -> dict[str, Tensor]:
+        host.return_freed_memory()
+        mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
+        # Until they are filled, the module's weights are address space and take no memory.
+        for unit in (*self.module.backbone.units, self.module):
+            fully_shard(unit, mesh=mesh)
+            # The losses are divided by global counts already, so their gradients are added.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+        self._sharded = dict(self.module.backbone.named_parameters())
+        return {name: value.detach().to_local() for name, value in self._sharded.items()}
+
+    def _begin_micro_batch(self, *, last: bool) -> None:
+        self.module.set_requires_gradient_sync(last)
+
+    def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> Totals:
+        sums = super()._evaluate_own(examples, collate)
+        self.module.reshard()  # the outermost weights wait for a backward pass that never comes
+        return sums
+
+    def _own_part(self, whole: Tensor) -> Tensor:
+        height = self._share(len(whole))
+        return whole[self.rank * height :][:height]
+
+    def _share(self, count: int) -> int:
+        """As FSDP2 divides rows: this many each, and fewer or none for the last processes."""
+        return math.ceil(count / self.processes)

@@ -1,0 +1,107 @@
+"""Joining the other processes of a job that `lmp train-ddp` or torchrun has started."""
+
+import json
+import os
+import platform
+import re
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from datetime import timedelta
+from importlib.metadata import version
+from itertools import count
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lmp import terminal
+from lmp.config import changes
+from lmp.distributed.job import LOOPBACK, interface_settings
+from lmp.distributed.layout import STRATEGIES, Method, Rank, host_label
+from lmp.distributed.strategy import Strategy
+from lmp.errors import InputError, LostContact
+from lmp.hardware import host
+
+# The launcher notices a dead process or host long before this. It is for one that lives but hangs.
+_STEP_LIMIT = timedelta(minutes=30)
+# Preparing data or writing a checkpoint takes as long as it takes.
+_NO_LIMIT = timedelta(days=20)
+_PEER_GONE = re.compile(
+    "closed by peer|reset by peer|Broken pipe|pair closure|Timed out waiting|connectFullMesh"
+)
+_joinings = count()
+
+
+@contextmanager
+def joined(rank: Rank, method: Method) -> Iterator[Strategy]:
+    if "OMP_NUM_THREADS" not in os.environ:
+        cores = min(torch.get_num_threads(), host.cores())
+        torch.set_num_threads(max(1, cores // rank.local_processes))
+    if rank.processes == rank.local_processes:
+        for name, value in interface_settings(LOOPBACK).items():
+            os.environ.setdefault(name, value)
+    if rank.local_number < torch.cuda.device_count():
+        torch.cuda.set_device(rank.local_number)
+    with terminal.quiet() if rank.number else nullcontext(), _naming_lost_contact(rank):
+        store = _open_store()
+        hosts, method = _introduce(store, rank, method)
+        layout = method.layout(rank.processes, rank.local_processes)
+        gpus = dist.is_nccl_available() and torch.cuda.is_available()
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if gpus else "gloo",
+            store=store,
+            rank=rank.number,
+            world_size=rank.processes,
+            timeout=_STEP_LIMIT,
+        )
+        slow_group = dist.new_group(backend="gloo", timeout=_NO_LIMIT)
+        strategy = resolve_name(STRATEGIES[layout.strategy])(rank, layout, hosts, slow_group)
+        yield strategy
+        strategy.barrier()
+        # Not after a failure, since this could wait for processes that are gone.
+        dist.destroy_process_group()
+
+
+def subgroup(groups: Sequence[Sequence[int]]) -> Any:
+    """Make all of `groups`, as every process must, and return the one that has this process."""
+    ranks = [list(group) for group in groups]
+    return dist.new_subgroups_by_enumeration(ranks, timeout=_STEP_LIMIT)[0]
+
+
+def _open_store() -> dist.Store:
+    store, _, _ = next(dist.rendezvous("env://", timeout=_STEP_LIMIT))
+    # torchrun may keep one store through its restarts, and a script may train twice.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"lmp/{attempt}/{next(_joinings)}", store)
+
+
+def _introduce(store: dist.Store, rank: Rank, method: Method) -> tuple[list[str], Method]:
+    """The host of each rank, and the leader's method. It must work between any two versions."""
+    versions = {package: version(package) for package in ("lmp", "torch")}
+    versions["python"] = ".".join(platform.python_version_tuple()[:2])
+    name = host_label(rank.host, socket.gethostname())
+    own = {"host": name, "versions": versions, "method": asdict(method)}
+    store.set(f"card/{rank.number}", json.dumps(own))
+    cards = [json.loads(store.get(f"card/{number}")) for number in range(rank.processes)]
+    for card in cards:
+        if lines := changes.differences(cards[0]["versions"], card["versions"]):
+            heading = f"The software on {card['host']} differs from that on {cards[0]['host']}:"
+            raise InputError("\n".join([heading, *lines, "Install the same on every host."]))
+    return [card["host"] for card in cards], Method(**cards[0]["method"])
+
+
+@contextmanager
+def _naming_lost_contact(rank: Rank) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # gloo raises plain RuntimeErrors, which only their text tells from a bug's.
+        if not (isinstance(error, dist.DistError) or _PEER_GONE.search(str(error))):
+            raise
+        cause = re.sub(r"^\[\S+\] ", "", str(error)).splitlines()[0].partition(". ")[0]
+        raise LostContact(
+            f"Rank {rank.number} lost contact with another process: {cause}"
+        ) from error

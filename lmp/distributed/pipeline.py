@@ -1,0 +1,218 @@
+"""`pipeline`: every process has some of the layers, and micro-batches flow through them.
+
+The schedule is 1F1B with a flush before each update, so the gradient is that of one process.
+With fewer stages than processes there are several pipelines, each with a part of the batch.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+from lmp.distributed.collective import Distributed, part
+from lmp.distributed.ddp import GradientSum, map_in_shares
+from lmp.distributed.group import subgroup
+from lmp.distributed.strategy import Batch, Collate, Size, Totals, add_to
+from lmp.errors import InputError
+from lmp.hardware import devices
+
+# A schedule keeps a buffer for each of its micro-batches, so scoring goes in rounds.
+_SCORED_PER_STAGE = 4
+_KEPT_SCHEDULES = 32
+
+
+class Pipeline(Distributed):
+    """Copies of a stage have neighbouring ranks, and so share a host, since they send the most."""
+
+    holds_whole_model = False
+
+    def forward_backward(
+        self, examples: Sequence[Any], collate: Collate, scales: Mapping[str, float]
+    ) -> dict[str, Tensor]:
+        own = part(examples, self._replica, self.layout.replicas)
+        batch, count = self._padded(own, len(own), collate)
+        self._scales = scales
+        sums = self._run(batch, count, training=True)
+        for gradients in self._gradients:
+            gradients.wait()
+        nothing = torch.zeros((), device=self.device)
+        return self._add_up({term: sums.get(term, nothing).float() for term in scales})
+
+    def gradient_norm(self) -> Tensor:
+        return self._joint_norm(self._counted)
+
+    def map_matrices(
+        self, function: Callable[[Tensor], Tensor], stack: Tensor, rows: int
+    ) -> Tensor:
+        return map_in_shares(function, stack, self._copies)
+
+    def whole_shapes(self, tensors: Mapping[str, Tensor]) -> dict[str, Size]:
+        shapes: dict[str, Size] = {}
+        for rank, held in reversed(
+            list(enumerate(self._all_gather(super().whole_shapes(tensors))))
+        ):
+            shapes |= held
+            self._holders |= dict.fromkeys(held, rank)
+        return shapes
+
+    def whole(self, tensors: Mapping[str, Tensor], name: str, shape: Size) -> Tensor:
+        holder = self._holders[name]
+        value = tensors[name] if name in tensors else torch.empty(shape, device=self.device)
+        if holder and self.rank == holder:
+            dist.send(value.detach(), 0)
+        elif holder and self.is_main:
+            dist.recv(value, holder)
+        return value
+
+    def _place(self) -> dict[str, Tensor]:
+        stages, replicas = self.layout.stages, self.layout.replicas
+        self._number = self.rank // replicas
+        layers = self.module.parameters_by_layer()
+        spans = cut(layers, stages)
+        users: dict[Tensor, tuple[int, ...]] = defaultdict(tuple)
+        for stage, span in enumerate(spans):
+            for parameter in dict.fromkeys(p for layer in span for p in layers[layer]):
+                users[parameter] += (stage,)
+        for parameter, using in users.items():
+            if self._number not in using:
+                parameter.data = torch.empty(0)
+        held = {n: p for n, p in super()._place().items() if self._number in users[p]}
+
+        self._chain = subgroup(
+            [range(first, self.processes, replicas) for first in range(replicas)]
+        )
+        self._copies = subgroup([self._ranks([stage]) for stage in range(stages)])
+        # A tied table is in the first stage and the last, and its gradient is the sum of both.
+        self._gradients: list[GradientSum] = []
+        for using in sorted(set(users.values())):
+            group = subgroup([self._ranks(using)]) if len(using) > 1 else self._copies
+            if self._number in using and len(self._ranks(using)) > 1:
+                same = [p for p in held.values() if users[p] == using]
+                self._gradients.append(GradientSum(same, group))
+        self._counted = [p for p in held.values() if self.rank == self._ranks(users[p])[0]]
+
+        autocast = partial(devices.autocast, self.device, self.precision)
+        self._stage = Stage(self.module, spans[self._number], autocast)
+        self._schedules: dict[object, Any] = {}
+        self._holders: dict[str, int] = {}
+        return held
+
+    def _ranks(self, stages: Sequence[int]) -> list[int]:
+        replicas = self.layout.replicas
+        return [stage * replicas + replica for stage in stages for replica in range(replicas)]
+
+    @torch.no_grad()
+    def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> Totals:
+        own = part(examples, self._replica, self.layout.replicas)
+        most = _SCORED_PER_STAGE * self.layout.stages * self.micro_batch_size
+        rounds, totals = math.ceil(len(own) / most), Totals()
+        for number in range(rounds):
+            rows = part(own, number, rounds)
+            batch, count = self._padded(rows, math.ceil(len(own) / rounds), collate)
+            sums = self._run(batch, count, training=False)
+            add_to(totals, {key: float(value) for key, value in sums.items()})
+        return totals
+
+    def _padded(self, rows: Sequence[Any], room: int, collate: Collate) -> tuple[Batch, int]:
+        """At least `room` rows, and into how many equal micro-batches they divide."""
+        count = max(self.layout.stages, math.ceil(room / self.micro_batch_size))
+        each = max(1, math.ceil(room / count))
+        if self.module.ragged:  # A few sizes serve every batch, so that their schedules are reused.
+            step = 2 ** max(0, each.bit_length() - 3)
+            each = min(self.micro_batch_size, math.ceil(each / step) * step)
+        fillers = count * each - len(rows)
+        return self._to_device(collate([*rows, *[None] * fillers])), count
+
+    def _run(self, batch: Batch, count: int, *, training: bool) -> dict[str, Tensor]:
+        """The module's sums over the batch, on the last stage. The others get none."""
+        # A schedule serves only the shapes that it first saw.
+        shapes = training, count, *(value.shape for value in batch.values())
+        schedule = self._schedules.pop(shapes, None)
+        self._schedules[shapes] = schedule or self._new_schedule(batch, count, training=training)
+        if len(self._schedules) > _KEPT_SCHEDULES:
+            del self._schedules[next(iter(self._schedules))]  # the one unused for longest
+        if training:
+            self._forget_gradients()
+        sums = self._step(self._schedules[shapes], batch, count, training=training)
+        if not self._stage.is_last:
+            return {}
+        return dict(zip(self._stage.terms, sums.detach().sum(0), strict=True))
+
+    def _new_schedule(self, batch: Batch, count: int, *, training: bool) -> Any:
+        stages = self.layout.stages
+        stage = PipelineStage(self._stage, self._number, stages, self.device, group=self._chain)
+        if not training:
+            return ScheduleGPipe(stage, count)
+        schedule = Schedule1F1B(stage, count, self._loss, scale_grads=False)
+        # Its first step runs the model once more to learn the shapes. Were that a real step, it
+        # would draw other dropout masks in a resumed run than in an unbroken one.
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            self._step(schedule, batch, count, training=True)
+        return schedule
+
+    def _step(self, schedule: Any, batch: Batch, count: int, *, training: bool) -> Tensor:
+        # A schedule insists on an input and a target, though here all of both is in the batch.
+        unused = torch.zeros(count, device=self.device)
+        inputs = [unused] if self._stage.is_first else []
+        return schedule.step(*inputs, target=unused if training else None, **batch)
+
+    def _loss(self, sums: Tensor, _: Tensor) -> Tensor:
+        named = dict(zip(self._stage.terms, sums[0], strict=True))
+        return torch.stack([named[term] * scale for term, scale in self._scales.items()]).sum()
+
+
+def cut(layers: Sequence[Sequence[Tensor]], stages: int) -> list[range]:
+    """Which layers each stage runs: the embedding, the blocks, and last the heads with the loss.
+
+    Every stage gets a block, and about as many weights to multiply by as the others. Looking up
+    embeddings counts as no work. A module without blocks has only one place to cut.
+    """
+    blocks = len(layers) - 2
+    if not blocks:
+        return [range(1), range(1, 2)]
+    if blocks < stages:
+        raise InputError(
+            f"A pipeline of {stages} stages needs as many layers, and the model has {blocks}. "
+            "Lower --stages, or raise model.layers."
+        )
+    work = list(accumulate((sum(map(Tensor.numel, layer)) for layer in layers[1:]), initial=0))
+    starts = [0]
+    for stage in range(1, stages):
+        allowed = range(max(1, starts[-1]) + 1, blocks - (stages - stage) + 2)
+        fair = work[-1] * stage / stages
+        starts.append(min(allowed, key=lambda start: abs(work[start - 1] - fair)))
+    return list(map(range, starts, [*starts[1:], len(layers)]))
+
+
+class Stage(nn.Module):
+    """Every stage builds the batch for itself, so that only the hidden state has to travel."""
+
+    def __init__(
+        self, module: Any, layers: range, autocast: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
+        super().__init__()
+        self.objective, self._autocast = module, autocast
+        self._blocks = list(module.blocks)[max(0, layers.start - 1) : layers.stop - 1]
+        self.is_first, self.is_last = layers.start == 0, layers.stop == len(module.blocks) + 2
+        self.terms: list[str] = []
+
+    def forward(self, hidden: Tensor, **batch: Tensor) -> Tensor:
+        """The next stage's input. From the last stage, one row of sums in the order of `terms`."""
+        with self._autocast():
+            if self.is_first:
+                hidden = self.objective.embed(batch)
+            for block in self._blocks:
+                hidden = self.objective.through(block, hidden, batch)
+            if not self.is_last:
+                return hidden
+            sums = self.objective.finish(hidden, batch)
+        self.terms = list(sums)
+        return torch.stack([value.double().reshape(1) for value in sums.values()], 1)

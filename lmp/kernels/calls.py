@@ -1,0 +1,88 @@
+"""Call a kernel with tensors, and multiply matrices by whichever way is faster here."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lmp.kernels import library
+
+PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
+
+
+def address(tensor: Tensor | None) -> int | None:
+    """Where a tensor's values are, once it is sure that a kernel can read them there."""
+    if tensor is None:
+        return None
+    # A sharded parameter, or one whose storage was freed, has a shape but no address.
+    pointer = tensor.data_ptr()
+    if not (tensor.is_cpu and tensor.is_contiguous() and (pointer or not tensor.numel())):
+        raise ValueError("The kernels need whole, contiguous tensors on the CPU")
+    return pointer
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
+    if isinstance(value, float):
+        return ctypes.c_float(value)
+    if isinstance(value, ctypes.Structure):
+        return ctypes.byref(value)
+    if isinstance(value, tuple):
+        return (ctypes.c_void_p * len(value))(*map(address, value))
+    return ctypes.c_void_p(address(value))
+
+
+def call(name: str, dtype: torch.dtype, *arguments: Any) -> None:
+    """Run a kernel on activations of type `dtype`. A tuple of tensors is a struct of pointers."""
+    kernels = library(PRECISIONS[dtype])
+    kernels.set_threads(torch.get_num_threads())
+    getattr(kernels, name)(*map(_argument, arguments))
+
+
+@cache
+def multiplies_fast(dtype: torch.dtype) -> bool:
+    return bool(library(PRECISIONS[dtype]).multiplies_fast())
+
+
+def rows_and_width(x: Tensor) -> tuple[int, int]:
+    return x.numel() // x.shape[-1], x.shape[-1]
+
+
+def multiplier(
+    matrix: Tensor, dtype: torch.dtype, bias: Tensor | None = None
+) -> Callable[[Tensor], Tensor]:
+    """The function x -> x @ matrix + bias, for an fp32 matrix or the transposed view of one."""
+    if not multiplies_fast(dtype):
+        rounded = matrix.to(dtype)
+        return lambda x: x @ rounded if bias is None else (x @ rounded).add_(bias)
+    depth, columns = matrix.shape
+    transposed = not matrix.is_contiguous()
+    panels = matrix.new_empty(depth * columns, dtype=dtype)
+    stored = matrix.T.contiguous() if transposed else matrix
+    call("pack", dtype, panels, stored, depth, columns, transposed)
+
+    def multiply(x: Tensor) -> Tensor:
+        if x.dtype != dtype or x.shape[-1] != depth:
+            raise ValueError(
+                f"Expected {depth} features of {dtype}, not {x.shape[-1]} of {x.dtype}"
+            )
+        out = x.new_empty(*x.shape[:-1], columns)
+        call("multiply", dtype, out, x, panels, *rows_and_width(x), columns, bias)
+        return out
+
+    return multiply
+
+
+def weight_gradient(d_out: Tensor, x: Tensor, total: Tensor | None = None) -> Tensor:
+    """d_out.T @ x over all tokens, in fp32, added in place to `total` if there is one."""
+    (tokens, rows), columns = rows_and_width(d_out), x.shape[-1]
+    if not multiplies_fast(x.dtype):
+        product = d_out.view(tokens, rows).T @ x.view(tokens, columns)
+        return product.float() if total is None else total.add_(product)
+    out = x.new_empty(rows, columns, dtype=torch.float32) if total is None else total
+    call("multiply_transposed", x.dtype, out, d_out, x, tokens, rows, columns, total is not None)
+    return out

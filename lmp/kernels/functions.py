@@ -1,0 +1,160 @@
+"""Each kernel paired with its backward kernel, for autograd."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from lmp.kernels.calls import call, multiplier, rows_and_width, weight_gradient
+from lmp.kernels.layouts import TASK, Dropout, Heads, new_log_totals
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class Embed(Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, table: Tensor, rate: float, dtype: torch.dtype) -> Tensor:
+        out = table.new_empty(*ids.shape, table.shape[1])
+        ctx.save_for_backward(ids)
+        ctx.size, ctx.dtype, ctx.dropout = table.shape, dtype, Dropout.draw(rate)
+        call("embed", dtype, out, table, ids, *rows_and_width(out), ctx.dropout)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        (ids,), d_table = ctx.saved_tensors, d_out.new_zeros(ctx.size)
+        sizes = rows_and_width(d_out)
+        call("embed_backward", ctx.dtype, d_table, d_out.contiguous(), ids, *sizes, ctx.dropout)
+        return None, d_table, None, None
+
+
+class Fork(Function):
+    """Returns its input too, so that both gradients arrive here and are added in one pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        normed = torch.empty_like(x, dtype=dtype)
+        call("norm", dtype, normed, x, gain, *rows_and_width(x), eps)
+        ctx.save_for_backward(x, gain)
+        ctx.set_materialize_grads(False)
+        ctx.eps = eps
+        return x, normed
+
+    @staticmethod
+    def backward(ctx: Any, d_skip: Tensor | None, d_normed: Tensor | None) -> Gradients:
+        if d_normed is None:
+            return d_skip, None, None, None
+        x, gain = ctx.saved_tensors
+        rows, width = rows_and_width(x)
+        d_x, d_gains = torch.empty_like(x), x.new_empty(-(-rows // TASK), width)
+        given = d_normed.contiguous(), None if d_skip is None else d_skip.contiguous()
+        call("norm_backward", d_normed.dtype, d_x, d_gains, *given, x, gain, rows, width, ctx.eps)
+        return d_x, d_gains.sum(0), None, None
+
+
+class Join(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor | None, branch: Tensor, rate: float) -> Tensor:
+        out = torch.empty_like(branch, dtype=torch.float32)
+        ctx.dtype, ctx.dropout = branch.dtype, Dropout.draw(rate)
+        call("add_branch", ctx.dtype, out, x, branch, *rows_and_width(out), ctx.dropout)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        d_x = d_out if ctx.needs_input_grad[0] else None
+        if ctx.dtype == d_out.dtype and not ctx.dropout.rate:
+            return d_x, d_out, None
+        d_out = d_out.contiguous()
+        d_branch = torch.empty_like(d_out, dtype=ctx.dtype)
+        sizes = rows_and_width(d_out)
+        call("add_branch_backward", ctx.dtype, d_branch, d_out, *sizes, ctx.dropout)
+        return d_x, d_branch, None
+
+
+class Linear(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return multiplier(weight.T, x.dtype, bias)(x)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        (x, weight), d_out = ctx.saved_tensors, d_out.contiguous()
+        d_weight = weight_gradient(d_out, x) if ctx.needs_input_grad[1] else None
+        rows = d_out.flatten(0, -2)
+        d_bias = rows.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        return multiplier(weight, x.dtype)(d_out), d_weight, d_bias
+
+
+class Gelu(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        call("gelu", x.dtype, out, x, *rows_and_width(x))
+        ctx.save_for_backward(x)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        d_x = torch.empty_like(x)
+        call("gelu_backward", x.dtype, d_x, d_out.contiguous(), x, *rows_and_width(x))
+        return d_x
+
+
+class SwiGLU(Function):
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
+        out = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
+        call("swiglu", out.dtype, out, gate_up, *rows_and_width(out))
+        ctx.save_for_backward(gate_up)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Tensor:
+        (gate_up,), d_out = ctx.saved_tensors, d_out.contiguous()
+        d_gate_up = torch.empty_like(gate_up)
+        call("swiglu_backward", d_out.dtype, d_gate_up, d_out, gate_up, *rows_and_width(d_out))
+        return d_gate_up
+
+
+class Attention(Function):
+    """`describe` makes `Heads` of the tensors, whose last is the turns or the lengths."""
+
+    @staticmethod
+    def forward(ctx: Any, describe: Callable[..., Heads], qkv: Tensor, *rest: Any) -> Tensor:
+        heads = describe(qkv, *rest)
+        out = qkv.new_empty(heads.batch, heads.length, heads.heads * heads.width)
+        log_totals = new_log_totals(heads.heads, qkv)
+        call("attention", qkv.dtype, out, log_totals, heads)
+        ctx.save_for_backward(out, log_totals, qkv, *rest)
+        ctx.describe = describe
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Gradients:
+        out, log_totals, qkv, *gains, last = ctx.saved_tensors
+        d_qkv = torch.empty_like(qkv)
+        d_gains = [None if gain is None else torch.empty_like(gain) for gain in gains]
+        given = d_out.contiguous(), out, log_totals, ctx.describe(qkv, *gains, last)
+        call("attention_backward", qkv.dtype, d_qkv, *d_gains, *given)
+        return None, d_qkv, *d_gains, None
+
+
+class _Unrecorded:
+    """Stands in for autograd's context, whose bookkeeping takes longer than a one-token kernel."""
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+    def set_materialize_grads(self, value: bool) -> None: ...
+
+
+def run(function: type[Function], *arguments: Any) -> Any:
+    if torch.is_grad_enabled():
+        return function.apply(*arguments)
+    return function.forward(_Unrecorded(), *arguments)
