@@ -31,11 +31,12 @@ import psutil
 import sentencepiece
 
 import lmp
-from lmp.config.schema import DataSettings, Settings, TokenizerSettings
+from lmp.config.catalog import draft
 from lmp.data.corpus import Corpus
-from lmp.data.datasets import open_dataset
 from lmp.data.tokenizers import train_tokenizer
 from lmp.hardware.host import cores, processor
+from lmp.settings import DataSettings, TokenizerSettings
+from lmp.tasks.spec import open_dataset
 
 MEGABYTE = 10**6
 BARE_BYTES = 20 * MEGABYTE
@@ -82,7 +83,7 @@ def write_texts(spec: str, size: int, folder: Path) -> None:
 def prepare(path: Path, vocab_size: int | None) -> Preparation:
     os.environ["LMP_CACHE_DIR"] = f"{path}-cache"
     start = time.perf_counter()
-    dataset = open_dataset(Settings(data=DataSettings(train=[str(path)])))
+    dataset = open_dataset(draft({"data.train": [str(path)]}))
     tokenizer = train_tokenizer(dataset.train, TokenizerSettings(vocab_size=vocab_size))
     learned = time.perf_counter()
     streams = dataset.tokenize(tokenizer)

@@ -13,7 +13,7 @@ import torch
 import lmp
 from benchmarks.setting import documents
 from lmp.hardware import devices
-from lmp.training import state
+from lmp.training import checkpoint
 
 CPU = torch.device("cpu")
 _TRANSLATED_LINES = 300
@@ -36,12 +36,12 @@ def matmul(precision: str) -> float:
 
 def saving(corpus: str) -> float:
     """The share of a default run's loop that is spent on checkpoints."""
-    save, seconds = state.save, []
+    save, seconds = checkpoint.save, []
 
     def timed(*arguments: Any) -> None:
         seconds.append(timeit.timeit(partial(save, *arguments), number=1))
 
-    with mock.patch.object(state, "save", timed):
+    with mock.patch.object(checkpoint, "save", timed):
         total = lmp.train(corpus)["seconds"]
     return sum(seconds) / total
 

@@ -3,7 +3,7 @@
     python -m benchmarks.sweep CORPUS [--valid DATA] --time 30s --time 2m [--try SETTINGS]...
 
 A neighbour halves or doubles one choice, or takes the next size of model. --try gives your own
-instead, such as --try "model.layers=3 optim.lr=0.02". The rule in lmp/training/sizing/ is right
+instead, such as --try "model.layers=3 optim.lr=0.02". The rule in lmp/tasks/sizing.py is right
 where no neighbour beats it. Every text is tokenized before its clock starts.
 """
 
@@ -16,9 +16,10 @@ from typing import Any
 import click
 
 import lmp
-from lmp.config import layers
-from lmp.config.layers import Layer
-from lmp.training.sizing import LADDER
+from lmp.config import overrides
+from lmp.config.catalog import draft
+from lmp.settings import Overrides
+from lmp.tasks.spec import model_spec
 
 SIZE = ("model.layers", "model.width")
 HELD = (*SIZE, "tokenizer.vocab_size", "model.context", "train.batch_size")
@@ -26,25 +27,26 @@ SCALED = (*HELD[2:], "optim.lr", "optim.weight_decay", "model.dropout")
 NUMBERS = count()
 
 
-def neighbours(choice: Layer) -> Iterator[Layer]:
-    rung = LADDER.index(tuple(choice[key] for key in SIZE))
-    for other in LADDER[max(0, rung - 1) : rung] + LADDER[rung + 1 : rung + 2]:
+def neighbours(choice: Overrides) -> Iterator[Overrides]:
+    ladder = model_spec(draft(choice)).ladder
+    rung = ladder.index(tuple(choice[key] for key in SIZE))
+    for other in ladder[max(0, rung - 1) : rung] + ladder[rung + 1 : rung + 2]:
         yield dict(zip(SIZE, other, strict=True))
     for key in filter(choice.get, SCALED):
         yield from ({key: type(choice[key])(choice[key] * factor)} for factor in (0.5, 2))
 
 
-def trial(label: str, settings: Layer, **arguments: Any) -> Layer:
+def trial(label: str, settings: Overrides, **arguments: Any) -> Overrides:
     """Print how one run does, and return its settings."""
     name = f"trial-{next(NUMBERS)}"
     lmp.train(name=name, settings=settings, dry_run=True, **arguments)
     result = lmp.train(name=name, settings=settings, **arguments)
     bits = lmp.score(lmp.load(name))["bits_per_byte"]
     print(f"  {bits:.4f} bits per byte, {result['step']:,} steps: {label}", flush=True)
-    return layers.flatten(result["settings"])
+    return overrides.flatten(result["settings"])
 
 
-def spelled(settings: Layer) -> str:
+def spelled(settings: Overrides) -> str:
     return " ".join(f"{key}={value}" for key, value in settings.items())
 
 
@@ -61,7 +63,7 @@ def main(corpus: str, valid: tuple[str, ...], times: tuple[str, ...], tries: tup
             arguments = {"data": corpus, "valid": valid, "time": time}
             choice = trial("the rule", {}, **arguments)
             print(f"    {spelled({key: choice[key] for key in SIZE + SCALED})}")
-            own = [layers.from_assignments(settings.split()) for settings in tries]
+            own = [overrides.from_assignments(settings.split()) for settings in tries]
             for change in own or neighbours(choice):
                 trial(spelled(change), {key: choice[key] for key in HELD} | change, **arguments)
 

@@ -6,8 +6,10 @@ submodule is internal, and may change in any release.
 
 from typing import TYPE_CHECKING, Any
 
+from lmp.errors import LmpError
+
 if TYPE_CHECKING:
-    from lmp.api import LmpError, Model, export, generate, load, score, tokenize, train
+    from lmp.api import Model, export, generate, load, score, tokenize, train
 
 __all__ = ["LmpError", "Model", "export", "generate", "load", "score", "tokenize", "train"]
 

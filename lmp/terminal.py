@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from logging import Handler, LogRecord, NullHandler, getLogger
 
+from lmp.errors import InputError
+
 log = getLogger("lmp")
 
 # Control characters but tab and newline, direction overrides, and undecodable bytes of file names.
@@ -34,6 +36,17 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours}h{minutes:02}m"
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def parse_time(text: str, flag: str = "--time") -> float:
+    """Return the seconds in a length such as 90s, 10m, 1.5h, 2d or 1h30m."""
+    number = r"(\d+(?:\.\d+)?) *([smhd])(?:ec|in|ours?|ays?)? *"
+    if re.fullmatch(f"(?:{number})+", text.lower()):
+        units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+        seconds = sum(float(n) * units[unit] for n, unit in re.findall(number, text.lower()))
+        if 0 < seconds < 10**9:
+            return seconds
+    raise InputError(f'{flag} takes a length such as 90s, 10m, 1h30m or 2d, not "{text}".')
 
 
 class Notices(Handler):

@@ -68,3 +68,16 @@ def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     write_all(folder)
     return folder
+
+
+@pytest.fixture
+def compiled():
+    """Without this, a failed build would have the tests compare plain torch with itself."""
+    from lmp import kernels
+
+    for precision in ("fp32", "bf16"):
+        kernels.start_build(precision)
+    reason = kernels.failure("fp32") or kernels.failure("bf16")
+    if reason and ("No such file" in reason or "fopenmp" in reason):
+        pytest.skip(f"no C++ compiler with OpenMP: {reason}")
+    assert reason is None

@@ -10,14 +10,11 @@ from typing import Any
 
 import click
 
-from lmp.cli.evaluate import evaluate
-from lmp.cli.export import export
-from lmp.cli.generate import generate
-from lmp.cli.runs import runs
+from lmp.cli.models import evaluate, export, generate
+from lmp.cli.runs import runs, verify
+from lmp.cli.settings import settings
 from lmp.cli.tokenize import tokenize
-from lmp.cli.train import train
-from lmp.cli.train_ddp import train_ddp
-from lmp.cli.verify import verify
+from lmp.cli.train import train, train_ddp
 from lmp.errors import Interrupted, LmpError
 from lmp.terminal import Notices, log, printable
 
@@ -49,7 +46,7 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[tokenize, train, train_ddp, evaluate, generate, export, runs, verify],
+    commands=[tokenize, train, train_ddp, evaluate, generate, export, runs, verify, settings],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="lmp")

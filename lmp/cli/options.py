@@ -1,11 +1,63 @@
-"""Options that several commands share."""
+"""Options that several commands share, and what the shell offers for a half-typed word.
+
+Completion must answer at once, so it reads no run.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
-from lmp.cli import completion
+from lmp.storage import experiments_root
+
+
+def run_names(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    return _holding("manifest.json", begun)
+
+
+def tokenizer_names(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    return _holding("tokenizer", begun)
+
+
+def sources(
+    ctx: click.Context, param: click.Parameter, begun: str
+) -> list[str] | list[CompletionItem]:
+    if "/" in begun or begun.startswith((".", "~")):
+        return [CompletionItem(begun, type="dir")]
+    return run_names(ctx, param, begun)
+
+
+def checkpoints(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    # While an option waits for its value, click may leave the arguments before it unassigned.
+    name = ctx.params.get("name") or next(iter(ctx.args), "")
+    kept = sorted((experiments_root() / name / "checkpoints").glob("step-*"))
+    steps = [path.name.removeprefix("step-").lstrip("0") for path in kept]
+    words = ("last", "best", "average", *filter(str.isdecimal, steps))
+    return [word for word in words if word.startswith(begun)]
+
+
+def recipes(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    from lmp.config.overrides import recipe_names
+
+    return [name for name in recipe_names() if name.startswith(begun)]
+
+
+def settings(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+    from lmp.config.catalog import all_keys
+
+    return [key for key in all_keys() if key.startswith(begun)]
+
+
+def _holding(entry: str, begun: str) -> list[str]:
+    names = (path.parent.name for path in experiments_root().glob(f"[!.]*/{entry}"))
+    # Bash puts a suggestion on the command line unquoted, so only harmless names are offered.
+    return sorted(name for name in names if name.startswith(begun) and _is_plain(name))
+
+
+def _is_plain(name: str) -> bool:
+    return all(character.isalnum() or character in "._-+=@%" for character in name)
+
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 assignments = click.option(
@@ -13,26 +65,51 @@ assignments = click.option(
     "assignments",
     multiple=True,
     metavar="KEY=VALUE",
-    shell_complete=completion.settings,
+    shell_complete=settings,
     help="Give a setting; repeatable.",
 )
 checkpoint = click.option(
     "--checkpoint",
     metavar="C",
-    shell_complete=completion.checkpoints,
+    shell_complete=checkpoints,
     help="last (default), best, average or a step.",
 )
 device = click.option(
     "--device", default="auto", metavar="D", help="auto (default), cpu, mps, cuda or cuda:N."
 )
-model_source = click.argument("name", shell_complete=completion.sources)
+model_source = click.argument("name", shell_complete=sources)
+
+
+class SettingFlag(click.Option):
+    """A flag that is another way to give the setting `key`. `lmp settings` lists it there."""
+
+    def __init__(self, *names: Any, key: str, **options: Any) -> None:
+        super().__init__(*names, **options)
+        self.key = key
+
+
+def flag(name: str, key: str, **options: Any) -> Callable[..., Any]:
+    return click.option(name, cls=SettingFlag, key=key, **options)
+
+
+def pop_flags(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Take the running command's setting flags out of `arguments`, and return them by key."""
+    flags = click.get_current_context().command.params
+    return {f.key: arguments.pop(str(f.name)) for f in flags if isinstance(f, SettingFlag)}
 
 
 def beam_search(command: Callable[..., Any]) -> Callable[..., Any]:
     for option in (
-        click.option("--coverage-penalty", type=float, metavar="B", help="For skipped source."),
-        click.option("--length-penalty", type=float, metavar="A", help="Higher is longer."),
-        click.option("--beam", type=int, metavar="B", help="Search with B texts at a time."),
+        click.option(
+            "--coverage-penalty",
+            type=float,
+            metavar="B",
+            help="Punish a translation that skips source tokens.",
+        ),
+        click.option(
+            "--length-penalty", type=float, metavar="A", help="A higher value favours longer texts."
+        ),
+        click.option("--beam", type=int, metavar="B", help="Use beam search, with B hypotheses."),
     ):
         command = option(command)
     return command

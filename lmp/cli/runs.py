@@ -1,4 +1,4 @@
-"""`lmp runs`."""
+"""The commands that inspect runs: `lmp runs` and `lmp verify`."""
 
 import json
 import shutil
@@ -9,17 +9,17 @@ from typing import Any
 
 import click
 
-from lmp.cli import completion, options
+from lmp.cli import options
 from lmp.cli.output import show, show_json, show_table
-from lmp.errors import InputError
+from lmp.errors import InputError, RunError
 from lmp.storage import experiments_root
-from lmp.terminal import duration, human, log
+from lmp.terminal import duration, human, log, printable
 
 _HEADINGS = ["run", "state", "steps", "tokens", "time", "best loss", "bits/byte", "at step"]
 
 
 @click.command()
-@click.argument("names", nargs=-1, shell_complete=completion.run_names)
+@click.argument("names", nargs=-1, shell_complete=options.run_names)
 @click.option(
     "--plot",
     type=click.Path(readable=False, path_type=Path),
@@ -34,17 +34,17 @@ _HEADINGS = ["run", "state", "steps", "tokens", "time", "best loss", "bits/byte"
 @options.as_json
 def runs(names: tuple[str, ...], plot: Path | None, against: str | None, as_json: bool) -> None:
     """Compare the named runs, or all of them."""
-    from lmp.api import comparing
+    from lmp.experiment import history
 
     if against and not plot:
         raise InputError("--against chooses the axis of a plot. Give --plot FILE too.")
-    histories = comparing.histories(names)
+    histories = history.histories(names)
     if plot:
         from lmp.experiment.plot import draw
 
         draw(histories, plot, against or "steps")
         log.info(f"Wrote {plot}.")
-    results = comparing.compare(histories)
+    results = history.compare(histories)
     if as_json:
         show_json(results)
     elif results:
@@ -99,3 +99,32 @@ def _spelled(values: list[Any]) -> list[str]:
         return ", ".join(map(spell, items[:3])) + more or "-"
 
     return [join(items) for items in lists]
+
+
+@click.command()
+@click.argument("name", shell_complete=options.run_names)
+@click.argument("data", nargs=-1, type=click.Path(readable=False))
+@click.option("--valid", multiple=True, metavar="DATA", help="The validation text, if it moved.")
+@click.option("--all", "whole", is_flag=True, help="Replay the whole run, not only its last part.")
+@options.as_json
+def verify(
+    name: str, data: tuple[str, ...], valid: tuple[str, ...], whole: bool, as_json: bool
+) -> None:
+    """Check a run's files, and that training repeats bit for bit.
+
+    It replays the steps between the two newest checkpoints, and changes nothing. Give DATA if
+    the training text has moved.
+    """
+    from lmp.training.verify import verify as run_checks
+
+    checks = []
+    for check in run_checks(name, data, valid, whole):
+        checks.append(check)
+        if not as_json:
+            label = f"{'ok' if check['passed'] else 'FAILED':<8}{check['check']:<13}"
+            show(printable(label + check["detail"].replace("\n", "\n" + " " * len(label))))
+    failed = dict.fromkeys(check["check"] for check in checks if not check["passed"])
+    if as_json:
+        show_json({"name": name, "passed": not failed, "checks": checks})
+    if failed:
+        raise RunError(f'"{name}" could not be verified. Failed: {", ".join(failed)}.')

@@ -2,10 +2,11 @@
 
 import json
 import sys
+from typing import Any
 
 import click
 
-from lmp.cli import completion, options
+from lmp.cli import options
 from lmp.cli.output import show, show_facts, show_json
 from lmp.errors import InputError
 from lmp.terminal import printable
@@ -17,13 +18,21 @@ from lmp.terminal import printable
     "--name",
     required=True,
     metavar="N",
-    shell_complete=completion.tokenizer_names,
+    shell_complete=options.tokenizer_names,
     help="Where the tokenizer is kept.",
 )
-@click.option(
-    "--kind", type=click.Choice(["bpe", "unigram", "char", "whitespace"]), help="Default: bpe."
+@options.flag(
+    "--kind",
+    "tokenizer.kind",
+    type=click.Choice(["bpe", "unigram", "char", "whitespace"]),
+    help="Default: bpe.",
 )
-@click.option("--vocab-size", metavar="V", help="The most pieces. Default: follows the text.")
+@options.flag(
+    "--vocab-size",
+    "tokenizer.vocab_size",
+    metavar="V",
+    help="The most tokens. Default: follows the text.",
+)
 @options.assignments
 @click.option(
     "--show", "shown", type=click.IntRange(0), metavar="K", help="Print the start of K documents."
@@ -34,24 +43,23 @@ from lmp.terminal import printable
 def tokenize(
     data: tuple[str, ...],
     name: str,
-    kind: str | None,
-    vocab_size: str | None,
     assignments: tuple[str, ...],
     shown: int | None,
     encode: bool,
     decode: bool,
     as_json: bool,
+    **arguments: Any,
 ) -> None:
     """Train a tokenizer on DATA, or use one."""
     from lmp import api
-    from lmp.config import layers
+    from lmp.config import overrides
 
+    flags = options.pop_flags(arguments)
     if encode or decode:
-        if (encode and decode) or data or kind or vocab_size or assignments or shown:
+        if (encode and decode) or data or any(flags.values()) or assignments or shown:
             raise InputError("--encode and --decode each take only --name and standard input.")
         return _encode(name) if encode else _decode(name, as_json)
-    flags = {"tokenizer.kind": kind, "tokenizer.vocab_size": vocab_size}
-    settings = layers.merge(flags, layers.from_assignments(assignments))
+    settings = overrides.merge(flags, overrides.from_assignments(assignments))
     result = api.tokenize(data, name=name, settings=settings, show=shown or 0)
     if as_json:
         return show_json(result)
@@ -61,9 +69,9 @@ def tokenize(
 
 
 def _encode(name: str) -> None:
-    from lmp.api.tokenizing import stored_tokenizer
+    from lmp.experiment.folder import Experiment
 
-    tokenizer = stored_tokenizer(name)
+    tokenizer = Experiment(name).load_tokenizer()
     try:
         text = sys.stdin.buffer.read().decode()
     except UnicodeDecodeError as error:
@@ -72,9 +80,9 @@ def _encode(name: str) -> None:
 
 
 def _decode(name: str, as_json: bool) -> None:
-    from lmp.api.tokenizing import stored_tokenizer
+    from lmp.experiment.folder import Experiment
 
-    tokenizer = stored_tokenizer(name)
+    tokenizer = Experiment(name).load_tokenizer()
     size = tokenizer.vocab_size
     try:
         ids = json.loads(sys.stdin.buffer.read())

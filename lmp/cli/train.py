@@ -1,39 +1,26 @@
-"""`lmp train`."""
+"""`lmp train` and `lmp train-ddp`."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import click
 
-from lmp.cli import completion, options
+from lmp.cli import options
 from lmp.cli.output import show, show_json
-from lmp.distributed.layout import is_main_process
-from lmp.errors import RunError
+from lmp.distributed.layout import STRATEGIES, Method, Rank, is_main_process
+from lmp.errors import InputError, RunError
+from lmp.models import DECODERS, ENCODER_DECODERS
+from lmp.tasks import TASKS
 from lmp.terminal import duration, human, printable
 
-_FLAGS = {
-    "task": "task.kind",
-    "model": "model.kind",
-    "tokenizer": "tokenizer.source",
-    "init_from": "train.init_from",
-    "branch_from": "train.branch_from",
-    "seed": "train.seed",
-    "steps": "train.steps",
-    "epochs": "train.epochs",
-    "tokens": "train.tokens",
-}
+_POSITIVE = click.IntRange(1, 2**16)
 
-# For each task: the scores to show beside the loss, and a prompt to try.
-_CLOSING = {
-    "causal": ((), '"Your prompt"'),
-    "bert": (("mlm_accuracy", "mlm_baseline", "nsp_accuracy"), '"The [MASK] was open."'),
-    "electra": (("rtd_auc", "mlm_accuracy", "mlm_baseline"), '"The [MASK] was open."'),
-    "classify": (("accuracy", "macro_f1", "mcc"), '"Your text"'),
-    "tag": (("f1", "precision", "recall"), '"Your words"'),
-    "span": (("exact_match", "f1"), "$'Your question\\tYour passage'"),
-    "translate": (("bleu", "chrf", "average/bleu"), "--input source.txt"),
-}
+
+def _choices(names: Iterable[str]) -> str:
+    first, *others, last = names
+    return f"{first} (default), {', '.join(others)} or {last}."
 
 
 @click.command()
@@ -41,49 +28,55 @@ _CLOSING = {
 @click.option(
     "--name",
     metavar="N",
-    shell_complete=completion.run_names,
+    shell_complete=options.run_names,
     help="The run to start or resume. Default: after its data.",
 )
 @click.option("--valid", multiple=True, metavar="DATA", help="Validation text. Default: held out.")
 @click.option("--time", metavar="10m", help="Choose the best model for this much time.")
-@click.option("--steps", metavar="N", help="Train for this many updates.")
-@click.option("--epochs", type=float, metavar="N", help="Train for this many passes.")
-@click.option("--tokens", metavar="2B", help="Train on this many tokens.")
+@options.flag("--steps", "train.steps", metavar="N", help="Train for this many updates.")
+@options.flag(
+    "--epochs", "train.epochs", type=float, metavar="N", help="Train for this many passes."
+)
+@options.flag("--tokens", "train.tokens", metavar="2B", help="Train on this many tokens.")
 @click.option(
     "--recipe",
     metavar="R",
-    shell_complete=completion.recipes,
+    shell_complete=options.recipes,
     help="Shipped settings, such as char-quick or bert-laptop.",
 )
 @click.option("--config", type=click.Path(readable=False), metavar="FILE", help="TOML settings.")
 @options.assignments
-@click.option(
-    "--task", metavar="T", help="causal (default), bert, electra, classify, tag, span or translate."
-)
-@click.option(
+@options.flag("--task", "task.kind", metavar="T", help=_choices(TASKS))
+@options.flag(
     "--model",
+    "model.kind",
     metavar="M",
-    help="transformer (default), elman, gru, lstm, lstm-1997, lstm-2000, lstm-2002 or gnmt.",
+    help=_choices(DECODERS | ENCODER_DECODERS),
 )
-@click.option(
+@options.flag(
     "--tokenizer",
+    "tokenizer.source",
     metavar="N",
-    shell_complete=completion.tokenizer_names,
+    shell_complete=options.tokenizer_names,
     help="Use the tokenizer of that name.",
 )
-@click.option(
+@options.flag(
     "--init-from",
+    "train.init_from",
     metavar="SOURCE",
-    shell_complete=completion.sources,
+    shell_complete=options.sources,
     help="Start from the weights of N[:CHECKPOINT], a Hugging Face folder or hf:ORG/MODEL.",
 )
-@click.option(
+@options.flag(
     "--branch-from",
+    "train.branch_from",
     metavar="N[:C]",
-    shell_complete=completion.run_names,
+    shell_complete=options.run_names,
     help="Also keep its optimizer and data position.",
 )
-@click.option("--seed", type=int, metavar="S", help="Decides the first weights and the order.")
+@options.flag(
+    "--seed", "train.seed", type=int, metavar="S", help="Decides the first weights and the order."
+)
 @click.option("--dry-run", is_flag=True, help="Print the settings and the budget, and stop.")
 @click.option("--profile", type=click.Path(), metavar="FILE", help="Write a trace of a few steps.")
 @options.as_json
@@ -96,17 +89,17 @@ def train(**arguments: Any) -> None:
     """
     from lmp import api
 
-    run_training(api.train, **arguments)
+    _run_training(api.train, **arguments)
 
 
-def run_training(
+def _run_training(
     function: Callable[..., Any], assignments: tuple[str, ...], as_json: bool, **arguments: Any
 ) -> None:
-    from lmp.config import layers
+    from lmp.config import overrides
 
-    flags = {key: arguments.pop(flag) for flag, key in _FLAGS.items()}
-    layers.merge(flags | {layers.TIME: arguments["time"]})  # refuses two budgets
-    settings = layers.merge(flags, layers.from_assignments(assignments))
+    flags = options.pop_flags(arguments)
+    overrides.merge(flags | {"--time": arguments["time"]})  # refuses two budgets
+    settings = overrides.merge(flags, overrides.from_assignments(assignments))
     result = function(settings=settings, **arguments)
     if result is None or not is_main_process():
         return
@@ -114,7 +107,7 @@ def run_training(
         show_json(result)
     elif arguments["dry_run"]:
         show(f"# {result['parameters']:,} parameters, {result['token_budget']:,} tokens")
-        show(layers.as_toml(layers.validate(layers.flatten(result["settings"]))), end="")
+        show(overrides.as_toml(result["settings"]), end="")
     else:
         show(printable(_closing(result)))
     if result["finished"] and result["target_reached"] is False:
@@ -126,12 +119,13 @@ def run_training(
 
 
 def _closing(result: dict[str, Any]) -> str:
+    from lmp.tasks.spec import task_spec
+
     name, scores = shlex.quote(result["name"]), result["scores"]
     best, which, settings = "", "", result["settings"]
-    keys, prompt = _CLOSING[settings["task"]["kind"]]
-    if settings["task"].get("paired"):
-        prompt = "$'One text\\tAnother'"
-    wanted = dict.fromkeys(("loss", settings["train"]["best_by"], *keys))
+    spec = task_spec(settings["task"]["kind"])
+    prompt = spec.example_prompt(spec.settings(**settings["task"]))
+    wanted = dict.fromkeys(("loss", settings["train"]["best_by"], *spec.summary))
     shown = [f"{key} {scores[key]:.4f}" for key in wanted if key in scores]
     if "bits_per_byte" in scores.keys() - wanted:
         shown.append(f"{scores['bits_per_byte']:.4f} bits per byte")
@@ -151,3 +145,49 @@ def _closing(result: dict[str, Any]) -> str:
         f"  lmp eval {name}{which}\n"
         f"  tensorboard --logdir {shlex.quote(result['path'])}"
     )
+
+
+@click.command("train-ddp")
+@click.option("--nproc", type=_POSITIVE, metavar="P", help="Processes on this host: one per GPU.")
+@click.option(
+    "--strategy",
+    type=click.Choice(list(STRATEGIES)),
+    default="ddp",
+    help="Copy the model (default), shard it, or cut it into stages.",
+)
+@click.option(
+    "--stages", type=_POSITIVE, metavar="S", help="Of a pipeline. Default: all processes."
+)
+@click.option("--nnodes", type=_POSITIVE, metavar="K", help="How many hosts take part.")
+@click.option(
+    "--node-rank", type=click.IntRange(0), metavar="R", help="This host's number, from 0."
+)
+@click.option("--rendezvous", metavar="HOST:PORT", help="Where host 0 waits for the others.")
+@click.option("--timeout", metavar="60s", help="How long a host may be missing or silent.")
+@click.option(
+    "--restarts", type=click.IntRange(0), metavar="N", help="Resume this often after a crash."
+)
+def train_ddp(strategy: str, stages: int | None, **arguments: Any) -> None:
+    """Train on several processes or hosts.
+
+    It takes all that train does, and sees the same batches. A run that was stopped under one
+    strategy and number of processes goes on under any other. Under torchrun, leave out --nproc.
+    """
+    from lmp import api
+    from lmp.distributed.job import Job
+
+    method = Method(strategy, stages)
+    given = {f: value for f in Job.__annotations__ if (value := arguments.pop(f)) is not None}
+    if Rank.from_environment():
+        if given:
+            flags = " and ".join("--" + flag.replace("_", "-") for flag in given)
+            raise InputError(f"torchrun has started the processes already. Leave out {flags}.")
+        job = None
+    elif "nproc" not in given:
+        raise InputError("Say how many processes to start on this host, such as --nproc 2.")
+    else:
+        job = Job.parse(**given)
+    _run_training(partial(api.train_in_parallel, job, method), **arguments)
+
+
+train_ddp.params += train.params

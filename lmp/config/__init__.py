@@ -1,1 +1,1 @@
-"""Internal: the settings, where they come from, and which may change during a run."""
+"""Internal: from what the user gives to the typed settings of one task and one model."""

@@ -1,17 +1,26 @@
-"""Results of preparing data, each kept in a folder named after everything that it depends on."""
+"""What is remembered about data: prepared results, and the checksums of files.
 
+Each result is kept in a folder that is named after everything that it depends on.
+"""
+
+import json
+import os
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lmp import storage
-from lmp.errors import InputError
+from lmp.errors import InputError, RunError
 
 # Part of every key: raise it when the same input would be prepared differently.
 FORMAT = 2
 _ENTRY = "entry.json"
 
 Metadata = dict[str, Any]
+# File times are coarse: a second edit this soon after the first may leave them as they were.
+SETTLING_NS = 2 * 10**9
 
 
 def cached(kind: str, key: object, build: Callable[[Path], Metadata]) -> tuple[Path, Metadata]:
@@ -43,3 +52,39 @@ def _read(folder: Path) -> Metadata | None:
 
 def _sizes(folder: Path) -> dict[str, int]:
     return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _ENTRY}
+
+
+def checksums(spec: str, paths: list[str]) -> list[str]:
+    """Return the SHA-256 of each file, without reading one that has not changed.
+
+    A source has one memo, so that 100,000 files cost one read of it.
+    """
+    memo_path = storage.cache_root() / "checksums" / f"{storage.digest(spec)[:32]}.json"
+    known = _read_memo(memo_path)
+    memo, sums = {}, []
+    for path in paths:
+        try:
+            now, status = time.time_ns(), os.stat(path)  # noqa: PTH116
+            # No program can set ctime back. On Windows it is the time of creation, and no use.
+            key = (
+                f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino} {path}"
+            )
+            sums.append(known.get(key) or storage.file_sha256(Path(path)))
+        except OSError as error:
+            raise InputError(
+                f"Could not read {path}: {error.strerror}. Check the file and its permissions."
+            ) from error
+        if os.name != "nt" and now - status.st_ctime_ns >= SETTLING_NS:
+            memo[key] = sums[-1]
+    if memo != known:
+        with suppress(RunError):
+            storage.write_json(memo_path, {"files": memo, "check": storage.digest(memo)})
+    return sums
+
+
+def _read_memo(path: Path) -> dict[str, str]:
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        stored = json.loads(path.read_bytes())
+        if stored["check"] == storage.digest(stored["files"]):
+            return dict(stored["files"])
+    return {}

@@ -10,12 +10,12 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-from lmp.config.schema import DataSettings
 from lmp.data import passages
 from lmp.data.cache import Metadata, cached
 from lmp.data.passages import Passage
 from lmp.data.readers import ReadStats, Source, open_source
 from lmp.errors import InputError
+from lmp.settings import DataSettings
 from lmp.terminal import human, log, progress
 
 _ALPHABET_CHARACTERS = 1_000_000
@@ -133,11 +133,8 @@ class Corpus:
         if not documents:
             found = f" ({'; '.join(read_stats.remarks())})" if read_stats.remarks() else ""
             raise InputError(f"{self.label} holds no text{found}. Give at least a few lines.")
-        return asdict(
-            CorpusStats(
-                documents, size, characters, len(alphabet), sha256.hexdigest(), read_stats.remarks()
-            )
-        )
+        counts = documents, size, characters, len(alphabet)
+        return asdict(CorpusStats(*counts, sha256.hexdigest(), read_stats.remarks()))
 
 
 def _record(stream: Iterator[Passage], path: Path) -> Iterator[Passage]:

@@ -2,25 +2,22 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lmp.distributed.collective import Distributed
-from lmp.distributed.strategy import Collate
+from lmp.distributed.strategy import Distributed
 
 _BUCKET_ELEMENTS = 2**22
 
 
 class Ddp(Distributed):
-    def forward_backward(
-        self, examples: Sequence[Any], collate: Collate, scales: Mapping[str, float]
-    ) -> dict[str, Tensor]:
-        sums = super().forward_backward(examples, collate, scales)
+    def reduce(self, sums: Mapping[str, Tensor]) -> dict[str, Tensor]:
         self._gradients.wait()
-        return self._add_up(sums)
+        return super().reduce(sums)
 
     def map_matrices(
         self, function: Callable[[Tensor], Tensor], stack: Tensor, rows: int
@@ -29,11 +26,11 @@ class Ddp(Distributed):
 
     def _place(self) -> dict[str, Tensor]:
         parameters = super()._place()
-        by_first_use = dict.fromkeys(p for used in self.module.parameters_by_layer() for p in used)
+        by_first_use = dict.fromkeys(chain(*self.objective.parameters_by_layer()))
         self._gradients = GradientSum(list(reversed(by_first_use)))
         return parameters
 
-    def _begin_micro_batch(self, *, last: bool) -> None:
+    def begin_micro_batch(self, *, last: bool) -> None:
         if last:
             self._gradients.overlap()
 

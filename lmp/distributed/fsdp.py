@@ -13,22 +13,18 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from lmp.distributed.collective import Distributed
-from lmp.distributed.strategy import Collate, Size, Totals
+from lmp.distributed.strategy import Collate, Distributed, Size, Totals
 from lmp.hardware import host
 
 
 class Fsdp(Distributed):
     holds_whole_model = False
 
-    def forward_backward(
-        self, examples: Sequence[Any], collate: Collate, scales: Mapping[str, float]
-    ) -> dict[str, Tensor]:
-        sums = super().forward_backward(examples, collate, scales)
+    def reduce(self, sums: Mapping[str, Tensor]) -> dict[str, Tensor]:
         for name, sharded in self._sharded.items():
             if sharded.grad is not None:
                 self.parameters[name].grad, sharded.grad = sharded.grad.to_local(), None
-        return self._add_up(sums)
+        return super().reduce(sums)
 
     def gradient_norm(self) -> Tensor:
         return self._joint_norm(list(self.parameters.values()))
@@ -73,20 +69,20 @@ class Fsdp(Distributed):
         host.return_freed_memory()
         mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
         # Until they are filled, the module's weights are address space and take no memory.
-        for unit in (*self.module.backbone.units, self.module):
+        for unit in (*self.objective.model.all_blocks(), self.objective):
             fully_shard(unit, mesh=mesh)
             # The losses are divided by global counts already, so their gradients are added.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        self._sharded = dict(self.module.backbone.named_parameters())
+        self._sharded = dict(self.objective.model.named_parameters())
         return {name: value.detach().to_local() for name, value in self._sharded.items()}
 
-    def _begin_micro_batch(self, *, last: bool) -> None:
-        self.module.set_requires_gradient_sync(last)
+    def begin_micro_batch(self, *, last: bool) -> None:
+        self.objective.set_requires_gradient_sync(last)
 
     def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> Totals:
         sums = super()._evaluate_own(examples, collate)
-        self.module.reshard()  # the outermost weights wait for a backward pass that never comes
+        self.objective.reshard()  # the outermost weights wait for a backward pass that never comes
         return sums
 
     def _own_part(self, whole: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import os
 import platform
 import re
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from datetime import timedelta
@@ -18,12 +18,12 @@ import torch
 import torch.distributed as dist
 
 from lmp import terminal
-from lmp.config import changes
 from lmp.distributed.job import LOOPBACK, interface_settings
 from lmp.distributed.layout import STRATEGIES, Method, Rank, host_label
-from lmp.distributed.strategy import Strategy
+from lmp.distributed.strategy import Strategy, Value
 from lmp.errors import InputError, LostContact
 from lmp.hardware import host
+from lmp.settings import differences
 
 # The launcher notices a dead process or host long before this. It is for one that lives but hangs.
 _STEP_LIMIT = timedelta(minutes=30)
@@ -35,8 +35,10 @@ _PEER_GONE = re.compile(
 _joinings = count()
 
 
-@contextmanager
-def joined(rank: Rank, method: Method) -> Iterator[Strategy]:
+def run_in_group(work: Callable[[Strategy], Value], method: Method) -> Value:
+    """Call `work` together with the job's other processes, or alone if there is no job."""
+    if (rank := Rank.from_environment()) is None:
+        return work(Strategy())
     if "OMP_NUM_THREADS" not in os.environ:
         cores = min(torch.get_num_threads(), host.cores())
         torch.set_num_threads(max(1, cores // rank.local_processes))
@@ -59,10 +61,11 @@ def joined(rank: Rank, method: Method) -> Iterator[Strategy]:
         )
         slow_group = dist.new_group(backend="gloo", timeout=_NO_LIMIT)
         strategy = resolve_name(STRATEGIES[layout.strategy])(rank, layout, hosts, slow_group)
-        yield strategy
+        result = work(strategy)
         strategy.barrier()
         # Not after a failure, since this could wait for processes that are gone.
         dist.destroy_process_group()
+    return result
 
 
 def subgroup(groups: Sequence[Sequence[int]]) -> Any:
@@ -87,7 +90,7 @@ def _introduce(store: dist.Store, rank: Rank, method: Method) -> tuple[list[str]
     store.set(f"card/{rank.number}", json.dumps(own))
     cards = [json.loads(store.get(f"card/{number}")) for number in range(rank.processes)]
     for card in cards:
-        if lines := changes.differences(cards[0]["versions"], card["versions"]):
+        if lines := differences(cards[0]["versions"], card["versions"]):
             heading = f"The software on {card['host']} differs from that on {cards[0]['host']}:"
             raise InputError("\n".join([heading, *lines, "Install the same on every host."]))
     return [card["host"] for card in cards], Method(**cards[0]["method"])
@@ -102,6 +105,4 @@ def _naming_lost_contact(rank: Rank) -> Iterator[None]:
         if not (isinstance(error, dist.DistError) or _PEER_GONE.search(str(error))):
             raise
         cause = re.sub(r"^\[\S+\] ", "", str(error)).splitlines()[0].partition(". ")[0]
-        raise LostContact(
-            f"Rank {rank.number} lost contact with another process: {cause}"
-        ) from error
+        raise LostContact(f"Rank {rank.number} lost contact with another one: {cause}") from error

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from lmp.config import layers
 from lmp.errors import InputError, Interrupted, LmpError, RunError
+from lmp.terminal import parse_time
 
 LOOPBACK = "127.0.0.1"
 
@@ -77,10 +77,10 @@ def interface_settings(number: str) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Job:
-    processes: int
-    """On this host. Other hosts may have other numbers."""
-    hosts: int = 1
-    host: int = 0
+    nproc: int
+    """This host starts so many processes. Other hosts may start other numbers."""
+    nnodes: int = 1
+    node_rank: int = 0
     rendezvous: Address = Address(LOOPBACK, 0)  # noqa: RUF009
     timeout: float = 60
     restarts: int = 0
@@ -91,19 +91,16 @@ class Job:
         if "rendezvous" in given:
             given["rendezvous"] = Address.parse(given["rendezvous"])
         if "timeout" in given:
-            try:
-                given["timeout"] = layers.parse_time(given["timeout"])
-            except InputError as error:
-                raise InputError(str(error).replace(layers.TIME, "--timeout", 1)) from None
+            given["timeout"] = parse_time(given["timeout"], "--timeout")
         return cls(**given)
 
     def __post_init__(self) -> None:
-        if self.host >= self.hosts:
+        if self.node_rank >= self.nnodes:
             raise InputError(
-                f"--node-rank ({self.host}) counts from 0, so it must be below --nnodes "
-                f"({self.hosts})."
+                f"--node-rank ({self.node_rank}) counts from 0, so it must be below --nnodes "
+                f"({self.nnodes})."
             )
-        if self.hosts > 1 and not self.rendezvous.port:
+        if self.nnodes > 1 and not self.rendezvous.port:
             raise InputError(
                 "Several hosts need --rendezvous HOST:PORT: the address of the host with "
                 "--node-rank 0, and a free port there."

@@ -55,7 +55,7 @@ class _Attempt:
         from lmp.distributed.rendezvous import Rendezvous
 
         rendezvous = Rendezvous(self._job)
-        place = f" on {rendezvous.label}" if self._job.hosts > 1 else ""
+        place = f" on {rendezvous.label}" if self._job.nnodes > 1 else ""
         outcome = Outcome(1, f"The launcher{place} crashed.")
         try:
             with host.signals_handled_by(self._on_signal):
@@ -102,7 +102,7 @@ class _Attempt:
                 deadline = deadline or time.monotonic() + 2 * _GRACE_SECONDS
                 if time.monotonic() > deadline:
                     return failures[0].outcome
-            elif running.done and self._job.host == 0:
+            elif running.done and self._job.node_rank == 0:
                 return Outcome()
             try:
                 rendezvous.check(patience)
@@ -114,6 +114,6 @@ class _Attempt:
 
     def _located(self, outcome: Outcome, rendezvous: "Rendezvous") -> Outcome:
         """An error that every host will print must say where it happened."""
-        if self._job.host == 0 or outcome.status > 128 or rendezvous.label in outcome.message:
+        if self._job.node_rank == 0 or outcome.status > 128 or rendezvous.label in outcome.message:
             return outcome
         return replace(outcome, message=f"On {rendezvous.label}: {outcome.message}")

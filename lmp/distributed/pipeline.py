@@ -17,10 +17,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from lmp.distributed.collective import Distributed, part
 from lmp.distributed.ddp import GradientSum, map_in_shares
 from lmp.distributed.group import subgroup
-from lmp.distributed.strategy import Batch, Collate, Size, Totals, add_to
+from lmp.distributed.strategy import Batch, Collate, Distributed, Size, Totals, add_to, part
 from lmp.errors import InputError
 from lmp.hardware import devices
 
@@ -34,7 +33,7 @@ class Pipeline(Distributed):
 
     holds_whole_model = False
 
-    def forward_backward(
+    def run_pipeline(
         self, examples: Sequence[Any], collate: Collate, scales: Mapping[str, float]
     ) -> dict[str, Tensor]:
         own = part(examples, self._replica, self.layout.replicas)
@@ -44,7 +43,7 @@ class Pipeline(Distributed):
         for gradients in self._gradients:
             gradients.wait()
         nothing = torch.zeros((), device=self.device)
-        return self._add_up({term: sums.get(term, nothing).float() for term in scales})
+        return self.reduce({term: sums.get(term, nothing).float() for term in scales})
 
     def gradient_norm(self) -> Tensor:
         return self._joint_norm(self._counted)
@@ -56,9 +55,8 @@ class Pipeline(Distributed):
 
     def whole_shapes(self, tensors: Mapping[str, Tensor]) -> dict[str, Size]:
         shapes: dict[str, Size] = {}
-        for rank, held in reversed(
-            list(enumerate(self._all_gather(super().whole_shapes(tensors))))
-        ):
+        by_rank = list(enumerate(self._all_gather(super().whole_shapes(tensors))))
+        for rank, held in reversed(by_rank):
             shapes |= held
             self._holders |= dict.fromkeys(held, rank)
         return shapes
@@ -73,9 +71,15 @@ class Pipeline(Distributed):
         return value
 
     def _place(self) -> dict[str, Tensor]:
+        model = self.objective.model
+        if model.stored_buffers() or model.loss_weights:
+            raise InputError(
+                "A pipeline cannot cut a model that has persistent buffers or loss terms of its "
+                "own. Use --strategy ddp or fsdp."
+            )
         stages, replicas = self.layout.stages, self.layout.replicas
         self._number = self.rank // replicas
-        layers = self.module.parameters_by_layer()
+        layers = self.objective.parameters_by_layer()
         spans = cut(layers, stages)
         users: dict[Tensor, tuple[int, ...]] = defaultdict(tuple)
         for stage, span in enumerate(spans):
@@ -100,7 +104,7 @@ class Pipeline(Distributed):
         self._counted = [p for p in held.values() if self.rank == self._ranks(users[p])[0]]
 
         autocast = partial(devices.autocast, self.device, self.precision)
-        self._stage = Stage(self.module, spans[self._number], autocast)
+        self._stage = Stage(self.objective, spans[self._number], autocast)
         self._schedules: dict[object, Any] = {}
         self._holders: dict[str, int] = {}
         return held
@@ -125,11 +129,12 @@ class Pipeline(Distributed):
         """At least `room` rows, and into how many equal micro-batches they divide."""
         count = max(self.layout.stages, math.ceil(room / self.micro_batch_size))
         each = max(1, math.ceil(room / count))
-        if self.module.ragged:  # A few sizes serve every batch, so that their schedules are reused.
+        # A few sizes serve every batch, so that their schedules are reused.
+        if self.objective.ragged:
             step = 2 ** max(0, each.bit_length() - 3)
             each = min(self.micro_batch_size, math.ceil(each / step) * step)
         fillers = count * each - len(rows)
-        return self._to_device(collate([*rows, *[None] * fillers])), count
+        return self.to_device(collate([*rows, *[None] * fillers])), count
 
     def _run(self, batch: Batch, count: int, *, training: bool) -> dict[str, Tensor]:
         """The module's sums over the batch, on the last stage. The others get none."""
@@ -140,7 +145,7 @@ class Pipeline(Distributed):
         if len(self._schedules) > _KEPT_SCHEDULES:
             del self._schedules[next(iter(self._schedules))]  # the one unused for longest
         if training:
-            self._forget_gradients()
+            self.zero_grad()
         sums = self._step(self._schedules[shapes], batch, count, training=training)
         if not self._stage.is_last:
             return {}
@@ -196,12 +201,12 @@ class Stage(nn.Module):
     """Every stage builds the batch for itself, so that only the hidden state has to travel."""
 
     def __init__(
-        self, module: Any, layers: range, autocast: Callable[[], AbstractContextManager[Any]]
+        self, objective: Any, layers: range, autocast: Callable[[], AbstractContextManager[Any]]
     ) -> None:
         super().__init__()
-        self.objective, self._autocast = module, autocast
-        self._blocks = list(module.blocks)[max(0, layers.start - 1) : layers.stop - 1]
-        self.is_first, self.is_last = layers.start == 0, layers.stop == len(module.blocks) + 2
+        self.objective, self._autocast = objective, autocast
+        self._blocks = list(objective.blocks)[max(0, layers.start - 1) : layers.stop - 1]
+        self.is_first, self.is_last = layers.start == 0, layers.stop == len(objective.blocks) + 2
         self.terms: list[str] = []
 
     def forward(self, hidden: Tensor, **batch: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class Rendezvous:
 
     def __init__(self, job: Job) -> None:
         self._job, self._address = job, job.rendezvous
-        self.label = host_label(job.host, socket.gethostname())
+        self.label = host_label(job.node_rank, socket.gethostname())
         self._store: Any = None
         self._hosts: list[HostInfo] = []
         self._beats: dict[int, tuple[int, float]] = {}
@@ -52,14 +52,14 @@ class Rendezvous:
         """Wait until every host is there."""
         job = self._job
         deadline = time.monotonic() + job.timeout
-        addresses = self._connect(deadline) if job.host else self._serve()
-        info = HostInfo(self.label, job.hosts, job.processes, *addresses)
+        addresses = self._connect(deadline) if job.node_rank else self._serve()
+        info = HostInfo(self.label, job.nnodes, job.nproc, *addresses)
         # However short the timeout, a store that is slow to answer is not yet a lost one.
         patience = max(job.timeout, _ANSWER_SECONDS)
         self._ask(lambda: self._sign_in(info), patience)
         while missing := self._ask(self._missing, patience):
             self._raise_if_ended(patience)
-            if job.host == 0 and time.monotonic() > deadline:
+            if job.node_rank == 0 and time.monotonic() > deadline:
                 raise Ended.by_accident(
                     f"Waited {duration(job.timeout)} at {self._address}, and no host came with "
                     f"--node-rank {', '.join(map(str, missing))}. Start it, or raise --timeout."
@@ -72,29 +72,29 @@ class Rendezvous:
         """For each of this host's workers, what torchrun would have told it."""
         job, hosts = self._job, self._hosts
         # The first host is reached on the interface that the others see it on.
-        own = hosts[job.host].own_address if job.host else hosts[-1].main_address
-        first = sum(info.processes for info in hosts[: job.host])
+        own = hosts[job.node_rank].own_address if job.node_rank else hosts[-1].main_address
+        first = sum(info.processes for info in hosts[: job.node_rank])
         common = {
-            "MASTER_ADDR": hosts[job.host].main_address,
+            "MASTER_ADDR": hosts[job.node_rank].main_address,
             "MASTER_PORT": str(self._address.port),
             "TORCHELASTIC_USE_AGENT_STORE": "True",
             "WORLD_SIZE": str(sum(info.processes for info in hosts)),
-            "LOCAL_WORLD_SIZE": str(job.processes),
-            "GROUP_RANK": str(job.host),
+            "LOCAL_WORLD_SIZE": str(job.nproc),
+            "GROUP_RANK": str(job.node_rank),
             **interface_settings(own),
         }
         return [
             common | {"RANK": str(first + number), "LOCAL_RANK": str(number)}
-            for number in range(job.processes)
+            for number in range(job.nproc)
         ]
 
     def check(self, patience: float) -> None:
         """Show that this host lives. Another that is silent for `patience` seconds is lost."""
-        if self._job.hosts == 1:
+        if self._job.nnodes == 1:
             return
-        self._ask(lambda: self._store.add(f"beat/{self._job.host}", 1), patience)
+        self._ask(lambda: self._store.add(f"beat/{self._job.node_rank}", 1), patience)
         self._raise_if_ended(patience)
-        if self._job.host == 0:
+        if self._job.node_rank == 0:
             beats, now = self._store.multi_get(self._keys("beat")), time.monotonic()
             for host, beat in enumerate(map(int, beats)):
                 last, since = self._beats.setdefault(host, (beat, now))
@@ -105,17 +105,18 @@ class Rendezvous:
 
     def close(self, outcome: Outcome) -> Outcome:
         """Tell the others how the job ended. If one of them has said so first, that stands."""
-        if self._store is not None and self._job.hosts > 1:
+        if self._store is not None and self._job.nnodes > 1:
             with suppress(Ended):
                 outcome = self._ask(lambda: self._announce(outcome), _FAREWELL_SECONDS)
             deadline = time.monotonic() + _FAREWELL_SECONDS
-            while self._job.host == 0 and self._awaits_readers() and time.monotonic() < deadline:
+            serves = self._job.node_rank == 0
+            while serves and self._awaits_readers() and time.monotonic() < deadline:
                 time.sleep(_RETRY_SECONDS)
         self._store = None  # which frees the port
         return outcome
 
     def _serve(self) -> tuple[str, str]:
-        listener = listen(self._address, alone=self._job.hosts == 1)
+        listener = listen(self._address, alone=self._job.nnodes == 1)
         number = self._address.resolve()[1]
         self._address = self._address._replace(port=listener.getsockname()[1])
         self._store = TCPStore(
@@ -125,9 +126,9 @@ class Rendezvous:
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
-        self._store.set("hosts", str(self._job.hosts))
-        if self._job.hosts > 1:
-            log.info(f"Waiting at {self._address} for {self._job.hosts - 1} more of the hosts.")
+        self._store.set("hosts", str(self._job.nnodes))
+        if self._job.nnodes > 1:
+            log.info(f"Waiting at {self._address} for {self._job.nnodes - 1} more of the hosts.")
         return number, number
 
     def _connect(self, deadline: float) -> tuple[str, str]:
@@ -163,14 +164,14 @@ class Rendezvous:
                 f"--nnodes is {info.hosts} on {self.label} and {hosts} on the first host. "
                 "Give every host the same."
             )
-        if self._store.add(f"claims/{self._job.host}", 1) > 1:
+        if self._store.add(f"claims/{self._job.node_rank}", 1) > 1:
             self._store = None  # the job belongs to the host that came first, and goes on
             raise InputError(
-                f"The job at {self._address} has a host with --node-rank {self._job.host} already. "
-                "Give every host its own."
+                f"The job at {self._address} has a host with --node-rank {self._job.node_rank} "
+                "already. Give every host its own."
             )
-        self._store.add(f"beat/{self._job.host}", 1)
-        self._store.set(f"card/{self._job.host}", json.dumps(asdict(info)))
+        self._store.add(f"beat/{self._job.node_rank}", 1)
+        self._store.set(f"card/{self._job.node_rank}", json.dumps(asdict(info)))
 
     def _missing(self) -> list[int]:
         return [host for host, key in enumerate(self._keys("card")) if not self._store.check([key])]
@@ -184,7 +185,7 @@ class Rendezvous:
 
     def _announce(self, outcome: Outcome) -> Outcome:
         first = self._store.compare_set("outcome", "", json.dumps(asdict(outcome)))
-        self._store.add(f"left/{self._job.host}", 1)
+        self._store.add(f"left/{self._job.node_rank}", 1)
         return Outcome(**json.loads(first))
 
     def _awaits_readers(self) -> bool:
@@ -192,7 +193,7 @@ class Rendezvous:
         return any(self._store.check([a]) and not self._store.check([b]) for a, b in pairs)
 
     def _keys(self, kind: str) -> list[str]:
-        return [f"{kind}/{host}" for host in range(self._job.hosts)]
+        return [f"{kind}/{host}" for host in range(self._job.nnodes)]
 
     def _ask(self, question: Callable[[], Value], patience: float) -> Value:
         try:

@@ -1,14 +1,17 @@
-"""One process. The other strategies override what they do differently."""
+"""How an update is spread over processes: over just one, and what all the other ways share."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from lmp.config.schema import TrainSettings, chosen
-from lmp.distributed.layout import Layout
+from lmp.distributed.layout import Layout, Rank
+from lmp.errors import InputError
 from lmp.hardware import devices
+from lmp.settings import TrainSettings
 
 Batch = dict[str, Tensor]
 Collate = Callable[[Sequence[Any]], Batch]
@@ -46,14 +49,14 @@ class Strategy:
 
     # Computing
 
-    def prepare(self, module: Any, settings: TrainSettings) -> None:
+    def prepare(self, objective: Any, settings: TrainSettings) -> None:
         """Take charge of a task's module, whose weights are loaded afterwards."""
         self.device = self._own_device(settings.device)
         devices.configure(self.device, settings.precision)
         self.precision = settings.precision
-        self.micro_batch_size = chosen(settings.micro_batch_size)
-        self.module = self._forward = module
-        self._dynamic = None if module.ragged else False
+        self.micro_batch_size = settings.micro_batch_size
+        self.objective = self.forward = objective
+        self._dynamic = None if objective.ragged else False
         self.parameters = self._place()
         if settings.compile:
             self._compile()
@@ -64,20 +67,36 @@ class Strategy:
         """`counts` of all the examples, of which each process looks only at its own."""
         return counts(examples)
 
-    def forward_backward(
+    def zero_grad(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def micro_batches(self, examples: Sequence[Any]) -> list[Sequence[Any]]:
+        """Cut this process's share of a global batch into micro-batches."""
+        size = self.micro_batch_size
+        return [examples[start : start + size] for start in range(0, len(examples), size)]
+
+    def begin_micro_batch(self, *, last: bool) -> None:
+        """Gradients are reduced across processes after the last one only."""
+
+    def to_device(self, batch: Batch) -> Batch:
+        if self.device.type == "cuda":
+            # From pinned memory the host does not wait, and builds batches ahead of the GPU.
+            return {k: v.pin_memory().to(self.device, non_blocking=True) for k, v in batch.items()}
+        return {key: value.to(self.device) for key, value in batch.items()}
+
+    def reduce(self, sums: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Finish adding up all processes' gradients, and return the totals of their `sums`."""
+        return dict(sums)
+
+    def run_pipeline(
         self, examples: Sequence[Any], collate: Collate, scales: Mapping[str, float]
     ) -> dict[str, Tensor]:
-        """Find the gradient of the loss terms times their `scales`, and return the terms' sums."""
-        self._forget_gradients()
-        totals: dict[str, Tensor] = {}
-        batches = self._micro_batches(examples)
-        for number, rows in enumerate(batches, 1):
-            self._begin_micro_batch(last=number == len(batches))
-            with devices.autocast(self.device, self.precision):
-                sums = self._forward(self._to_device(collate(rows)))
-            torch.stack([sums[term] * scale for term, scale in scales.items()]).sum().backward()
-            totals = {term: totals.get(term, 0) + sums[term].detach() for term in scales}
-        return totals
+        """Run the forward and backward passes of a model that is cut into stages."""
+        raise NotImplementedError
+
+    def broadcast_buffers(self) -> None:
+        """Give every process the main process's values of the model's buffers."""
 
     def gradient_norm(self) -> Tensor:
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
@@ -96,9 +115,9 @@ class Strategy:
     def evaluate(self, examples: Sequence[Any], collate: Collate) -> Totals:
         """The module's sums over `examples`, and what it says of each one as lists of arrays."""
         totals: Totals = {}
-        for rows in self._micro_batches(examples):
+        for rows in self.micro_batches(examples):
             with devices.autocast(self.device, self.precision):
-                sums = self.module(self._to_device(collate(rows)))
+                sums = self.objective(self.to_device(collate(rows)))
             # As numbers: each tensor kept would stop glibc from reusing the freed logits before it.
             count = sum(row is not None for row in rows)
             add_to(totals, {key: _off_device(value, count) for key, value in sums.items()})
@@ -156,24 +175,123 @@ class Strategy:
 
     def _place(self) -> dict[str, Tensor]:
         """Put this process's part of the module on its device, and return what it updates."""
-        return dict(self.module.to(self.device).backbone.named_parameters())
+        return dict(self.objective.to(self.device).model.named_parameters())
 
     def _compile(self) -> None:
-        self._forward = torch.compile(self.module, dynamic=self._dynamic)
+        self.forward = torch.compile(self.objective, dynamic=self._dynamic)
 
-    def _forget_gradients(self) -> None:
-        for parameter in self.parameters.values():
-            parameter.grad = None
 
-    def _begin_micro_batch(self, *, last: bool) -> None:
-        """Gradients are reduced after the last one only."""
+def part(items: Sequence[Value], number: int, parts: int) -> Sequence[Value]:
+    """One of `parts` runs of `items`, whose lengths differ by one at most."""
+    return items[len(items) * number // parts : len(items) * (number + 1) // parts]
 
-    def _micro_batches(self, examples: Sequence[Any]) -> list[Sequence[Any]]:
-        size = self.micro_batch_size
-        return [examples[start : start + size] for start in range(0, len(examples), size)]
 
-    def _to_device(self, batch: Batch) -> Batch:
-        if self.device.type == "cuda":
-            # From pinned memory the host does not wait, and builds batches ahead of the GPU.
-            return {k: v.pin_memory().to(self.device, non_blocking=True) for k, v in batch.items()}
-        return {key: value.to(self.device) for key, value in batch.items()}
+class Distributed(Strategy):
+    def __init__(self, rank: Rank, layout: Layout, hosts: Sequence[str], slow_group: Any) -> None:
+        """`hosts` names the host of each rank. The group `slow_group` has no real time limit."""
+        self.rank, self.local_rank, self.layout = rank.number, rank.local_number, layout
+        self._hosts, self._slow_group = hosts, slow_group
+        self._replica = rank.number % layout.replicas
+
+    def count(
+        self, examples: Sequence[Any], counts: Callable[[Sequence[Any]], dict[str, int]]
+    ) -> dict[str, int]:
+        own = counts(part(examples, self._replica, self.layout.replicas))
+        totals = torch.tensor(list(own.values()))
+        dist.all_reduce(totals)
+        return dict(zip(own, (totals // self.layout.stages).tolist(), strict=True))
+
+    def micro_batches(self, examples: Sequence[Any]) -> list[Sequence[Any]]:
+        """As many on every process, since each takes part in collectives. None is a filler."""
+        replicas = self.layout.replicas
+        count = math.ceil(len(examples) / (replicas * self.micro_batch_size))
+        own = part(examples, self._replica, replicas)
+        return [part(own, number, count) or [None] for number in range(count)]
+
+    def reduce(self, sums: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        totals = torch.stack(list(sums.values()))
+        dist.all_reduce(totals)
+        return dict(zip(sums, totals, strict=True))
+
+    def broadcast_buffers(self) -> None:
+        for buffer in self.objective.model.stored_buffers().values():
+            dist.broadcast(buffer, 0)
+
+    def evaluate(self, examples: Sequence[Any], collate: Collate) -> Totals:
+        totals: Totals = {}
+        for sums in self._all_gather(self._evaluate_own(examples, collate)):
+            add_to(totals, sums)
+        return totals
+
+    @torch.no_grad()
+    def fill(self, tensors: Mapping[str, Tensor], fetch: Callable[[str, Size], Tensor]) -> None:
+        for name, shape in self.whole_shapes(tensors).items():
+            value = torch.empty(shape, device=self.device)
+            if self.is_main:
+                value.copy_(fetch(name, shape))
+            dist.broadcast(value, 0)
+            if name in tensors:
+                tensors[name].copy_(self._own_part(value))
+
+    def broadcast(self, value: Value) -> Value:
+        box = [value]
+        dist.broadcast_object_list(box, 0, self._slow_group)
+        return box[0]
+
+    def by_host(self, value: Value) -> dict[str, Value]:
+        values: dict[str, Value] = {}
+        for host, found in zip(self._hosts, self._all_gather(value), strict=True):
+            values.setdefault(host, found)
+        return values
+
+    def all_reduce_max(self, number: int) -> int:
+        # On the CPU, so that no process has to wait for its GPU.
+        box = torch.tensor([number])
+        dist.all_reduce(box, dist.ReduceOp.MAX)
+        return int(box)
+
+    def barrier(self) -> None:
+        dist.all_reduce(torch.zeros(1), group=self._slow_group)
+
+    def _all_gather(self, value: Value) -> list[Value]:
+        values = [value] * self.processes
+        dist.all_gather_object(values, value, self._slow_group)
+        return values
+
+    def _own_device(self, name: str) -> torch.device:
+        if name == "cpu":
+            return torch.device(name)
+        if name != "cuda":
+            raise InputError(
+                f"Several processes cannot share {name}. Set train.device to cpu, or to cuda "
+                "with CUDA_VISIBLE_DEVICES to choose the GPUs."
+            )
+        if not devices.is_present(f"cuda:{self.layout.local_processes - 1}"):
+            raise InputError(
+                f"Each of the {self.layout.local_processes} processes on {self._hosts[self.rank]} "
+                f"needs a GPU of its own, and torch finds {torch.cuda.device_count()} there. "
+                "Lower --nproc, or use --set train.device=cpu."
+            )
+        return torch.device("cuda", self.local_rank)
+
+    def _compile(self) -> None:
+        # In one graph, nothing could be sent until all of the backward pass was done.
+        for block in self.objective.model.all_blocks():
+            block.compile(dynamic=self._dynamic)
+        if hasattr(self.objective, "finish"):
+            self.objective.finish = torch.compile(self.objective.finish, dynamic=self._dynamic)
+
+    def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> Totals:
+        return super().evaluate(examples, collate)
+
+    def _own_part(self, whole: Tensor) -> Tensor:
+        return whole
+
+    def _joint_norm(self, parameters: Sequence[Tensor]) -> Tensor:
+        """Of all processes' gradients, when no two processes name the same ones."""
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        square = torch.zeros(1, device=self.device)
+        if gradients:
+            square += torch.stack(torch._foreach_norm(gradients)).square().sum()
+        dist.all_reduce(square)
+        return square.sqrt().squeeze()

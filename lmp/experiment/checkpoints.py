@@ -1,58 +1,24 @@
 """Checkpoints: one folder of safetensors files and their checksums for each saved step."""
 
-import hashlib
-import json
-import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from lmp import storage
 from lmp.errors import InputError, NewerFormat
+from lmp.tensorfile import Tensors, open_tensors, write_tensors
 from lmp.terminal import log
 
 if TYPE_CHECKING:
     from torch import Tensor
 FORMAT = 1
-PARTS = ("model", "optimizer", "average")
+PARTS = ("model", "optimizer", "average", "buffers")
 _STATE = "state.json"
-
-
-@dataclass(frozen=True)
-class Tensors:
-    """Named fp32 tensors that are fetched only as they are written, in the order of their names."""
-
-    shapes: Mapping[str, tuple[int, ...]]
-    fetch: Callable[[str], np.ndarray]
-
-
-def write_tensors(path: Path, tensors: Tensors) -> str:
-    """Write the file and return its SHA-256. Equal tensors give equal bytes.
-
-    The safetensors library wants all the tensors at once, which would take a second copy of the
-    model in memory. It does all the reading.
-    """
-    index, end = {}, 0
-    for name, shape in sorted(tensors.shapes.items()):
-        start, end = end, end + 4 * math.prod(shape)
-        index[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
-    header = json.dumps(index, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    header = len(header).to_bytes(8, "little") + header
-    sha256 = hashlib.sha256(header)
-    with path.open("wb") as file:
-        file.write(header)
-        for name in index:
-            values = np.ascontiguousarray(tensors.fetch(name), "<f4").data
-            sha256.update(values)
-            file.write(values)
-    return sha256.hexdigest()
 
 
 class TrainState(BaseModel, defer_build=True):
@@ -78,21 +44,20 @@ class TrainState(BaseModel, defer_build=True):
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    progress: TrainState
+    state: TrainState
     checksums: dict[str, str]
 
     @classmethod
     def open(cls, path: Path, parts: Collection[str] = PARTS) -> "Checkpoint":
         """Open it, and check those of `parts` that it has against their checksums."""
-        state = storage.read_sealed(path / _STATE, FORMAT)
+        stored = storage.read_sealed(path / _STATE, FORMAT)
         try:
-            checkpoint = cls(
-                path, TrainState.model_validate(state["progress"]), dict(state["sha256"])
-            )
+            state = TrainState.model_validate(stored["progress"])
+            checkpoint = cls(path, state, dict(stored["sha256"]))
         except (KeyError, TypeError, ValueError, ValidationError) as error:
             raise InputError(f"{path / _STATE} is damaged.") from error
-        if path.name != _folder_name(checkpoint.progress.step):
-            raise InputError(f"{path} is damaged: it holds step {checkpoint.progress.step}.")
+        if path.name != _folder_name(checkpoint.state.step):
+            raise InputError(f"{path} is damaged: it holds step {checkpoint.state.step}.")
         for part in filter(checkpoint.checksums.__contains__, parts):
             file = checkpoint.file(part)
             if not file.is_file() or storage.file_sha256(file) != checkpoint.checksums[part]:
@@ -103,23 +68,16 @@ class Checkpoint:
         return self.path / f"{part}.safetensors"
 
     def names(self, part: str) -> list[str]:
-        from safetensors import SafetensorError, safe_open
-
-        try:
-            with safe_open(self.file(part), framework="np") as file:
-                return list(file.keys())
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"{self.file(part)} is damaged: {error}.") from error
+        if part not in self.checksums:
+            return []
+        with open_tensors(self.file(part), "np") as file:
+            return list(file.keys())
 
     def tensor(self, part: str, name: str, shape: tuple[int, ...]) -> "Tensor":
-        from safetensors import SafetensorError, safe_open
-
-        try:
-            # Opened for each tensor, so that the mapped pages of the others do not pile up.
-            with safe_open(self.file(part), framework="pt") as file:
-                tensor = file.get_tensor(name)
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"{self.file(part)} has no usable {name}: {error}.") from error
+        with open_tensors(self.file(part)) as file:
+            if name not in file.keys():  # noqa: SIM118
+                raise InputError(f"{self.file(part)} has no {name}, which the model needs.")
+            tensor = file.get_tensor(name)
         if tensor.shape != shape:
             raise InputError(f"{name} in {self.file(part)} does not have the model's shape.")
         return tensor
@@ -155,7 +113,9 @@ class Checkpoints:
                 log.warning(f"{error} Using the checkpoint before it.")
         return None
 
-    def choose(self, choice: str, parts: Collection[str] = ("model",)) -> tuple[Checkpoint, str]:
+    def choose(
+        self, choice: str, parts: Collection[str] = ("model", "buffers")
+    ) -> tuple[Checkpoint, str]:
         """The checkpoint for `last`, `best`, `average` or a step, and the part with the weights."""
         if step := re.fullmatch(r"(?:step-)?([0-9]{1,18})", choice):
             return self.at(int(step[1]), parts), "model"
@@ -166,9 +126,9 @@ class Checkpoints:
         if newest is None:
             raise InputError(f"{self.path.parent} has no checkpoint yet. Train it further.")
         if choice == "best":
-            if newest.progress.best_step is None:
+            if newest.state.best_step is None:
                 raise InputError(f"{self.path.parent} has not been scored yet, so none is best.")
-            return self.at(newest.progress.best_step, parts), weights
+            return self.at(newest.state.best_step, parts), weights
         if weights not in newest.checksums:
             raise InputError(
                 f"{self.path.parent} has no averaged weights. They are kept over the last "
@@ -176,15 +136,23 @@ class Checkpoints:
             )
         return newest, weights
 
-    def save(self, progress: TrainState, parts: Mapping[str, Tensors]) -> None:
-        with storage.staged(self._folder(progress.step)) as aside:
+    def save(
+        self, state: TrainState, parts: Mapping[str, Tensors], buffers: dict[str, "Tensor"]
+    ) -> None:
+        with storage.staged(self._folder(state.step)) as aside:
             aside.mkdir()
             checksums = {
                 part: write_tensors(aside / f"{part}.safetensors", tensors)
                 for part, tensors in parts.items()
             }
-            state = {"format": FORMAT, "progress": progress.model_dump(), "sha256": checksums}
-            storage.write_sealed(aside / _STATE, state)
+            if buffers:  # They are small, and of any type.
+                from safetensors.torch import save
+
+                copies = {name: value.contiguous().clone() for name, value in buffers.items()}
+                (file := aside / "buffers.safetensors").write_bytes(save(copies))
+                checksums["buffers"] = storage.file_sha256(file)
+            stored = {"format": FORMAT, "progress": state.model_dump(), "sha256": checksums}
+            storage.write_sealed(aside / _STATE, stored)
 
     def prune(self, keep: int, best: int | None) -> None:
         with storage.writing(self.path):

@@ -1,32 +1,45 @@
-"""`exp/<name>`: its settings and manifest, and the paths of all else in it."""
+"""`exp/<name>`: its name, its settings and manifest, and the paths of all else in it."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from logging import FileHandler, Formatter, LogRecord
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from lmp import storage
-from lmp.config import changes, layers
-from lmp.config.layers import Layer
-from lmp.config.schema import Settings
+from lmp.config.catalog import TIME, draft
+from lmp.config.overrides import as_toml, from_file, from_recipe, merge, normalise, rules_of
+from lmp.data.tokenizers import load_tokenizer
+from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
 from lmp.experiment.checkpoints import Checkpoints
-from lmp.terminal import log, printable
+from lmp.settings import Overrides, Settings, differences
+from lmp.terminal import duration, human, log, printable
 
 FORMAT = 1
-# These may be edited, but a run cannot go on without them.
-_INTERVALS = ("log_every", "eval_every", "save_every")
+_SPELLED: dict[str, Callable[[Any], str]] = {
+    "model.layers": "{}layers".format,
+    "model.width": "{}wide".format,
+    "optim.kind": str,
+    "optim.lr": "lr{}".format,
+    "train.steps": "{}steps".format,
+    "train.epochs": "{:g}epochs".format,
+    "train.tokens": lambda tokens: f"{human(tokens)}tokens",
+    TIME: duration,
+    "train.seed": "seed{}".format,
+}
+_VAGUE = {"", "train", "data", "input", "text", "corpus"}
 
 
 class Manifest(BaseModel, defer_build=True):
     format: int = FORMAT
     command: list[str]
-    request: Layer  # what the user gave, to recognise the same command again
-    settings: Layer  # those that define the run, to notice an edited config.toml
+    request: Overrides  # what the user gave, to recognise the same command again
+    settings: Overrides  # those that define the run, to notice an edited config.toml
     data: dict[str, list[str]]  # the text_sha256 of each training and validation corpus
     tokenizer: str
     environment: dict[str, Any]
@@ -72,20 +85,31 @@ class Experiment:
 
     def settings(self) -> Settings:
         defining = self.manifest().settings
-        settings = layers.validate(layers.merge(layers.from_file(self._config)))
-        if edits := changes.differences(defining, layers.as_layer(settings), defining):
+        settings = draft(merge(from_file(self._config)))
+        if edits := differences(defining, settings.select(), defining):
             raise InputError(
                 "\n".join([f"{self._config} was edited:", *edits])
                 + "\nUndo that, or start a new run from it with --config and another --name."
             )
-        for key in _INTERVALS:
-            if getattr(settings.train, key) is None:
-                raise InputError(f"{self._config} was edited: train.{key} is gone. Put it back.")
+        for key, value in settings.select(on_resume="free").items():
+            if value is None:
+                raise InputError(f"{self._config} was edited: {key} is gone. Put it back.")
         return settings
+
+    def load_tokenizer(self) -> Tokenizer:
+        if not (self.tokenizer.is_dir() or self.has_run()):
+            raise InputError(f'There is no tokenizer "{self.name}". Make one with lmp tokenize.')
+        tokenizer = load_tokenizer(self.tokenizer)
+        if self.has_run() and tokenizer.fingerprint != self.manifest().tokenizer:
+            raise InputError(
+                f"{self.tokenizer} is not the tokenizer that this run was trained with. "
+                "Restore it from a copy."
+            )
+        return tokenizer
 
     def describe(self, settings: Settings, manifest: Manifest) -> None:
         """Write the settings, then the manifest, which is what makes the folder a run."""
-        storage.write_text(self._config, layers.as_toml(settings))
+        storage.write_text(self._config, as_toml(settings.tables()))
         storage.write_sealed(self._manifest, manifest.model_dump())
 
     @contextmanager
@@ -139,3 +163,25 @@ class _LogFile(FileHandler):
             super().close()
         except OSError:
             return
+
+
+def default_name(given: Overrides, recipe: str | None) -> str:
+    """Name a run after its data, recipe and main settings, with a digest if there are others.
+
+    The same request always gets the same name, and so resumes.
+    """
+    shipped = normalise(from_recipe(recipe)) if recipe else {}
+    telling = (key for key in given if rules_of(key).on_resume in ("fixed", "moved"))
+    own = {key: given[key] for key in telling if given[key] != shipped.get(key)}
+    first, *more = own.pop("data.train", None) or [own.get("train.branch_from", "run")]
+    words = [_stem(first), recipe, *(f(own.pop(key)) for key, f in _SPELLED.items() if key in own)]
+    if own or more:
+        words.append(storage.digest(own, more)[:4])
+    return "-".join(filter(None, words))
+
+
+def _stem(source: str) -> str:
+    parts = (part.partition(".")[0] for part in PurePath(source.removeprefix("builtin:")).parts)
+    stems = [re.sub(r"\W+", "-", part).strip("-") for part in parts]
+    telling = [stem for stem in stems if stem.lower() not in _VAGUE] or stems or [""]
+    return telling[-1][:40] or "run"

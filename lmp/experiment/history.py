@@ -2,16 +2,19 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lmp import storage
-from lmp.config import kinds
-from lmp.config.schema import Settings, chosen
+from lmp.config.catalog import all_keys
 from lmp.errors import InputError, RunError
 from lmp.experiment.checkpoints import TrainState
 from lmp.experiment.folder import Experiment
+from lmp.settings import Settings
+from lmp.tasks.spec import best_metric
+from lmp.terminal import log
 
 Line = dict[str, Any]
 
@@ -37,26 +40,26 @@ def _parsed(text: bytes) -> Line | None:
 @dataclass(frozen=True)
 class History:
     name: str
-    state: str
+    status: str
     settings: Settings
-    progress: TrainState
+    state: TrainState
     """As of the newest checkpoint."""
     lines: list[Line]
 
     @classmethod
     def read(cls, experiment: Experiment) -> "History":
         checkpoint = experiment.checkpoints.newest(parts=())
-        progress = checkpoint.progress if checkpoint else TrainState()
-        state = "finished"
-        if not progress.finished:
-            state = "running" if is_running(experiment) else "stopped"
+        state = checkpoint.state if checkpoint else TrainState()
+        status = "finished"
+        if not state.finished:
+            status = "running" if is_running(experiment) else "stopped"
         lines = read_metrics(experiment.path)
-        return cls(experiment.name, state, experiment.settings(), progress, lines)
+        return cls(experiment.name, status, experiment.settings(), state, lines)
 
     def position(self) -> tuple[int, int, float]:
         """The step, tokens and seconds. A live run is ahead of its newest checkpoint."""
-        saved = self.progress
-        if self.state != "running" or not self.lines or self.lines[-1]["step"] <= saved.step:
+        saved = self.state
+        if self.status != "running" or not self.lines or self.lines[-1]["step"] <= saved.step:
             return saved.step, saved.tokens, saved.seconds
         step, seconds = self.lines[-1]["step"], self._seconds()
         before = max((time for at, time in seconds.items() if at <= saved.step), default=0.0)
@@ -64,11 +67,10 @@ class History:
 
     def best(self) -> Line | None:
         """The line with the best validation score."""
-        step, name = self.position()[0], self.settings.train.best_by or "loss"
+        step, name = self.position()[0], self.settings.train.best_by
         scored = [line for line in self.lines if f"valid/{name}" in line and line["step"] <= step]
-        return min(
-            scored, key=lambda line: kinds.shortfall(name, line[f"valid/{name}"], 0), default=None
-        )
+        shortfall = best_metric(self.settings).shortfall
+        return min(scored, key=lambda line: shortfall(line[f"valid/{name}"], 0), default=None)
 
     def curve(self, tag: str, against: str) -> tuple[list[float], list[float]]:
         """The values of `tag`, and the "steps", "tokens" or "time" at which each was taken."""
@@ -81,10 +83,10 @@ class History:
 
     def _batch_tokens(self) -> int:
         """On average, once a checkpoint tells. Until then, at most."""
-        train, saved = self.settings.train, self.progress
+        train, saved = self.settings.train, self.state
         if saved.step:
             return round(saved.tokens / saved.step)
-        return train.batch_tokens or chosen(train.batch_size) * chosen(self.settings.model.context)
+        return train.batch_tokens or (train.batch_size or 0) * self.settings.model.context
 
     def _seconds(self) -> dict[int, float]:
         """The time spent on updates up to each line, from the speeds that were logged."""
@@ -107,3 +109,43 @@ def is_running(experiment: Experiment) -> bool:
         return True
     except RunError:  # Nobody is training in a folder that cannot be written.
         return False
+
+
+def histories(names: Sequence[str]) -> list[History]:
+    """Of the named runs, or else of all. One that is damaged does not hide the others."""
+    if names:
+        return [History.read(Experiment.existing(name)) for name in dict.fromkeys(names)]
+    found = []
+    for manifest in sorted(storage.experiments_root().glob("[!.]*/manifest.json")):
+        try:
+            found.append(History.read(Experiment(manifest.parent.name)))
+        except InputError as error:
+            log.warning(f"Left out {manifest.parent}: {error}")
+    return found
+
+
+def compare(runs: Sequence[History]) -> list[dict[str, Any]]:
+    """The facts of each run, and those of its settings that are not the same in all."""
+    settings = [run.settings.select() for run in runs]
+    keys = [k for k in all_keys() if any(own.get(k) != settings[0].get(k) for own in settings)]
+    return [
+        _facts(run) | {"settings": {key: own.get(key) for key in keys}}
+        for run, own in zip(runs, settings, strict=True)
+    ]
+
+
+def _facts(run: History) -> dict[str, Any]:
+    (step, tokens, seconds), best = run.position(), run.best() or {}
+    return {
+        "name": run.name,
+        "state": run.status,
+        "step": step,
+        "steps": run.settings.train.steps,
+        "tokens": tokens,
+        "seconds": seconds,
+        "best_step": best.get("step"),
+        "best_loss": best.get("valid/loss"),
+        "best_by": (name := run.settings.train.best_by),
+        "best_score": best.get(f"valid/{name}"),
+        "best_bits_per_byte": best.get("valid/bits_per_byte"),
+    }

@@ -15,16 +15,18 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from lmp import storage
-from lmp.config import layers
-from lmp.config.schema import Settings
+from lmp.config.overrides import as_toml
+from lmp.experiment.checkpoints import TrainState
+from lmp.settings import Settings
 from lmp.terminal import printable
 
 MLPERF_LOG = "mlperf.log"
 
 
 class MetricsLogger:
-    def __init__(self, folder: Path, step: int, sizes: Mapping[str, int]) -> None:
-        """Go on after `step`, cutting the files back to the `sizes` that they had then."""
+    def __init__(self, folder: Path, state: TrainState) -> None:
+        """Go on from `state`, cutting the files back to the sizes that they had then."""
+        step, sizes = state.step, state.record_sizes
         self._metrics = folder / "metrics.jsonl"
         self._board = folder / "tensorboard"
         with storage.writing(folder):
@@ -56,8 +58,8 @@ class MetricsLogger:
 
     def settings(self, step: int, settings: Settings) -> None:
         """As text, and for the HParams tab, which shows the latest scores beside them."""
-        self.text(step, "config", layers.as_toml(settings))
-        given = {k: v for k, v in layers.as_layer(settings).items() if v not in (None, [])}
+        self.text(step, "config", as_toml(settings.tables()))
+        given = {k: v for k, v in settings.select().items() if v not in (None, [])}
         values = {k: ", ".join(map(str, v)) if isinstance(v, list) else v for k, v in given.items()}
         self.summary(step, hparams_pb(values, trial_id=printable(self._board.parent.name)))
 

@@ -9,6 +9,7 @@ from typing import Any
 from lmp import extras, storage
 from lmp.errors import InputError
 from lmp.experiment.history import History
+from lmp.tasks.spec import task_spec
 from lmp.terminal import human, printable
 
 _MAKER = "lmp runs --plot"
@@ -43,7 +44,7 @@ def _is_our_plot(path: Path) -> bool:
 def _panels(runs: Sequence[History]) -> dict[str, str]:
     """The training loss, and the most telling validation score that all the runs have."""
     tasks = {run.settings.task.kind for run in runs}
-    if tasks == {"causal"}:
+    if all("bits_per_byte" in task_spec(task).metrics for task in tasks):
         # Bits per byte compare runs with different tokenizers, which a loss per token cannot.
         return {
             "train/loss": "Training loss (nats per token)",

@@ -1,1 +1,1 @@
-"""Internal: stored models, in our own format and in those of other tools."""
+"""Internal: reading and writing the files of transformers and llama.cpp, for any model."""

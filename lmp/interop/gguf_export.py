@@ -1,17 +1,23 @@
-"""Writing one file that stock llama.cpp runs."""
+"""Writing one file that stock llama.cpp runs.
+
+llama.cpp has fixed ways to tokenize, so one of them must fit the model's tokenizer.
+"""
 
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType
+from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType, TokenType
 
+from lmp.data.tokenizers import Tokenizer
+from lmp.data.tokenizers.imported import BYTE_NAME, SPACE, ImportedTokenizer, stages
 from lmp.errors import InputError
-from lmp.interop import layout
-from lmp.interop.gguf_vocabulary import add_vocabulary
-from lmp.interop.stored import StoredModel
-from lmp.models.shape import Shape
+from lmp.interop import tokenizer_json
+from lmp.interop.format import GgufFormat
+from lmp.interop.hf_files import Part
+from lmp.terminal import log
 
 _FILE_TYPES = {
     "f32": LlamaFileType.ALL_F32,
@@ -19,20 +25,28 @@ _FILE_TYPES = {
     "q8_0": LlamaFileType.MOSTLY_Q8_0,
 }
 _Q8_BLOCK = 32
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# llama.cpp's names for the ways in which byte-level tokenizers cut text into words.
+_CUTTERS = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_WORDS.replace("DIGITS", r"\p{N}"), "ByteLevel"): "qwen2",
+    (_WORDS.replace("DIGITS", r"\p{N}{1,3}"), "ByteLevel"): "llama-bpe",
+}
 
 
-def write_file(stored: StoredModel, path: Path, dtype: str) -> None:
-    shape, vocab_size = Shape.of(stored.settings.model), stored.tokenizer.vocab_size
-    with closing(GGUFWriter(path, layout.FAMILIES[shape.qk_norm])) as writer:
-        writer.add_name(stored.name)
+def write_file(model: GgufFormat, name: str, path: Path, dtype: str) -> None:
+    with closing(GGUFWriter(path, model.family())) as writer:
+        writer.add_name(name)
         writer.add_file_type(_FILE_TYPES[dtype])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        _add_shape(writer, shape, vocab_size)
-        add_vocabulary(writer, stored.tokenizer)
-        for part in layout.parts(shape, vocab_size):
-            values = part.read(stored).numpy()
-            if not shape.qk_norm and part.gguf.endswith(("attn_q.weight", "attn_k.weight")):
-                values = _interleaved(values, shape.head_width)
+        model.add_gguf_shape(writer)
+        _add_vocabulary(writer, model.tokenizer)
+        for part in model.parts():
+            values = model.gguf_tensor(part)
             kind = _storage(part, values, dtype)
             writer.add_tensor(part.gguf, gguf.quantize(values, kind), raw_dtype=kind)
         writer.write_header_to_file()
@@ -40,31 +54,78 @@ def write_file(stored: StoredModel, path: Path, dtype: str) -> None:
         writer.write_tensors_to_file()
 
 
-def _add_shape(writer: GGUFWriter, shape: Shape, vocab_size: int) -> None:
-    writer.add_vocab_size(vocab_size)
-    writer.add_context_length(shape.context)
-    writer.add_block_count(shape.layers)
-    writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.ffn_width)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(shape.head_width)
-    writer.add_value_length(shape.head_width)
-    writer.add_rope_dimension_count(shape.head_width)
-    writer.add_rope_freq_base(shape.rope_base)
-    writer.add_layer_norm_rms_eps(shape.norm_eps)
-
-
-def _interleaved(weight: np.ndarray, head_width: int) -> np.ndarray:
-    """llama.cpp's Llama turns neighbouring features; we, like its Qwen3, turn i with i + half."""
-    halves = weight.reshape(-1, 2, head_width // 2, weight.shape[1])
-    return halves.swapaxes(1, 2).reshape(weight.shape)
-
-
-def _storage(part: layout.Part, values: np.ndarray, dtype: str) -> GGMLQuantizationType:
+def _storage(part: Part, values: np.ndarray, dtype: str) -> GGMLQuantizationType:
     if dtype == "f32" or values.ndim == 1:
         return GGMLQuantizationType.F32
     if np.abs(values).max() > np.finfo(np.float16).max:
         raise InputError(f"{part.ours} has values too large for {dtype}. Use --dtype f32.")
     whole_blocks = values.shape[1] % _Q8_BLOCK == 0
     return GGMLQuantizationType["Q8_0" if dtype == "q8_0" and whole_blocks else "F16"]
+
+
+def _add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
+    description = tokenizer_json.describe(tokenizer)
+    model = description["model"]
+    normalizers = {step["type"] for step in stages(description.get("normalizer"))}
+    if normalizers == {"NFC"}:
+        log.warning("llama.cpp does not compose accents as this tokenizer does. Give it NFC text.")
+    elif normalizers:
+        raise _refusal("does not lower-case or normalise text, as this tokenizer does")
+    if model["type"] != "BPE":
+        raise _refusal(f"has no match for a {model['type']} tokenizer")
+    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
+    known = tokenizer_json.token_names(description)
+    names = [known.get(token, "") for token in range(tokenizer.vocab_size)]
+
+    if model.get("byte_fallback"):
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores([-float(ranks.get(name, len(merges))) for name in names])
+        adds_space = isinstance(tokenizer, ImportedTokenizer) and tokenizer.adds_space
+        writer.add_add_space_prefix(adds_space)
+        names = _with_marked_spaces(names)
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_cutter(description))
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    added = {token["id"]: token["special"] for token in description["added_tokens"]}
+    writer.add_token_list([name or f"<unused {token}>" for token, name in enumerate(names)])
+    writer.add_token_types([_type(name, added.get(token)) for token, name in enumerate(names)])
+    writer.add_bos_token_id(tokenizer.start_id)
+    writer.add_eos_token_id(tokenizer.end_id)
+    writer.add_add_bos_token(tokenizer.starts_prompts)
+    writer.add_add_eos_token(False)
+
+
+def _with_marked_spaces(names: list[str]) -> list[str]:
+    """llama.cpp writes a space as U+2581, so a piece for that very character has to go."""
+    if " " not in names:
+        return names
+    # It looks up every ASCII byte's piece by number, or failing that by the character.
+    return ["" if SPACE in name else name.replace(" ", SPACE) for name in names]
+
+
+def _cutter(description: dict[str, Any]) -> str:
+    steps = stages(description.get("pre_tokenizer"))
+    key = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps)
+    # ByteLevel cuts as GPT-2 does, unless it is told to leave that to a pattern before it.
+    usual = {"individual_digits": True, "add_prefix_space": False, "invert": False}
+    options = usual | {"behavior": "Isolated", "use_regex": not any("pattern" in s for s in steps)}
+    unusual = any(s.get(name, value) != value for s in steps for name, value in options.items())
+    if key not in _CUTTERS or unusual:
+        raise _refusal("is not known to cut text into words as this tokenizer does")
+    return _CUTTERS[key]
+
+
+def _type(name: str, special: bool | None) -> TokenType:
+    if not name:
+        return TokenType.UNUSED
+    if special is not None:
+        return TokenType.CONTROL if special else TokenType.USER_DEFINED
+    return TokenType.BYTE if BYTE_NAME.fullmatch(name) else TokenType.NORMAL
+
+
+def _refusal(reason: str) -> InputError:
+    return InputError(
+        f"This model cannot be exported as GGUF: llama.cpp {reason}. Use --format hf."
+    )

@@ -3,12 +3,34 @@
 import json
 import os
 import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from lmp.errors import InputError
+from lmp.tensorfile import open_tensors
 
 _HUB = re.compile(r"hf:(?P<name>\w[\w.-]*(?:/[\w.-]+)?)(?:@(?P<revision>.+))?")
+_INDEX = "model.safetensors.index.json"
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+class Part(NamedTuple):
+    """One tensor of another tool is some rows of one of ours, which may be fused or padded."""
+
+    hf: str
+    gguf: str
+    ours: str
+    whole: tuple[int, ...]
+    rows: slice
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows.stop - self.rows.start, *self.whole[1:]
 
 
 class Files:
@@ -83,3 +105,64 @@ class HubFiles(Files):
 
 def open_files(source: str) -> Files:
     return HubFiles(source) if source.startswith("hf:") else Files(source)
+
+
+class Weights:
+    """The tensors of a published model, which are read one at a time."""
+
+    def __init__(self, files: Files, rename: Callable[[str], str] = str) -> None:
+        self._label = files.label
+        self._places: dict[str, tuple[Path, str]] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self.parts: dict[str, list[Part]] = defaultdict(list)
+        for path in _weight_files(files):
+            with open_tensors(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    view = file.get_slice(name)
+                    if view.get_dtype() not in _FLOATS and not name.endswith("_ids"):
+                        raise InputError(f"{name} in {path} is quantized. Give the original model.")
+                    self._places[rename(name)] = path, name
+                    self._shapes[rename(name)] = tuple(view.get_shape())
+        self.names = self._places.keys()
+
+    def expect(self, parts: Iterable[Part], spare: Callable[[str], bool]) -> None:
+        """Refuse anything missing or left over, before a model of that size is built."""
+        unused = {name for name in self.names if not spare(name)}
+        for part in parts:
+            if (found := self._shapes.get(part.hf)) != part.shape:
+                problem = "is missing" if found is None else f"has shape {found}, not {part.shape}"
+                raise InputError(
+                    f"{self._label} does not fit its config.json: {part.hf} {problem}."
+                )
+            unused.discard(part.hf)
+            self.parts[part.ours].append(part)
+        if unused:
+            raise InputError(f"{self._label} does not fit its config.json: {min(unused)} is extra.")
+
+    def fetch(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        value = torch.zeros(shape)
+        for part in self.parts[name]:
+            value[part.rows] = self.read(part.hf)
+        if not value.isfinite().all():
+            raise InputError(f"{self._label} is damaged: {part.hf} or its like is not finite.")
+        return value
+
+    def read(self, name: str) -> Tensor:
+        path, stored_name = self._places[name]
+        with open_tensors(path) as file:
+            return file.get_tensor(stored_name)
+
+
+def _weight_files(files: Files) -> list[Path]:
+    if single := files.find("model.safetensors"):
+        return [single]
+    if not files.find(_INDEX):
+        raise InputError(
+            f"{files.label} has no model.safetensors. Weights in .bin or .pt files can run code, "
+            "so they are not read: convert them with transformers' save_pretrained."
+        )
+    shards = files.json(_INDEX).get("weight_map")
+    names: list[Any] = list(shards.values()) if isinstance(shards, dict) else [None]
+    if not all(isinstance(name, str) and name == Path(name).name for name in names):
+        raise InputError(f"{_INDEX} in {files.label} must list files that lie beside it.")
+    return [files.get(name) for name in sorted(set(names))]

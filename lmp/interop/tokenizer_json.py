@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lmp.data.rows import special_tokens_of
+from lmp.data.encoder_inputs import special_tokens_of
 from lmp.data.tokenizers import Tokenizer
 from lmp.data.tokenizers.base import CONTROL, RESERVED, WORD
 from lmp.data.tokenizers.imported import ImportedTokenizer

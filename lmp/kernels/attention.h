@@ -11,8 +11,8 @@ struct Turn {
 // The layout of qkv[batch][length][heads + 2 kv_heads][width], and how its heads are prepared.
 struct Heads {
     const real* qkv;
-    const float *q_gain, *k_gain;  // Both null without QK-norm.
-    const float* turns;            // [position][width]: cosines, then sines. Null if unturned.
+    const float *q_norm, *k_norm;  // Both null without QK-norm.
+    const float* rope;            // [position][width]: cosines, then sines. Null if unturned.
     const i64* lengths;            // How many keys the queries of each row see. Null if causal.
     i64 batch, length, heads, kv_heads, width;
     float eps;
@@ -26,8 +26,8 @@ struct Heads {
     }
     float q_scale() const { return 1 / __builtin_sqrtf(width); }
     Turn turn(i64 position, i64 i) const {
-        if (!turns) return {splat(1), vec{}};
-        return {load(turns + position * width + i), load(turns + position * width + width / 2 + i)};
+        if (!rope) return {splat(1), vec{}};
+        return {load(rope + position * width + i), load(rope + position * width + width / 2 + i)};
     }
     i64 token(i64 row, i64 t) const { return row * length + t; }
     i64 q_at(i64 row, i64 t, i64 head) const { return token(row, t) * stride() + head * width; }
@@ -59,12 +59,12 @@ static void prepare(real* out, const Heads h, i64 at, i64 position, i64 count, c
 static void prepare_keys(real* keys, const Heads& h, i64 at) {
     for (i64 t = 0; t < h.length; t += PANEL)
         prepare(keys + t * h.width, h, at + t * h.stride(), t, least(PANEL, h.length - t),
-                h.k_gain, 1);
+                h.k_norm, 1);
     clear(keys + h.length * h.width, (h.padded() - h.length) * h.width);
 }
 
 static void prepare_queries(real* queries, const Heads& h, i64 at, i64 position, i64 count) {
-    prepare(queries, h, at, position, count, h.q_gain, h.q_scale());
+    prepare(queries, h, at, position, count, h.q_norm, h.q_scale());
     clear(queries + count * h.width, (PANEL - count) * h.width);
 }
 

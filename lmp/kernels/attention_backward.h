@@ -78,7 +78,7 @@ struct Backward {
 
         product<float>(d_queries, width, PANEL, transposed(d_score_rows),
                        {key_rows, width, seen / PER_WORD, padded / PER_WORD});
-        prepare_backward(d_qkv, d_q_gain, d_queries, h, q_at, first, count, h.q_gain, h.q_scale());
+        prepare_backward(d_qkv, d_q_gain, d_queries, h, q_at, first, count, h.q_norm, h.q_scale());
     }
 
     // For those queries, and the PANEL keys from position `key` on.
@@ -106,7 +106,7 @@ struct Backward {
         for (i64 t = 0; t < h.length; t += PANEL)
             prepare_backward(d_qkv, d_k_gain, d_keys + t * width, h,
                              h.k_at(row, kv) + t * h.stride(), t, least(PANEL, h.length - t),
-                             h.k_gain, 1);
+                             h.k_norm, 1);
         for (i64 t = 0; t < h.length; t++)
             copy(d_qkv + h.v_at(row, kv) + t * h.stride(), d_values + t * width, width);
     }

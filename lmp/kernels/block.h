@@ -1,4 +1,4 @@
-// A whole block in one call, as `Operations.block` defines it. This spares small models Python's
+// A whole block in one call, as the decoder's `Block` defines it. This spares small models Python's
 // overhead, and lets each band of tokens pass through many steps while it is in the cache.
 #pragma once
 #include "attention.h"

@@ -1,17 +1,110 @@
-"""A whole block as one kernel, and so as one node of the autograd graph."""
+"""The decoder's block on the kernels: as one kernel where it can be, or one for each operation.
+
+Both compute what `Block` in lmp/models/transformer/model.py does. Once that class is edited they
+would compute something else, so they then leave the work to it.
+"""
 
 import ctypes
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from lmp.kernels.calls import call
-from lmp.kernels.layouts import Dropout, Heads, Past, new_log_totals
-from lmp.models.cache import LayerCache
-from lmp.models.operations import BlockWeights
-from lmp.models.shape import Shape
+from lmp.kernels import functions
+from lmp.kernels.calls import Dropout, Heads, Past, call, multiplies_fast, new_log_totals
+from lmp.kernels.functions import run
+from lmp.kernels.ops import KernelOps, fit, kernel_dtype
+from lmp.storage import digest
+from lmp.terminal import log
+
+BLOCK_SOURCE = "950c67ea1eff4635"
+"""This is the `source_digest` of the methods of the `Block` that the kernels were written for."""
+
+
+def block_kernel(block: Any, x: Tensor, rope: Tensor, past: Any) -> Tensor | None:
+    """Return the block's output, or None if no kernel applies to this block here and now."""
+    if past is not None and past.kernel:
+        return past.kernel(x, rope, past)
+    dtype = kernel_dtype(block.qkv)
+    if not (dtype and suits(block) and _is_unedited(*filter(callable, vars(type(block)).values()))):
+        return None
+    if x.shape[-1] != block.width:
+        raise ValueError(f"Expected {block.width} features, not {x.shape[-1]}")
+    x, fused = x.float().contiguous(), multiplies_fast(dtype) and fit(block.head_width)
+    if past is not None:
+        unfused = partial(_by_operations, block, KernelOps(dtype, frozen=True), 0.0)
+        past.kernel = _FrozenBlock(block, dtype) if fused else unfused
+        return past.kernel(x, rope, past)
+    if fused:
+        return run(_FusedBlock, block, dtype, rope, x, *BlockWeights.of(block))
+    return _by_operations(block, KernelOps(dtype), block.dropout_rate, x, rope, None)
+
+
+def suits(block: Any) -> bool:
+    """Say whether the kernels handle matrices of this block's sizes."""
+    attention = block.heads * block.head_width, 2 * block.kv_heads * block.head_width
+    return fit(block.width, block.ffn_width, *attention)
+
+
+def source_digest(*methods: Callable[..., Any]) -> str:
+    """Hash the code of the methods, without comments and blank lines."""
+    lines = "".join(map(inspect.getsource, methods)).splitlines()
+    return digest([code for line in lines if (code := line.partition("#")[0].rstrip())])[:16]
+
+
+@cache
+def _is_unedited(*methods: Callable[..., Any]) -> bool:
+    with suppress(OSError, TypeError):  # Code that has no source file is not ours.
+        if source_digest(*methods) == BLOCK_SOURCE:
+            return True
+    log.warning(
+        "The decoder's Block differs from the one that the CPU kernels compute, so it runs in "
+        "plain torch, which is slower."
+    )
+    return False
+
+
+def _by_operations(
+    block: Any, ops: KernelOps, rate: float, x: Tensor, rope: Tensor, past: Any
+) -> Tensor:
+    eps, dtype, norms = float(block.norm_eps), ops.dtype, (block.q_norm, block.k_norm)
+    x, normed = run(functions.RmsNorm, x, block.attention_norm, eps, dtype)
+    qkv = ops.linear(normed, block.qkv)
+    if not fit(block.head_width):
+        mixed = block.attention(qkv, rope, past)
+    elif past is None:
+        mixed = run(functions.Attention, partial(Heads.of, block), qkv, *norms, rope)
+    else:
+        mixed = qkv.new_empty(*qkv.shape[:2], block.heads * block.head_width)
+        call("attention_cached", dtype, mixed, Past.of(past), Heads.of(block, qkv, *norms, rope))
+    x = ops.residual_add(x, ops.linear(mixed, block.attention_out), rate)
+
+    x, normed = run(functions.RmsNorm, x, block.ffn_norm, eps, dtype)
+    gated = run(functions.SwiGLU, ops.linear(normed, block.gate_up))
+    return ops.residual_add(x, ops.linear(gated, block.ffn_out), rate)
+
+
+# The next four have twins in block.h, with their fields in the same order.
+
+
+class BlockWeights(NamedTuple):
+    attention_norm: Tensor
+    qkv: Tensor
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    attention_out: Tensor
+    ffn_norm: Tensor
+    gate_up: Tensor
+    ffn_out: Tensor
+
+    @classmethod
+    def of(cls, block: Any) -> Self:
+        return cls(*(getattr(block, name) for name in cls._fields))
 
 
 class Sizes(ctypes.Structure):
@@ -34,7 +127,7 @@ class Activations(NamedTuple):
     log_totals: Tensor
 
     @classmethod
-    def empty(cls, shape: Shape, x: Tensor, dtype: torch.dtype) -> Self:
+    def empty(cls, block: Any, x: Tensor, dtype: torch.dtype) -> Self:
         batch, length, width = x.shape
 
         def new(features: int) -> Tensor:
@@ -42,13 +135,13 @@ class Activations(NamedTuple):
 
         return cls(
             attention_in=new(width),
-            qkv=new(sum(shape.qkv_heads) * shape.head_width),
-            mixed=new(shape.heads * shape.head_width),
+            qkv=new((block.heads + 2 * block.kv_heads) * block.head_width),
+            mixed=new(block.heads * block.head_width),
             ffn_in=new(width),
-            gate_up=new(2 * shape.ffn_width),
-            gated=new(shape.ffn_width),
+            gate_up=new(2 * block.ffn_width),
+            gated=new(block.ffn_width),
             middle=torch.empty_like(x),
-            log_totals=new_log_totals(shape.heads, x),
+            log_totals=new_log_totals(block.heads, x),
         )
 
 
@@ -73,56 +166,53 @@ def _pack(
     return panels
 
 
-class Block(Function):
+class _FusedBlock(Function):
+    """The whole block is one kernel each way, and so one node of the autograd graph."""
+
     @staticmethod
     def forward(
-        ctx: Any,
-        shape: Shape,
-        dtype: torch.dtype,
-        rate: float,
-        turns: Tensor,
-        x: Tensor,
-        *parameters: Any,
+        ctx: Any, block: Any, dtype: torch.dtype, rope: Tensor, x: Tensor, *parameters: Any
     ) -> Tensor:
-        weights, kept = BlockWeights(*parameters), Activations.empty(shape, x, dtype)
-        sizes = Sizes(shape.width, shape.ffn_width, Dropout.draw(rate), Dropout.draw(rate))
-        heads = Heads.of(shape, kept.qkv, weights.q_norm, weights.k_norm, turns)
+        weights, kept = BlockWeights(*parameters), Activations.empty(block, x, dtype)
+        dropouts = Dropout.draw(block.dropout_rate), Dropout.draw(block.dropout_rate)
+        sizes = Sizes(block.width, block.ffn_width, *dropouts)
+        heads = Heads.of(block, kept.qkv, weights.q_norm, weights.k_norm, rope)
         out, panels = torch.empty_like(x), _pack(weights, sizes, heads, dtype, backward=False)
         call("block", dtype, out, x, panels, weights, kept, sizes, heads, None)
-        ctx.save_for_backward(turns, x, *weights, *kept)
-        ctx.shape, ctx.sizes = shape, sizes
+        ctx.save_for_backward(rope, x, *weights, *kept)
+        ctx.shape, ctx.sizes = block, sizes
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (turns, x, *rest), count = ctx.saved_tensors, len(BlockWeights._fields)
+        (rope, x, *rest), count = ctx.saved_tensors, len(BlockWeights._fields)
         weights, kept = BlockWeights(*rest[:count]), Activations(*rest[count:])
         sizes, dtype = ctx.sizes, kept.qkv.dtype
-        heads = Heads.of(ctx.shape, kept.qkv, weights.q_norm, weights.k_norm, turns)
+        heads = Heads.of(ctx.shape, kept.qkv, weights.q_norm, weights.k_norm, rope)
         panels = _pack(weights, sizes, heads, dtype, backward=True)
         d_x = torch.empty_like(x)
         d_weights = tuple(None if value is None else torch.empty_like(value) for value in weights)
         given = d_out.contiguous(), x, panels, weights, kept, sizes, heads
         call("block_backward", dtype, d_x, d_weights, Gradients.empty(kept), *given)
-        return None, None, None, None, d_x, *d_weights
+        return None, None, None, d_x, *d_weights
 
 
-class FrozenBlock:
+class _FrozenBlock:
     """For decoding: the weights are packed once, and each step reuses the last one's memory."""
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, weights: BlockWeights) -> None:
-        self.shape, self.dtype, self.weights = shape, dtype, weights
-        self.sizes = Sizes(shape.width, shape.ffn_width)
+    def __init__(self, block: Any, dtype: torch.dtype) -> None:
+        self.block, self.dtype, self.weights = block, dtype, BlockWeights.of(block)
+        self.sizes = Sizes(block.width, block.ffn_width)
         self.panels: Tensor | None = None
         self.kept: Activations | None = None
 
-    def __call__(self, x: Tensor, turns: Tensor, past: LayerCache) -> Tensor:
-        shape, dtype, weights, kept = self.shape, self.dtype, self.weights, self.kept
+    def __call__(self, x: Tensor, rope: Tensor, past: Any) -> Tensor:
+        block, dtype, weights, kept = self.block, self.dtype, self.weights, self.kept
         if kept is None or kept.middle.shape != x.shape:
-            kept = Activations.empty(shape, x, dtype)
-            # A prompt's activations are large, and no later step has their shape.
+            kept = Activations.empty(block, x, dtype)
+            # A prompt's activations are large, and no later step has their block.
             self.kept = kept if x.shape[1] == 1 else None
-        heads = Heads.of(shape, kept.qkv, weights.q_norm, weights.k_norm, turns)
+        heads = Heads.of(block, kept.qkv, weights.q_norm, weights.k_norm, rope)
         if self.panels is None:
             self.panels = _pack(weights, self.sizes, heads, dtype, backward=False)
         out = torch.empty_like(x)

@@ -1,9 +1,9 @@
-"""Call a kernel with tensors, and multiply matrices by whichever way is faster here."""
+"""Calling a kernel with tensors, and the structs that Python shares with the C++ code."""
 
 import ctypes
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from torch import Tensor
 from lmp.kernels import library
 
 PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16"}
+PANEL = 32
+TASK = 64
 
 
 def address(tensor: Tensor | None) -> int | None:
@@ -86,3 +88,55 @@ def weight_gradient(d_out: Tensor, x: Tensor, total: Tensor | None = None) -> Te
     out = x.new_empty(rows, columns, dtype=torch.float32) if total is None else total
     call("multiply_transposed", x.dtype, out, d_out, x, tokens, rows, columns, total is not None)
     return out
+
+
+class Dropout(ctypes.Structure):
+    _fields_ = (("offset", ctypes.c_uint32), ("key", ctypes.c_uint32), ("rate", ctypes.c_float))
+
+    @classmethod
+    def draw(cls, rate: float) -> Self:
+        """A new mask, chosen by torch's generator."""
+        offset, key = torch.randint(2**32, (2,), device="cpu").tolist() if rate else (0, 0)
+        return cls(offset, key, rate)
+
+
+class Heads(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("qkv", "q_norm", "k_norm", "rope", "lengths")),
+        *((name, ctypes.c_int64) for name in ("batch", "length", "heads", "kv_heads", "width")),
+        ("eps", ctypes.c_float),
+    )
+
+    @classmethod
+    def of(
+        cls, block: Any, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, rope: Tensor
+    ) -> Self:
+        """Describe the attention of a decoder block."""
+        batch, length, _ = qkv.shape
+        sizes = batch, length, block.heads, block.kv_heads, block.head_width
+        return cls(*map(address, (qkv, q_norm, k_norm, rope, None)), *sizes, block.norm_eps)
+
+    @classmethod
+    def plain(cls, heads: int, qkv: Tensor, _q: None, _k: None, lengths: Tensor | None) -> Self:
+        """Describe attention without QK-norm or rotary positions."""
+        batch, length, features = qkv.shape
+        sizes = batch, length, heads, heads, features // (3 * heads)
+        return cls(*map(address, (qkv, None, None, None, lengths)), *sizes, 0.0)
+
+
+class Past(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("store", "padding")),
+        *((name, ctypes.c_int64) for name in ("length", "capacity")),
+    )
+
+    @classmethod
+    def of(cls, past: Any) -> Self:
+        cache = past.cache
+        return cls(address(past.store), address(cache.padding), cache.length, cache.capacity)
+
+
+def new_log_totals(heads: int, x: Tensor) -> Tensor:
+    """Room for what attention keeps of each softmax, for `x[batch, length, features]`."""
+    batch, length, _ = x.shape
+    return x.new_empty(batch, heads, -(-length // PANEL) * PANEL, dtype=torch.float32)

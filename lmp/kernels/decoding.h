@@ -53,10 +53,10 @@ KERNEL attention_cached(real* out, const Past& past, const Heads& h) {
             real* keys = past.store + (task * past.capacity + first) * width;
             real* values = keys + tasks * past.capacity * width;
             i64 token = t * h.stride(), newest = position * width;
-            prepare(keys + newest, h, h.k_at(row, kv) + token, position, 1, h.k_gain, 1);
+            prepare(keys + newest, h, h.k_at(row, kv) + token, position, 1, h.k_norm, 1);
             gather(values + newest, h.qkv + h.v_at(row, kv) + token, 0, 1, 1, width);
             for (i64 head = kv * h.group(); head < (kv + 1) * h.group(); head++) {
-                prepare(query, h, h.q_at(row, t, head), position, 1, h.q_gain, h.q_scale());
+                prepare(query, h, h.q_at(row, t, head), position, 1, h.q_norm, h.q_scale());
                 attend(out + h.out_at(row, t, head), query, keys, values, weights, position + 1,
                        width);
             }

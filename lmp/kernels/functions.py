@@ -7,39 +7,49 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from lmp.kernels.calls import call, multiplier, rows_and_width, weight_gradient
-from lmp.kernels.layouts import TASK, Dropout, Heads, new_log_totals
+from lmp.kernels.calls import (
+    TASK,
+    Dropout,
+    Heads,
+    call,
+    multiplier,
+    new_log_totals,
+    rows_and_width,
+    weight_gradient,
+)
 
 Gradients = tuple[Tensor | None, ...]
 
 
 class Embed(Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, table: Tensor, rate: float, dtype: torch.dtype) -> Tensor:
-        out = table.new_empty(*ids.shape, table.shape[1])
+    def forward(
+        ctx: Any, ids: Tensor, embedding: Tensor, rate: float, dtype: torch.dtype
+    ) -> Tensor:
+        out = embedding.new_empty(*ids.shape, embedding.shape[1])
         ctx.save_for_backward(ids)
-        ctx.size, ctx.dtype, ctx.dropout = table.shape, dtype, Dropout.draw(rate)
-        call("embed", dtype, out, table, ids, *rows_and_width(out), ctx.dropout)
+        ctx.size, ctx.dtype, ctx.dropout = embedding.shape, dtype, Dropout.draw(rate)
+        call("embed", dtype, out, embedding, ids, *rows_and_width(out), ctx.dropout)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
-        (ids,), d_table = ctx.saved_tensors, d_out.new_zeros(ctx.size)
+        (ids,), d_embedding = ctx.saved_tensors, d_out.new_zeros(ctx.size)
         sizes = rows_and_width(d_out)
-        call("embed_backward", ctx.dtype, d_table, d_out.contiguous(), ids, *sizes, ctx.dropout)
-        return None, d_table, None, None
+        call("embed_backward", ctx.dtype, d_embedding, d_out.contiguous(), ids, *sizes, ctx.dropout)
+        return None, d_embedding, None, None
 
 
-class Fork(Function):
+class RmsNorm(Function):
     """Returns its input too, so that both gradients arrive here and are added in one pass."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gain: Tensor, eps: float, dtype: torch.dtype
+        ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
         normed = torch.empty_like(x, dtype=dtype)
-        call("norm", dtype, normed, x, gain, *rows_and_width(x), eps)
-        ctx.save_for_backward(x, gain)
+        call("norm", dtype, normed, x, weight, *rows_and_width(x), eps)
+        ctx.save_for_backward(x, weight)
         ctx.set_materialize_grads(False)
         ctx.eps = eps
         return x, normed
@@ -48,15 +58,15 @@ class Fork(Function):
     def backward(ctx: Any, d_skip: Tensor | None, d_normed: Tensor | None) -> Gradients:
         if d_normed is None:
             return d_skip, None, None, None
-        x, gain = ctx.saved_tensors
+        x, weight = ctx.saved_tensors
         rows, width = rows_and_width(x)
-        d_x, d_gains = torch.empty_like(x), x.new_empty(-(-rows // TASK), width)
+        d_x, d_norms = torch.empty_like(x), x.new_empty(-(-rows // TASK), width)
         given = d_normed.contiguous(), None if d_skip is None else d_skip.contiguous()
-        call("norm_backward", d_normed.dtype, d_x, d_gains, *given, x, gain, rows, width, ctx.eps)
-        return d_x, d_gains.sum(0), None, None
+        call("norm_backward", d_normed.dtype, d_x, d_norms, *given, x, weight, rows, width, ctx.eps)
+        return d_x, d_norms.sum(0), None, None
 
 
-class Join(Function):
+class ResidualAdd(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor | None, branch: Tensor, rate: float) -> Tensor:
         out = torch.empty_like(branch, dtype=torch.float32)
@@ -124,7 +134,7 @@ class SwiGLU(Function):
 
 
 class Attention(Function):
-    """`describe` makes `Heads` of the tensors, whose last is the turns or the lengths."""
+    """`describe` makes `Heads` of the tensors, whose last is the rope table or the lengths."""
 
     @staticmethod
     def forward(ctx: Any, describe: Callable[..., Heads], qkv: Tensor, *rest: Any) -> Tensor:
@@ -138,12 +148,12 @@ class Attention(Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
-        out, log_totals, qkv, *gains, last = ctx.saved_tensors
+        out, log_totals, qkv, *norm_weights, last = ctx.saved_tensors
         d_qkv = torch.empty_like(qkv)
-        d_gains = [None if gain is None else torch.empty_like(gain) for gain in gains]
-        given = d_out.contiguous(), out, log_totals, ctx.describe(qkv, *gains, last)
-        call("attention_backward", qkv.dtype, d_qkv, *d_gains, *given)
-        return None, d_qkv, *d_gains, None
+        d_norms = [None if weight is None else torch.empty_like(weight) for weight in norm_weights]
+        given = d_out.contiguous(), out, log_totals, ctx.describe(qkv, *norm_weights, last)
+        call("attention_backward", qkv.dtype, d_qkv, *d_norms, *given)
+        return None, d_qkv, *d_norms, None
 
 
 class _Unrecorded:

@@ -1,38 +1,19 @@
-"""Internal: the architectures. They know no files, losses or ranks."""
+"""Internal: the architectures. They know nothing of files, tasks or processes.
 
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+A new model is a `ModelSpec` with its network, and one line in one of these tables. The first model
+of a table is the default of the tasks that use it. Importing this module imports no torch.
+"""
 
-from lmp.config import kinds
-from lmp.config.schema import Settings
-
-if TYPE_CHECKING:
-    from lmp.models.network import Network
-
-# By architecture, or for an encoder by its task.
-NETWORKS = {
-    "decoder": "lmp.models.transformer:Transformer",
-    "recurrent": "lmp.models.recurrent:RecurrentModel",
-    "translator": "lmp.models.encoder_decoder:EncoderDecoder",
-    "gnmt": "lmp.models.gnmt:Gnmt",
-    "bert": "lmp.models.bert:Bert",
-    "electra": "lmp.models.electra:Electra",
-    "classify": "lmp.models.fine_tuned:Classifier",
-    "tag": "lmp.models.fine_tuned:Tagger",
-    "span": "lmp.models.fine_tuned:SpanFinder",
+DECODERS = {
+    "transformer": "lmp.models.transformer:TransformerSpec",
+    "elman": "lmp.models.rnn:RnnSpec",
+    "gru": "lmp.models.rnn:RnnSpec",
+    "lstm": "lmp.models.rnn:RnnSpec",
+    "lstm-1997": "lmp.models.rnn:BlockLstmSpec",
+    "lstm-2000": "lmp.models.rnn:BlockLstmSpec",
+    "lstm-2002": "lmp.models.rnn:BlockLstmSpec",
 }
-
-
-def build(settings: Settings, vocab_size: int) -> "Network":
-    """The model that `settings` describe, whose parameters have no values yet."""
-    task = settings.task.kind
-    name = NETWORKS.get(task) or NETWORKS[kinds.architecture(task, settings.model.kind)]
-    return resolve_name(name).of(settings, vocab_size)
-
-
-def outline(settings: Settings, vocab_size: int) -> "Network":
-    """The same without any memory, to be asked for its sizes."""
-    import torch
-
-    with torch.device("meta"):
-        return build(settings, vocab_size)
+ENCODER_DECODERS = {
+    "transformer": "lmp.models.seq2seq:Seq2SeqSpec",
+    "gnmt": "lmp.models.gnmt:GnmtSpec",
+}

@@ -1,9 +1,291 @@
-"""Two names that models share with the rest of the package."""
+"""What the tasks and the training loop may assume about a model."""
 
-from typing import Literal
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, Self
 
-Role = Literal["matrix", "embedding", "head", "vector"]
-"""What a parameter is for, which decides how it is optimised. A "matrix" is inside a block."""
+import torch
+from torch import Tensor, nn
 
-IGNORED = -100
-"""A target that adds nothing to the loss."""
+from lmp.kernels.ops import KernelOps, kernel_dtype
+from lmp.kernels.plain import IGNORED, Ops
+from lmp.models.parameters import Declaration, Initializer, Role, declaration_of, vocab_matrix
+from lmp.models.recompute import recomputed
+from lmp.models.spec import TyingSettings
+from lmp.seeding import derive_seed
+from lmp.settings import Settings
+from lmp.tensorfile import Fetch
+
+
+class Module(nn.Module):
+    """A module whose operations can run on the CPU kernels."""
+
+    kernels = False
+
+    def __init__(self, dropout: float = 0.0) -> None:
+        super().__init__()
+        self._dropout = dropout
+
+    @property
+    def dropout_rate(self) -> float:
+        return self._dropout if self.training else 0.0
+
+    def ops(self, *, frozen: bool = False) -> Ops:
+        """Return the fastest operations that apply. If `frozen`, they may cache the weights."""
+        dtype = kernel_dtype(next(self.parameters())) if self.kernels else None
+        return KernelOps(dtype, frozen=frozen) if dtype else Ops()
+
+
+class Network(Module):
+    """A whole model. It may mix ordinary torch layers and buffers with declared parameters."""
+
+    blocks: nn.ModuleList
+    loss_weights: Mapping[str, float] = {}
+    """These are the names and weights of the model's own loss terms."""
+
+    def __init__(self, settings: Settings, vocab_size: int) -> None:
+        model = settings.model
+        super().__init__(model.dropout)
+        self.vocab_size, self.context, self.width = vocab_size, model.context, model.width
+
+    @classmethod
+    def create(cls, settings: Settings, vocab_size: int) -> Self:
+        """Build the model. Its parameters are then to be loaded, or filled by `initial_value`."""
+        with torch.random.fork_rng(devices=[], device_type="cpu"):
+            torch.default_generator.manual_seed(derive_seed(settings.train.seed, "init"))
+            model = cls(settings, vocab_size)
+        model.declarations  # noqa: B018 (They are read before a strategy replaces parameters.)
+        return model
+
+    @classmethod
+    def outline(cls, settings: Settings, vocab_size: int) -> Self:
+        """Build the model without any memory, to be asked for its sizes."""
+        with torch.device("meta"):
+            return cls(settings, vocab_size)
+
+    @torch.no_grad()
+    def load(self, fetch: Fetch) -> Self:
+        """Fill the model with stored values, for inference."""
+        for name, value in (*self.named_parameters(), *self.stored_buffers().items()):
+            value.copy_(fetch(name, tuple(value.shape)))
+        return self.eval().requires_grad_(False)
+
+    @cached_property
+    def declarations(self) -> dict[str, Declaration]:
+        return {
+            name: declaration_of(value, self.get_submodule(name.rpartition(".")[0]))
+            for name, value in self.named_parameters()
+        }
+
+    def roles(self) -> dict[str, Role]:
+        return {name: declared.role for name, declared in self.declarations.items()}
+
+    def parameter_count(self, role: Role | None = None) -> int:
+        names = (name for name, own in self.roles().items() if role in (None, own))
+        return sum(math.prod(self.declarations[name].size) for name in names)
+
+    def initial_value(self, name: str, seed: int) -> Tensor:
+        size, _, initializer = self.declarations[name]
+        generator = torch.Generator().manual_seed(derive_seed(seed, "init", name))
+        return initializer(torch.empty(size), generator)
+
+    def stored_buffers(self) -> dict[str, Tensor]:
+        """Return the persistent buffers, which checkpoints hold beside the parameters."""
+        buffers = dict(self.named_buffers())
+        return {name: buffers[name] for name in buffers and self.state_dict() if name in buffers}
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def all_blocks(self) -> Sequence[nn.Module]:
+        """Return the modules that are sharded, compiled and recomputed one at a time."""
+        return list(self.blocks)
+
+    def outer_parameters(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the parameters that may be used before the blocks, and those used after them."""
+        inner = set(self.blocks.parameters())
+        outer: list[Tensor] = [value for value in self.parameters() if value not in inner]
+        return outer, outer
+
+    def use_kernels(self, wanted: bool = True) -> None:
+        for module in self.modules():
+            if isinstance(module, Module):
+                module.kernels = wanted
+
+    def recompute_blocks(self) -> None:
+        """Have each block repeat its forward pass, instead of keeping its activations."""
+        for block in self.all_blocks():
+            block.forward = partial(recomputed, block.forward)
+
+    def flops_per_token(self) -> int:
+        """Estimate the FLOPs of one forward and one backward pass."""
+        return 6 * self.parameter_count("matrix")
+
+    def block_bytes(self, value_bytes: int, fused: bool) -> int:
+        """Estimate the memory that one block keeps of one token for the backward pass."""
+        return 80 * self.width
+
+
+class GenerativeModel(Network):
+    """A model that predicts the next token. It generates by `start`, `step` and `state.reorder`."""
+
+    embedding: Any
+    head: Any
+    """Both are a [vocabulary, width] parameter, or a torch layer with such a weight. If the head is
+    None, the embedding serves as one."""
+
+    @property
+    def output_weight(self) -> Tensor:
+        head = self.embedding if self.head is None else self.head
+        return head if isinstance(head, Tensor) else head.weight
+
+    def _head_name(self) -> str:
+        """Return the name of `output_weight`. A tied one is known by the embedding's name."""
+        names = ("head", "head.weight", "embedding", "embedding.weight")
+        return next(name for name in names if name in self.declarations)
+
+    def roles(self) -> dict[str, Role]:
+        """Whatever serves as the head is trained as one, even if it is the embedding too."""
+        return super().roles() | {self._head_name(): "head"}
+
+    def flops_per_token(self) -> int:
+        head_width = self.declarations[self._head_name()].size[1]
+        return super().flops_per_token() + 6 * self.vocab_size * head_width
+
+    def logits(self, hidden: Tensor, ops: Ops | None = None) -> Tensor:
+        ops = ops or self.ops()
+        return ops.linear(hidden, self.output_weight)[..., : self.vocab_size].float()
+
+    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Sum the cross-entropy over the targets that are not `IGNORED`."""
+        hidden, targets = hidden.flatten(0, -2), targets.flatten()
+        return self.ops().cross_entropy(hidden, self.output_weight, targets, self.vocab_size)
+
+    def extra_losses(self, hidden: Tensor) -> dict[str, Tensor]:
+        """Return each term of `loss_weights`, for every token as [batch, time] or as a mean."""
+        return {}
+
+    def extra_loss_sums(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        terms = self.extra_losses(hidden).items()
+        return {term: (value * (targets != IGNORED)).sum() for term, value in terms}
+
+
+@dataclass
+class Prefixes:
+    """The decoding state of a model without a cache is the tokens so far."""
+
+    padding: Tensor
+    capacity: int
+    ids: Tensor
+
+    @property
+    def length(self) -> int:
+        return self.ids.shape[1]
+
+    def reorder(self, rows: Tensor) -> None:
+        self.padding, self.ids = self.padding[rows.cpu()], self.ids[rows.to(self.ids.device)]
+
+
+class LanguageModel(GenerativeModel, ABC):
+    """A causal model: `embed`, then each of `blocks`, then `finish`."""
+
+    carries_state = False
+    """Whether it has a method `read`, which takes in a text of any length in parts."""
+
+    @property
+    def max_seq_len(self) -> int:
+        """One decoding state can take in this many tokens."""
+        return self.context
+
+    @abstractmethod
+    def embed(self, ids: Tensor) -> Tensor:
+        """Turn ids of [batch, time] into the first block's input."""
+
+    @abstractmethod
+    def finish(self, hidden: Tensor) -> Tensor:
+        """Turn the last block's output into the head's input."""
+
+    def forward(self, ids: Tensor) -> Tensor:
+        hidden = self.embed(ids)
+        for block in self.blocks:
+            hidden = block(hidden)
+        return self.finish(hidden)
+
+    def start(self, padding: Tensor, capacity: int) -> Any:
+        """Begin decoding `capacity` tokens, of which sequence i's first `padding[i]` are blank.
+
+        The weights and the precision must not change until that decoding ends.
+        """
+        return Prefixes(padding, capacity, padding.new_empty(len(padding), 0).to(self.device))
+
+    def step(self, ids: Tensor, state: Any) -> Tensor:
+        """Read `ids[batch, time]`, and return the fp32 logits of each sequence's next token.
+
+        This reads each whole sequence again. A model with a cache overrides it, and `start`.
+        """
+        state.ids = torch.cat((state.ids, ids), 1)
+        sequences = zip(state.ids, state.padding.tolist(), strict=True)
+        return self.logits(torch.cat([self(own[None, blank:])[:, -1] for own, blank in sequences]))
+
+
+@dataclass
+class TranslationState:
+    """The decoding state of a translator. Every tensor in it has the batch as its first axis."""
+
+    ops: Ops
+    source_lengths: Tensor
+    kept: list[Tensor]
+    length: int = 0
+    attention: Tensor = field(init=False)
+    """The last step paid this attention to the source, as [batch, source tokens]."""
+
+    def reorder(self, rows: Tensor) -> None:
+        rows = rows.to(self.source_lengths.device)
+        self.source_lengths = self.source_lengths[rows]
+        self.kept = [value.index_select(0, rows) for value in self.kept]
+
+
+class Translator(GenerativeModel, ABC):
+    """An encoder-decoder model."""
+
+    encoder: nn.Module
+    decoder: nn.Module
+
+    def __init__(
+        self, settings: Settings[Any, TyingSettings], vocab_size: int, initializer: Initializer
+    ) -> None:
+        super().__init__(settings, vocab_size)
+        new = partial(vocab_matrix, "embedding", initializer, vocab_size, self.width)
+        self.embedding = new()
+        self.source_embedding = new() if settings.tokenizer.separate else None
+        self.head = None if settings.model.tied else new()
+
+    @property
+    def source_weight(self) -> Tensor:
+        return self.embedding if self.source_embedding is None else self.source_embedding
+
+    def halves(self) -> list[Sequence[Tensor]]:
+        """Return the parameters that `encode` uses, and those that the rest does."""
+        return [
+            [self.source_weight, *self.encoder.parameters()],
+            [self.embedding, *self.decoder.parameters(), self.output_weight],
+        ]
+
+    @abstractmethod
+    def encode(self, source: Tensor, lengths: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def decode(self, encoded: Tensor, lengths: Tensor, ids: Tensor) -> Tensor:
+        """Return the head's input after each of `ids`. `lengths` are those of the sources."""
+
+    @abstractmethod
+    def start(self, source: Tensor, lengths: Tensor) -> TranslationState:
+        """Begin decoding. The weights must not change until that ends."""
+
+    @abstractmethod
+    def step(self, ids: Tensor, state: TranslationState) -> Tensor:
+        """Read one token of each sequence, and return the fp32 logits of the next."""

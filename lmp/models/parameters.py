@@ -1,58 +1,65 @@
-"""Parameters that say what they are for and how they start, but hold no values yet."""
+"""Parameters that declare their role and their initial values, but hold no values yet.
+
+A process then needs memory only for its own shard of a model, and each initial value depends on
+nothing but the seed and the parameter's name.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lmp.models.base import Role
+Role = Literal["matrix", "embedding", "head", "vector"]
+"""A parameter's role decides its optimizer and learning rate. A "matrix" is inside a block."""
+Initializer = Callable[[Tensor, torch.Generator], Tensor]
+"""An initializer fills a tensor with initial values."""
 
 VOCAB_MULTIPLE = 64
-
-Start = Callable[[Tensor, torch.Generator], Tensor]
-"""Fills a tensor with initial values."""
 
 
 class Declaration(NamedTuple):
     size: tuple[int, ...]
     role: Role
-    start: Start
+    initializer: Initializer
 
 
-def parameter(role: Role, start: Start, *size: int) -> nn.Parameter:
+def parameter(role: Role, initializer: Initializer, *size: int) -> nn.Parameter:
     value = nn.Parameter(torch.empty(size))
-    value.declaration = Declaration(size, role, start)  # type: ignore[attr-defined]
+    value.declaration = Declaration(size, role, initializer)  # type: ignore[attr-defined]
     return value
 
 
-def table(role: Role, start: Start, vocab_size: int, width: int) -> nn.Parameter:
-    """A row for each token, and then rows of zeros up to a size that multiplies well."""
+def declaration_of(value: nn.Parameter, owner: nn.Module) -> Declaration:
+    """The parameter of an ordinary torch layer keeps the values that its layer gave it."""
+    if declared := getattr(value, "declaration", None):
+        return declared
+    role: Role = "matrix" if value.ndim == 2 else "vector"
+    role, initial = "embedding" if isinstance(owner, nn.Embedding) else role, value.detach()
+    return Declaration(tuple(value.shape), role, lambda new, _: new.copy_(initial))
+
+
+def vocab_matrix(role: Role, initializer: Initializer, vocab_size: int, width: int) -> nn.Parameter:
+    """Declare a row for each token, and then rows of zeros up to a size that multiplies well."""
 
     def padded(value: Tensor, generator: torch.Generator) -> Tensor:
-        start(value, generator)[vocab_size:] = 0
+        initializer(value, generator)[vocab_size:] = 0
         return value
 
-    return parameter(role, padded, table_rows(vocab_size), width)
+    return parameter(role, padded, padded_vocab_size(vocab_size), width)
 
 
-def table_rows(vocab_size: int) -> int:
+def padded_vocab_size(vocab_size: int) -> int:
     return -(-vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
 
 
-def constant(number: float) -> Start:
+def constant(number: float) -> Initializer:
     return lambda value, _: value.fill_(number)
 
 
-def normal(std: float) -> Start:
+def normal(std: float) -> Initializer:
     return lambda value, generator: value.normal_(0, std, generator=generator)
 
 
-def uniform(low: float, high: float) -> Start:
+def uniform(low: float, high: float) -> Initializer:
     return lambda value, generator: value.uniform_(low, high, generator=generator)
-
-
-def sinusoids(length: int, width: int, base: float) -> Tensor:
-    """A sine and a cosine of each position, at rates that fall from 1 to 1 / `base`."""
-    angles = torch.arange(length)[:, None] / base ** (torch.arange(0, width, 2) / width)
-    return torch.stack((angles.sin(), angles.cos()), -1).flatten(1)[:, :width]

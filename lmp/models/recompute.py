@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 def recomputed(function: Callable[..., Tensor], hidden: Tensor, *rest: Any) -> Tensor:
     """Call `function`, forget what it saves for the backward pass, and call it again then."""
+    if not torch.is_grad_enabled():
+        return function(hidden, *rest)
     if torch.compiler.is_compiling() or not hidden.is_cpu:
         return checkpoint(function, hidden, *rest, use_reentrant=False)
 

@@ -1,11 +1,15 @@
-"""Internal: training objectives. A new one is a file here and a line in this table."""
+"""Internal: what a model can be trained to do.
+
+A new task is a package with a `TaskSpec`, and one line in this table. Importing this module, or
+the package of a task, imports no torch.
+"""
 
 TASKS = {
-    "causal": "lmp.tasks.causal:CausalTask",
-    "bert": "lmp.tasks.bert:BertTask",
-    "electra": "lmp.tasks.electra:ElectraTask",
-    "classify": "lmp.tasks.fine_tuning:ClassifyTask",
-    "tag": "lmp.tasks.fine_tuning:TagTask",
-    "span": "lmp.tasks.fine_tuning:SpanTask",
-    "translate": "lmp.tasks.translate:TranslateTask",
+    "causal": "lmp.tasks.causal:CausalSpec",
+    "bert": "lmp.tasks.masked:BertSpec",
+    "electra": "lmp.tasks.masked:ElectraSpec",
+    "translate": "lmp.tasks.translate:TranslateSpec",
+    "classify": "lmp.tasks.finetune:ClassifySpec",
+    "tag": "lmp.tasks.finetune:TagSpec",
+    "span": "lmp.tasks.finetune:SpanSpec",
 }

@@ -1,20 +1,235 @@
-"""What the loop and the strategies may assume about any task."""
+"""What the training loop, `lmp eval` and `lmp generate` may assume about any task."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lmp.config.schema import Settings, chosen
-from lmp.data.tokenizers import Tokenizer
-from lmp.tasks.objective import Batch, Objective
+from lmp.data.order import picked
+from lmp.data.tokenizers.base import Tokenizer
+from lmp.distributed.strategy import Batch, Collate, Strategy
+from lmp.errors import InputError
+from lmp.settings import Overrides, Settings
+from lmp.tasks.examples import Batches, BatchingSettings, padding_share
+from lmp.terminal import progress
+
+BATCH_TOKENS = 4096
+"""Outside training, a model reads about this many tokens at once."""
 
 Sums = Mapping[str, Any]
-"""Numbers that are totals over a validation set, and lists with an entry for each example."""
+"""These are totals over a validation set, and lists with an entry for each of its examples."""
 Example = TypeVar("Example")
+
+
+class Objective(nn.Module):
+    """A model with its losses, in one module, so that wrappers and compilers see them all."""
+
+    ragged: ClassVar[bool] = True
+    """Whether its batches differ in shape."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Each loss term summed over the batch, and whatever else the scores need.
+
+        That is more sums or, outside a pipeline and training, tensors with an entry for each row.
+        """
+
+    def parameters_by_layer(self) -> list[Sequence[Tensor]]:
+        """Return the parameters in the order of their use. A tied embedding appears twice."""
+        return [list(self.parameters())]
+
+
+class LayeredObjective(Objective):
+    """`embed`, then `through` each of `blocks`, then `finish`. A pipeline cuts between those."""
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        hidden = self.embed(batch)
+        for block in self.blocks:
+            hidden = self.through(block, hidden, batch)
+        return self.finish(hidden, batch)
+
+    @abstractmethod
+    def embed(self, batch: Batch) -> Tensor: ...
+
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        return self.model.blocks
+
+    def through(self, block: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
+        return block(hidden)
+
+    @abstractmethod
+    def finish(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]: ...
+
+    def parameters_by_layer(self) -> list[Sequence[Tensor]]:
+        """What `embed`, each block and `finish` use."""
+        before, after = self.model.outer_parameters()
+        return [before, *([*block.parameters()] for block in self.blocks), after]
+
+
+class EncoderObjective(LayeredObjective):
+    def embed(self, batch: Batch) -> Tensor:
+        return self.model.embed(batch["inputs"], batch["segments"])
+
+    def through(self, block: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
+        return block(hidden, batch["lengths"])
+
+
+@dataclass(frozen=True)
+class EvalRequest:
+    """This is what `lmp eval` was asked to score."""
+
+    sources: list[str]
+    """This is the DATA that was given. Without any, the run's validation data is meant."""
+    overrides: Overrides
+    load: Callable[[], Any]
+    """This reads and tokenizes it, as the validation part of the task's data."""
+
+
+class Task(ABC, Generic[Example]):
+    """Examples are cheap descriptions, so that each rank makes tensors of its own share alone.
+
+    For scoring, `data` may lack its training part. For generating, it is None.
+    """
+
+    objective_class: type[Objective]
+    generates_for_scores = False
+    """Whether its scores need `generate_for_scores`."""
+    length_multiple = 1
+    """Sequences are padded to a multiple of this, where each new shape has a cost."""
+
+    def __init__(self, settings: Settings, tokenizer: Tokenizer, data: Any, model: Any) -> None:
+        self.settings, self.tokenizer, self.data, self.model = settings, tokenizer, data, model
+        self.context, self.objective = settings.model.context, self.objective_class(model)
+
+    # Training
+
+    @abstractmethod
+    def examples(self, step: int) -> Sequence[Example]:
+        """Return the global batch of a step, as a pure function of the seed and the step."""
+
+    @abstractmethod
+    def counts(self, examples: Sequence[Example]) -> dict[str, int]:
+        """Return what each loss term of these examples is divided by."""
+
+    @abstractmethod
+    def tokens(self, examples: Sequence[Example]) -> int:
+        """Return how much of the budget these examples use."""
+
+    @abstractmethod
+    def collate(self, examples: Sequence[Example | None]) -> Batch:
+        """Make one sequence of each example. None gives a filler that adds nothing to any sum."""
+
+    def loss_weights(self) -> Mapping[str, float]:
+        """Return the weights of the loss terms whose weight is not 1."""
+        return self.model.loss_weights
+
+    def initial_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Return the first value of a parameter that no earlier model gives."""
+        return self.model.initial_value(name, self.settings.train.seed)
+
+    def inherits(self, name: str, parent: Settings) -> bool:
+        """Say whether a parameter means the same here as in the model that the run starts from."""
+        return True
+
+    def batch_metrics(self, step: int) -> dict[str, float]:
+        """Return what else is worth logging about that step's batch."""
+        return {}
+
+    def positions(self, step: int) -> range:
+        """Return the places in the order of the data that a batch of `train.batch_size` takes."""
+        size = self.settings.train.batch_size or 0
+        return range(step * size, (step + 1) * size)
+
+    def padded_length(self, longest: int) -> int:
+        return min(self.context, -(-longest // self.length_multiple) * self.length_multiple)
+
+    # Scoring
+
+    @property
+    @abstractmethod
+    def validation(self) -> Mapping[str, Sequence[Example]]:
+        """These are the examples to score, for each validation set."""
+
+    @abstractmethod
+    def scores(self, sums: Mapping[str, Sums]) -> dict[str, Any]:
+        """Return the joint scores of some validation sets, from the sums of each."""
+
+    def generate_for_scores(self, model: Any) -> Mapping[str, Sums]:
+        """Return more for each validation set, generated by a model that is not sharded."""
+        return {}
+
+    def sample(self, model: Any | None) -> str | None:
+        """Return something for people to read. `model` is None if it is sharded."""
+        return None
+
+    def validation_sums(
+        self, strategy: Strategy, collate: Collate, generated: Mapping[str, Sums]
+    ) -> dict[str, Sums]:
+        return {
+            name: {**strategy.evaluate(examples, collate), **generated.get(name, {})}
+            for name, examples in self.validation.items()
+        }
+
+    def score(self, request: EvalRequest) -> dict[str, Any]:
+        """Return what `lmp eval` prints. An override takes the options that suit it as keywords."""
+        self.data, train, strategy = request.load(), self.settings.train, Strategy()
+        train.device, train.precision = str(self.model.device), "fp32"
+        train.compile, train.eval_tokens = False, 0
+        train.micro_batch_size = max(1, BATCH_TOKENS // self.context)
+        strategy.prepare(self.objective.eval(), train)
+        generated, done = self.generate_for_scores(self.model), 0
+        with progress("Scoring", count := sum(map(len, self.validation.values()))) as report:
+
+            def collate(examples: Sequence[Example | None]) -> Batch:
+                nonlocal done
+                report(done := done + len(examples), f"{done / count:.0%}")
+                return self.collate(examples)
+
+            return self.scores(self.validation_sums(strategy, collate, generated))
+
+    # Generating
+
+    def generate(self, prompts: list[str]) -> list[dict[str, Any]]:
+        """Return a "prompt", "text" and "ids" for each. An override adds its own options."""
+        raise InputError(f"A model of --task {self.settings.task.kind} answers no prompts.")
+
+
+class ExampleTask(Task[Example]):
+    """A task whose sequences are the user's own examples."""
+
+    settings: Settings[BatchingSettings, Any]
+
+    @cached_property
+    def _lengths(self) -> np.ndarray:
+        return self.data.lengths
+
+    @cached_property
+    def batches(self) -> Batches:
+        train = self.settings.train
+        sizes = train.batch_size, train.batch_tokens
+        return Batches(self._lengths, self.settings.task, *sizes, train.seed)
+
+    def examples(self, step: int) -> list[Example]:
+        return [self.data.train[number] for number in self.batches[step]]
+
+    def batch_metrics(self, step: int) -> dict[str, float]:
+        return {"padding": padding_share(self._lengths[self.batches[step]])}
+
+    def scored_numbers(self, count: int, tokens: int) -> np.ndarray:
+        """Those of a validation set's examples that `train.eval_tokens` allows."""
+        allowed = self.settings.train.eval_tokens or tokens
+        return picked(count, math.ceil(count * allowed / tokens))
 
 
 def as_batch(arrays: Mapping[str, np.ndarray]) -> Batch:
@@ -27,62 +242,12 @@ def total(sums: Mapping[str, Sums], key: str) -> Any:
     return sum(rest, first)
 
 
-class Task(ABC, Generic[Example]):
-    """Examples are cheap descriptions, so that a rank makes tensors of its own rows alone.
+def share(part: float, whole: float) -> float:
+    return float(part / whole) if whole else 0.0
 
-    `data` may lack a training part, if the task is only to score.
-    """
 
-    module: Objective
-    weights: Mapping[str, float] = {}
-    """Of the loss terms that do not count once."""
-    writes: ClassVar[bool] = False
-    """Whether its scores need `write`."""
-    length_step = 1
-    """Rows are padded to a multiple of this, where each new shape has a cost."""
-
-    def __init__(self, settings: Settings, tokenizer: Tokenizer, data: Any, backbone: Any) -> None:
-        self.settings, self.tokenizer, self.data = settings, tokenizer, data
-        self.context = chosen(settings.model.context)
-
-    @abstractmethod
-    def examples(self, step: int) -> Sequence[Example]:
-        """The global batch of a step: a pure function of the seed and the step."""
-
-    @abstractmethod
-    def counts(self, examples: Sequence[Example]) -> dict[str, int]:
-        """What each loss term is divided by."""
-
-    @abstractmethod
-    def tokens(self, examples: Sequence[Example]) -> int: ...
-
-    @abstractmethod
-    def collate(self, examples: Sequence[Example | None]) -> Batch:
-        """One row for each example. None gives a filler that adds nothing to any sum."""
-
-    @abstractmethod
-    def validation(self) -> Mapping[str, Sequence[Example]]:
-        """The examples to score, for each validation set."""
-
-    @abstractmethod
-    def scores(self, sums: Mapping[str, Sums]) -> dict[str, Any]:
-        """The joint scores of some validation sets, from the sums of each."""
-
-    def initial_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """Of a parameter that no earlier model gives."""
-        return self.module.backbone.initial_value(name, self.settings.train.seed)
-
-    def measures(self, step: int) -> dict[str, float]:
-        """What else is worth logging of that step's batch."""
-        return {}
-
-    def write(self, model: Any) -> Mapping[str, Sums]:
-        """More for each validation set, made by a whole model that writes text."""
-        raise NotImplementedError
-
-    def sample(self, model: Any | None) -> str | None:
-        """Something for people to read. There is no `model` if this process has only a part."""
-        return None
-
-    def room(self, longest: int) -> int:
-        return min(self.context, -(-longest // self.length_step) * self.length_step)
+def no_effect(option: str, settings: Settings) -> InputError:
+    return InputError(
+        f"--{option.replace('_', '-')} has no effect on a model of --task {settings.task.kind} "
+        f"--model {settings.model.kind}. Leave it out."
+    )

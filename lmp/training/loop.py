@@ -1,22 +1,24 @@
-"""The one training loop."""
+"""The one training loop: update, then log, validate and save whenever those are due."""
 
 import math
+import signal
 import time
 from collections.abc import Callable
+from types import FrameType
 
 from lmp import terminal
-from lmp.config import kinds
-from lmp.config.schema import Settings, chosen
 from lmp.errors import Interrupted
 from lmp.experiment.checkpoints import TrainState
 from lmp.experiment.folder import Experiment
 from lmp.experiment.metrics import MetricsLogger
+from lmp.hardware import host
+from lmp.settings import Settings
+from lmp.tasks.spec import best_metric
 from lmp.terminal import log
-from lmp.training import state
+from lmp.training import checkpoint
 from lmp.training.mlperf import Events
 from lmp.training.monitor import Monitor
 from lmp.training.report import target_reached
-from lmp.training.signals import stop_requests
 from lmp.training.trainer import Trainer
 
 
@@ -24,48 +26,45 @@ def train(
     trainer: Trainer, experiment: Experiment, events: Events, after_step: Callable[[], None]
 ) -> None:
     """Go on from where `trainer` stands until the run is finished or a signal stops it."""
-    settings, progress, strategy = trainer.settings.train, trainer.progress, trainer.strategy
-    steps, first = chosen(settings.steps), progress.step + 1
+    settings, state, strategy = trainer.settings.train, trainer.state, trainer.strategy
+    steps, first = settings.steps, state.step + 1
     # Only the leader keeps records.
-    records = (
-        MetricsLogger(experiment.path, progress.step, progress.record_sizes)
-        if strategy.is_main
-        else None
-    )
-    if records and not progress.record_sizes:
-        records.settings(progress.step, trainer.settings)
+    logger = MetricsLogger(experiment.path, state) if strategy.is_main else None
+    if logger and not state.record_sizes:
+        logger.settings(state.step, trainer.settings)
         events.start()
-    began = time.monotonic() - progress.seconds
+    began = time.monotonic() - state.seconds
     monitor = Monitor(trainer)
 
-    def due(every: int | None) -> bool:
-        return progress.step % chosen(every) == 0 or progress.step == steps
+    def due(every: int) -> bool:
+        return state.step % every == 0 or state.step == steps
 
-    with stop_requests() as stop, terminal.progress("Training", steps, progress.step) as report:
-        while not progress.finished:
+    stop = StopRequest()
+    with host.signals_handled_by(stop), terminal.progress("Training", steps, state.step) as report:
+        while not state.finished:
             monitor.note(trainer.update())
             after_step()
             events.stepped()
-            step, signal = progress.step, strategy.all_reduce_max(stop.signal)
+            step, signal = state.step, strategy.all_reduce_max(stop.signal)
             logging, scoring = due(settings.log_every), due(settings.eval_every)
             saving = due(settings.save_every) or bool(signal)
             if pausing := logging or scoring or saving or step == first:
                 monitor.settle()
                 metrics = monitor.take_metrics() if logging else {}
                 if scoring:
-                    metrics |= _validate(trainer, records, events)
-                if records and metrics:
-                    records.scalars(step, metrics)
-                progress.finished = _stops_early(trainer.settings, progress) or step == steps
-            events.go_on(scoring, success=target_reached(trainer.settings, progress) is not False)
-            if saving or progress.finished or progress.best_step == step:
-                progress.seconds = time.monotonic() - began
-                progress.record_sizes = records.sizes() if records else {}
-                state.save(trainer, experiment.checkpoints)
+                    metrics |= _validate(trainer, logger, events)
+                if logger and metrics:
+                    logger.scalars(step, metrics)
+                state.finished = _stops_early(trainer.settings, state) or step == steps
+            events.go_on(scoring, success=target_reached(trainer.settings, state) is not False)
+            if saving or state.finished or state.best_step == step:
+                state.seconds = time.monotonic() - began
+                state.record_sizes = logger.sizes() if logger else {}
+                checkpoint.save(trainer, experiment.checkpoints)
             if pausing:
                 monitor.resume()
             report(step, f"step {step:,}/{steps:,}, {monitor}")
-            if signal and not progress.finished:
+            if signal and not state.finished:
                 raise Interrupted(
                     f"Stopped and saved at step {step:,} of {steps:,}. "
                     f"To go on: {strategy.layout.how_to_resume(experiment.name)}",
@@ -73,36 +72,46 @@ def train(
                 )
 
 
-def _validate(trainer: Trainer, records: MetricsLogger | None, events: Events) -> dict[str, float]:
+def _validate(trainer: Trainer, logger: MetricsLogger | None, events: Events) -> dict[str, float]:
     events.scoring()
-    progress, scores = trainer.progress, trainer.evaluate()
+    state, scores = trainer.state, trainer.evaluate()
     if not math.isfinite(loss := scores["loss"]):
-        raise state.diverged(progress.step, "the validation loss")
-    name = chosen(trainer.settings.train.best_by)
-    progress.scores, score = scores, scores[name]
-    progress.stale_evaluations += 1
+        raise checkpoint.diverged(state.step, "the validation loss")
+    name = trainer.settings.train.best_by
+    state.scores, score = scores, scores[name]
+    state.stale_evaluations += 1
     # The loss settles ties, such as a BLEU that is still 0.
-    if progress.best_score is None or (
-        (kinds.shortfall(name, score, progress.best_score), loss) < (0, progress.best_loss)
-    ):
-        progress.best_step, progress.best_loss, progress.best_score = progress.step, loss, score
-        progress.stale_evaluations = 0
+    best, shortfall = state.best_score, best_metric(trainer.settings).shortfall
+    if best is None or (shortfall(score, best), loss) < (0, state.best_loss):
+        state.best_step, state.best_loss, state.best_score = state.step, loss, score
+        state.stale_evaluations = 0
     events.scored(score)
     other = "" if name == "loss" else f", {name} {score:.4f}"
-    log.info(f"Step {progress.step:,}: validation loss {loss:.4f}{other}")
-    if records and (sample := trainer.sample()) is not None:
-        records.text(progress.step, "sample", sample)
+    log.info(f"Step {state.step:,}: validation loss {loss:.4f}{other}")
+    if logger and (sample := trainer.sample()) is not None:
+        logger.text(state.step, "sample", sample)
     if trainer.average:
         scores = scores | {f"average/{k}": v for k, v in trainer.evaluate_average().items()}
-        progress.scores = scores
+        state.scores = scores
     return {f"valid/{key}": value for key, value in scores.items()}
 
 
-def _stops_early(settings: Settings, progress: TrainState) -> bool:
-    if target_reached(settings, progress):
+def _stops_early(settings: Settings, state: TrainState) -> bool:
+    if target_reached(settings, state):
         log.info(f"The target of {settings.train.target:g} is reached.")
         return True
-    if settings.train.patience and progress.stale_evaluations >= settings.train.patience:
-        log.info(f"Stopping early: no better score since step {progress.best_step:,}.")
+    if settings.train.patience and state.stale_evaluations >= settings.train.patience:
+        log.info(f"Stopping early: no better score since step {state.best_step:,}.")
         return True
     return False
+
+
+class StopRequest:
+    """This turns Ctrl-C and its kin into a request to stop at the end of the step."""
+
+    signal = 0
+
+    def __call__(self, number: int, _: FrameType | None) -> None:
+        if self.signal == number == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait
+        self.signal = self.signal or number

@@ -7,12 +7,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lmp.config.schema import chosen
-from lmp.experiment.checkpoints import TrainState
-from lmp.experiment.folder import Experiment
 from lmp.experiment.metrics import MLPERF_LOG, append
 from lmp.training.plan import Plan
-from lmp.training.report import step_tokens
+from lmp.training.trainer import Trainer
 
 _TYPES = {"start": "INTERVAL_START", "stop": "INTERVAL_END"}
 
@@ -20,14 +17,12 @@ _TYPES = {"start": "INTERVAL_START", "stop": "INTERVAL_END"}
 class Events:
     """A block is the training between two scores, with the second. Epochs count from 1."""
 
-    def __init__(
-        self, plan: Plan, experiment: Experiment, began: float, progress: TrainState, is_main: bool
-    ) -> None:
-        self._settings, self._progress = plan.settings, progress
-        self._wanted = is_main and plan.settings.train.mlperf_log
-        self._path = experiment.path / MLPERF_LOG
+    def __init__(self, plan: Plan, trainer: Trainer, folder: Path, began: float) -> None:
+        self._settings, self._state = plan.settings, trainer.state
+        self._wanted = trainer.strategy.is_main and plan.settings.train.mlperf_log
+        self._path = folder / MLPERF_LOG
         self._began = time.time() - (time.monotonic() - began)
-        self._epoch_steps = plan.data.train_tokens / step_tokens(plan) if self._wanted else math.inf
+        self._epoch_steps = plan.data.train_tokens / plan.step_tokens if self._wanted else math.inf
 
     def start(self) -> None:
         """The model is sized from the data, so both are prepared with the clock running."""
@@ -41,27 +36,27 @@ class Events:
         self._write("opt_name", settings.optim.kind)
         self._write("opt_base_learning_rate", settings.optim.lr)
         self._open_block()
-        self._write("epoch_start", epoch_num=self._epoch(self._progress.step + 1))
+        self._write("epoch_start", epoch_num=self._epoch(self._state.step + 1))
 
     def stepped(self) -> None:
         if self._ends_epoch():
-            self._write("epoch_stop", epoch_num=self._epoch(self._progress.step))
+            self._write("epoch_stop", epoch_num=self._epoch(self._state.step))
 
     def scoring(self) -> None:
-        self._write("eval_start", epoch_num=self._epoch(self._progress.step))
+        self._write("eval_start", epoch_num=self._epoch(self._state.step))
 
     def scored(self, score: float) -> None:
-        epoch = self._epoch(self._progress.step)
+        epoch = self._epoch(self._state.step)
         self._write("eval_accuracy", score, epoch_num=epoch, metric=self._settings.train.best_by)
         self._write("eval_stop", epoch_num=epoch)
 
     def go_on(self, scored: bool, success: bool) -> None:
         """After everything else of a step, and before its checkpoint."""
-        step, finished = self._progress.step, self._progress.finished
+        step, finished = self._state.step, self._state.finished
         if finished and not self._ends_epoch():  # The score has just stopped the run.
             self._write("epoch_stop", epoch_num=self._epoch(step))
         if scored:
-            every = chosen(self._settings.train.eval_every)
+            every = self._settings.train.eval_every
             self._write("block_stop", first_epoch_num=self._epoch((step - 1) // every * every + 1))
         if finished:
             self._write("run_stop", status="success" if success else "aborted")
@@ -72,15 +67,15 @@ class Events:
             self._write("epoch_start", epoch_num=self._epoch(step + 1))
 
     def _open_block(self) -> None:
-        count = round(chosen(self._settings.train.eval_every) / self._epoch_steps, 3)
-        first = self._epoch(self._progress.step + 1)
+        count = round(self._settings.train.eval_every / self._epoch_steps, 3)
+        first = self._epoch(self._state.step + 1)
         self._write("block_start", first_epoch_num=first, epoch_count=count)
 
     def _epoch(self, update: int) -> int:
         return 1 + math.floor((update - 1) / self._epoch_steps + 1e-9)
 
     def _ends_epoch(self) -> bool:
-        step = self._progress.step
+        step = self._state.step
         return step == self._settings.train.steps or self._epoch(step + 1) > self._epoch(step)
 
     def _write(self, key: str, value: Any = None, at: float | None = None, **metadata: Any) -> None:

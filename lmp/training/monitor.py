@@ -1,19 +1,28 @@
-"""Measuring a run as it goes: its speed, its losses, and that they stay finite."""
+"""Measuring a run as it goes: its throughput, its losses, and on request a profiler trace."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import torch
+from torch import profiler
 
-from lmp.terminal import human
-from lmp.training.state import diverged
+from lmp import storage
+from lmp.errors import RunError
+from lmp.terminal import human, log
+from lmp.training.checkpoint import diverged
 from lmp.training.trainer import Trainer, Update
+
+# The first steps compile and allocate, and are like no others.
+_SCHEDULE = {"wait": 2, "warmup": 1, "active": 5, "repeat": 1}
 
 
 class Monitor:
     """Values wait on the device until something is due, so that most steps never stall it."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._flops_per_token = trainer.backbone.flops_per_token()
+        self._flops_per_token = trainer.model.flops_per_token()
         self._waiting: list[Update] = []
         self._tokens, self._seconds = 0, 0.0
         self._latest: dict[str, float] = {}
@@ -43,13 +52,8 @@ class Monitor:
             raise diverged(self._waiting[index].step, ("the loss", "the gradient")[kind])
         last, (loss, grad_norm) = self._waiting[-1], pairs[-1].tolist()
         terms = {term: float(value) for term, value in last.losses.items()}
-        self._latest = {
-            **terms,
-            **last.measures,
-            "loss": loss,
-            "lr": last.lr,
-            "grad_norm": grad_norm,
-        }
+        self._latest = terms | last.batch_metrics
+        self._latest |= {"loss": loss, "lr": last.lr, "grad_norm": grad_norm}
         self._waiting.clear()
 
     def take_metrics(self) -> dict[str, float]:
@@ -63,3 +67,29 @@ class Monitor:
 
     def __str__(self) -> str:
         return f"loss {self._latest['loss']:.3f}, {human(self._speed)} tokens/s"
+
+
+@contextmanager
+def tracing(path: Path | None) -> Iterator[Callable[[], None]]:
+    """Yield what to call after each step. Without a path, that does nothing."""
+    if path is None:
+        yield lambda: None
+        return
+    traced = False
+
+    def write(profile: profiler.profile) -> None:
+        nonlocal traced
+        traced = True
+        try:
+            with storage.staged(path) as aside:
+                profile.export_chrome_trace(str(aside))
+        except RunError as error:  # a trace is not worth the run
+            log.warning(f"Could not write a trace to {path}: {error.__cause__}.")
+        else:
+            log.info(f"Wrote a trace of a few steps to {path}. Open it with ui.perfetto.dev.")
+
+    schedule = profiler.schedule(**_SCHEDULE)
+    with profiler.profile(schedule=schedule, on_trace_ready=write) as profile:
+        yield profile.step
+    if not traced:
+        log.warning("No trace was written, since that takes at least four steps.")

@@ -1,14 +1,31 @@
-"""Everything about a run that is decided before anything is written."""
+"""Deciding everything about a run before anything is written, so that bad input costs nothing.
 
-from dataclasses import dataclass
+The main process makes every choice. Each host reads the text for itself, and nothing else.
+"""
 
-from lmp.config.schema import Settings
-from lmp.data.datasets import Dataset, Prepared
-from lmp.data.tokenizers import Tokenizer
+import shlex
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from lmp.config.catalog import TIME, draft
+from lmp.config.overrides import merge, rules_of
+from lmp.data.dataset import Dataset, Prepared, text_differences
+from lmp.data.tokenizers import MAX_VOCAB_SIZE, default_vocab_size
+from lmp.data.tokenizers.base import Tokenizer
 from lmp.distributed.layout import Layout
+from lmp.distributed.strategy import Strategy
+from lmp.errors import InputError
 from lmp.experiment.checkpoints import Checkpoint
-from lmp.interop.stored import StoredModel
-from lmp.training.sizing import Facts
+from lmp.experiment.folder import Experiment
+from lmp.experiment.stored import StoredModel
+from lmp.hardware import devices
+from lmp.settings import Draft, Overrides, Settings, TokenizerSettings, differences, without_none
+from lmp.tasks.sizing import DataStats
+from lmp.tasks.spec import open_dataset, sizing_for, task_spec
+from lmp.terminal import log
+from lmp.training import Request, autoconfig, init_from
+from lmp.training.time_budget import TimeBudget
+from lmp.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -17,11 +34,162 @@ class Plan:
     tokenizer: Tokenizer
     dataset: Dataset
     data: Prepared
-    origin: StoredModel | None = None
-    """Where the first weights come from, if they are not new. Only the leader has it."""
+    parent: StoredModel | None = None
+    """The first weights come from this, unless they are new. Only the main process has it."""
     checkpoint: Checkpoint | None = None
-    """The run's own newest checkpoint, if it has one."""
+    """This is the run's own newest checkpoint, if it has one."""
+
+    @cached_property
+    def step_tokens(self) -> float:
+        stats = DataStats.of(self.data, self.tokenizer.vocab_size)
+        return sizing_for(self.settings, stats).batch_shape().tokens
 
 
-def facts_of(data: Prepared, tokenizer: Tokenizer, layout: Layout) -> Facts:
-    return Facts(data.train_tokens, data.valid_tokens, tokenizer.vocab_size, layout, data)
+def plan_new_run(
+    request: Request, places: Overrides, experiment: Experiment, strategy: Strategy
+) -> Plan:
+    given, parent, tokenizer, done = request.given, None, None, 0
+    if strategy.is_main:
+        if parent := init_from.open_parent(given):
+            given = init_from.inherit(given, parent)
+            done = parent.step if "train.branch_from" in given else 0
+        tokenizer, its_settings = init_from.ready_tokenizer(given, experiment, parent)
+        given = merge(given, its_settings)
+    given, done, needs_tokenizer = strategy.broadcast((given, done, tokenizer is None))
+    seconds, settings = given.get(TIME), draft(given)
+    autoconfig.refuse_contradictions(settings)
+    _refuse_layout(settings, strategy.layout)
+    devices.choose_device(settings.train.device)  # This refuses one that is missing.
+
+    dataset = _open_on_each_host(settings, places, strategy)
+    for line in dataset.describe():
+        log.info(f"Read {line}")
+    if strategy.is_main:
+        dataset.fill_settings(settings, parent.settings if parent else None)
+        settings.data.train, settings.data.valid = dataset.locations().values()
+    settings = strategy.broadcast(settings)
+
+    budget = TimeBudget(settings, seconds, request.began, strategy) if seconds else None
+    if needs_tokenizer:
+        wanted = _tokenizer_settings(settings, dataset, budget)  # Every process asks the clock.
+        tokenizer = dataset.train_tokenizer(wanted) if strategy.is_main else None
+    tokenizer = _broadcast_tokenizer(tokenizer, strategy)
+    settings.tokenizer.vocab_size = tokenizer.settings.vocab_size
+    data = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
+    if strategy.is_main:
+        dataset.warn_of_overlap(data)
+
+    stats = DataStats.of(data, tokenizer.vocab_size)
+    if budget:
+        build = partial(Trainer, tokenizer=tokenizer, data=data, strategy=strategy)
+        settings = budget.fill(settings, stats, done, build)
+    settings = strategy.run_on_main(lambda: autoconfig.resolve(settings, stats, strategy.layout))
+    if settings.train.steps <= done:
+        raise InputError(
+            f"The branch starts at step {done:,}, and its budget counts from step 0. "
+            f"Give more than that, such as --steps {2 * done}."
+        )
+    return Plan(settings, tokenizer, dataset, data, parent)
+
+
+def _tokenizer_settings(
+    draft: Draft, dataset: Dataset, budget: TimeBudget | None
+) -> TokenizerSettings:
+    settings, factor = draft.tokenizer.model_copy(), dataset.vocabulary_factor
+    if not settings.vocab_size and (budget or factor > 1):
+        size = sum(corpus.stats.bytes for corpus in dataset.train)
+        most = budget.max_vocab_size(draft, size) if budget else MAX_VOCAB_SIZE
+        settings.vocab_size = default_vocab_size(settings.kind, dataset.train, most, factor)
+    return settings
+
+
+def _refuse_layout(settings: Draft, layout: Layout) -> None:
+    task, most = settings.task.kind, task_spec(settings.task.kind).max_stages
+    if layout.stages > most == 1:
+        raise InputError(f"--task {task} cannot run as a pipeline. Use --strategy ddp or fsdp.")
+    if layout.stages > most:
+        raise InputError(
+            f"A model of --task {task} can be cut into {most} stages, not {layout.stages}. "
+            f"Give --stages {most}, and a number of processes that is a multiple of that."
+        )
+
+
+def _open_on_each_host(settings: Draft, places: Overrides, strategy: Strategy) -> Dataset:
+    """Open the run's text, which this host may have been told to find in other `places`."""
+    moved = {key.removeprefix("data."): value for key, value in places.items()}
+
+    def read() -> Dataset:
+        dataset = open_dataset(replace(settings, data=settings.data.model_copy(update=moved)))
+        dataset.fingerprints()
+        return dataset
+
+    dataset = strategy.first_on_each_host(read)
+    (first, wanted), *others = strategy.by_host(dataset.fingerprints()).items()
+    for host, found in others:
+        if lines := text_differences(wanted, found):
+            heading = f"The text on {host} differs from that on {first}:"
+            raise InputError("\n".join([heading, *lines, "Copy the same files to every host."]))
+    return dataset
+
+
+def _broadcast_tokenizer(tokenizer: Tokenizer | None, strategy: Strategy) -> Tokenizer:
+    recipe = (type(tokenizer), tokenizer.settings, tokenizer.model) if tokenizer else None
+    kind, settings, model = strategy.broadcast(recipe)  # type: ignore[misc]
+    return tokenizer or kind(settings, model)
+
+
+def continued_settings(given: Overrides, experiment: Experiment) -> Settings:
+    """Return the stored settings, with those of `given` that may change. What is left out stays."""
+    settings, first = experiment.settings(), experiment.manifest().request
+    stored = without_none(settings.select())
+    fixed = {key for key in given if rules_of(key).on_resume == "fixed"} | {*settings.defining()}
+    # These led to the stored settings, though they may be spelled differently there.
+    same = {key: value for key, value in first.items() if key in fixed}
+    if task_spec(settings.task.kind).running_text:
+        same["train.batch_tokens"] = stored["train.batch_size"] * settings.model.context
+    new = {k: v for k, v in given.items() if v not in (stored.get(k), same.get(k), "auto")}
+    if lines := differences(first | stored, new, fixed):
+        raise _another_run(experiment, "other settings", lines)
+    return draft(merge(stored, new))
+
+
+def refuse_changed_text(dataset: Dataset, settings: Settings, experiment: Experiment) -> None:
+    """The text may have moved, and the settings then note where it is."""
+    if lines := text_differences(experiment.manifest().data, dataset.fingerprints()):
+        sources = ", ".join(settings.data.train + settings.data.valid)
+        raise _another_run(experiment, f"other text than is now in {sources}", lines)
+    settings.data.train, settings.data.valid = dataset.locations().values()
+
+
+def plan_resumed_run(
+    settings: Settings,
+    newest: Checkpoint | None,
+    places: Overrides,
+    experiment: Experiment,
+    strategy: Strategy,
+) -> Plan:
+    _refuse_layout(settings, strategy.layout)
+    dataset, tokenizer, parent = _open_on_each_host(settings, places, strategy), None, None
+    if strategy.is_main:
+        refuse_changed_text(dataset, settings, experiment)
+        tokenizer = experiment.load_tokenizer()
+    tokenizer = _broadcast_tokenizer(tokenizer, strategy)
+    data = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
+    if strategy.is_main:
+        device = settings.train.device
+        if device == experiment.settings().train.device and not devices.is_present(device):
+            log.warning(f"This machine has no {device} device, so another is chosen.")
+            autoconfig.forget_execution(settings)
+        stats = DataStats.of(data, tokenizer.vocab_size)
+        autoconfig.choose_execution(settings, stats, strategy.layout)
+        parent = None if newest else init_from.open_parent(settings.select())
+    return Plan(strategy.broadcast(settings), tokenizer, dataset, data, parent, newest)
+
+
+def _another_run(experiment: Experiment, what: str, lines: list[str]) -> InputError:
+    name = shlex.quote(experiment.name)
+    return InputError(
+        "\n".join([f'The run "{experiment.name}" was started with {what}:', *lines])
+        + f"\nTo go on as it began: lmp train --name {name}. To change it, choose another "
+        f"--name, with --branch-from {name} to keep what it has learned."
+    )

@@ -1,33 +1,29 @@
-"""A task, a strategy and an optimizer, put together to make one update after another."""
+"""One update of a model: forward, backward, clip and step."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lmp import models
-from lmp.config.schema import Settings, chosen
-from lmp.data.datasets import Prepared
-from lmp.data.tokenizers import Tokenizer
+from lmp.data.dataset import Prepared
+from lmp.data.tokenizers.base import Tokenizer
 from lmp.distributed.strategy import Strategy
 from lmp.experiment.checkpoints import TrainState
 from lmp.hardware import devices
-from lmp.models.network import Network
+from lmp.models.base import Network
 from lmp.seeding import derive_seed
-from lmp.tasks import TASKS
+from lmp.settings import Settings
 from lmp.tasks.base import Task
-from lmp.tasks.scoring import score
-from lmp.training.optimizers import Optimizer
-from lmp.training.schedules import learning_rate
+from lmp.tasks.spec import build_model, task_spec
+from lmp.training.optim import Optimizer, learning_rate
 
 _LARGEST_LOSS_SCALE = 8192.0
 _STEPS_TO_DOUBLE_SCALE = 128
-_LENGTH_STEP = 8
+_LENGTH_MULTIPLE = 8
 
 
 @dataclass(frozen=True)
@@ -41,62 +37,121 @@ class Update:
     losses: dict[str, Tensor]
     """Its terms, before their weights."""
     grad_norm: Tensor
-    measures: dict[str, float]
+    batch_metrics: dict[str, float]
 
 
 class Trainer:
     def __init__(
         self, settings: Settings, tokenizer: Tokenizer, data: Prepared, strategy: Strategy
     ) -> None:
-        self.settings, self.strategy = settings, strategy
-        self.progress = TrainState()
-        self.backbone = models.build(settings, tokenizer.vocab_size)
-        kind = resolve_name(TASKS[settings.task.kind])
-        self.task: Task = kind(settings, tokenizer, data, self.backbone)
-        if strategy.layout.stages > 1 or settings.train.compile:
-            self.task.length_step = _LENGTH_STEP
-        self.backbone.recompute = settings.train.recompute
-        self.backbone.kernels = settings.train.kernels is True
-        strategy.prepare(self.task.module, settings.train)
-        self.weights = strategy.parameters
-        self.optimizer = Optimizer(
-            self.weights,
-            self.backbone.roles(),
-            settings.optim,
-            settings.train.precision,
-            settings.train.kernels is True,
-            strategy=strategy,
-        )
+        self.settings, self.strategy, self.state = settings, strategy, TrainState()
+        train, self.model = settings.train, build_model(settings, tokenizer.vocab_size)
+        self.task: Task = task_spec(settings.task.kind).task(settings, tokenizer, data, self.model)
+        if strategy.layout.stages > 1 or train.compile:
+            self.task.length_multiple = _LENGTH_MULTIPLE
+        if train.recompute:
+            self.model.recompute_blocks()
+        self.model.use_kernels(kernels := train.kernels is True)
+        strategy.prepare(self.task.objective, train)
+        self.weights, roles, optim = strategy.parameters, self.model.roles(), settings.optim
+        self.optimizer = Optimizer(self.weights, roles, optim, train.precision, kernels, strategy)
         self.average: dict[str, Tensor] = {}
 
     def update(self) -> Update:
-        settings, progress, task = self.settings, self.progress, self.task
-        examples, measures = task.examples(progress.step), task.measures(progress.step)
-        # Global counts keep the gradient the same however the batch is split.
+        settings, state, task = self.settings, self.state, self.task
+        examples, batch_metrics = task.examples(state.step), task.batch_metrics(state.step)
+        # Each loss term is a sum, divided by its count over the global batch. That keeps the
+        # gradient the same however the batch is split.
         counts = self.strategy.count(
             examples, lambda own: task.counts(own) | {"tokens": task.tokens(own)}
         )
-        tokens = counts.pop("tokens")
-        scales = {term: task.weights.get(term, 1) / max(1, n) for term, n in counts.items()}
-        find = self._scaled_gradients if settings.train.precision == "fp16" else self._gradients
-        sums, grad_norm = find(examples, scales)
+        tokens, weights = counts.pop("tokens"), task.loss_weights()
+        scales = {term: weights.get(term, 1) / max(1, n) for term, n in counts.items()}
+
+        if settings.train.precision == "fp16":
+            sums, grad_norm = self._forward_backward_with_loss_scale(examples, scales)
+        else:
+            sums = self._forward_backward(examples, scales)
+            grad_norm = self.strategy.gradient_norm()
+
         if settings.optim.clip:
             self._scale_gradients((settings.optim.clip / grad_norm).clamp_max(1))
 
-        lr = learning_rate(settings, progress.step)
-        progress.step += 1
-        progress.tokens += tokens
-        self.optimizer.step(progress.earlier_updates + progress.step, lr)
+        lr = learning_rate(settings, state.step)
+        state.step += 1
+        state.tokens += tokens
+        self.optimizer.step(state.earlier_updates + state.step, lr)
+        self.strategy.broadcast_buffers()
         self._track_average()
-        loss = torch.stack([sums[term] * scale for term, scale in scales.items()]).sum()
+
         losses = {term: sums[term] / max(1, count) for term, count in counts.items()}
-        return Update(progress.step, tokens, lr, loss, losses, grad_norm, measures)
+        return Update(state.step, tokens, lr, _loss(sums, scales), losses, grad_norm, batch_metrics)
+
+    def _forward_backward(
+        self, examples: Sequence[Any], scales: Mapping[str, float]
+    ) -> dict[str, Tensor]:
+        """Find the gradient of the loss terms times their `scales`, and return the terms' sums."""
+        strategy, train = self.strategy, self.settings.train
+        # With a seed of its own, a step needs no generator state from the steps before it.
+        seed = derive_seed(train.seed, "step", self.state.step, strategy.rank)
+        devices.seed(strategy.device, seed)
+        if strategy.layout.stages > 1:  # A pipeline interleaves the two passes by its own schedule.
+            return strategy.run_pipeline(examples, self.task.collate, scales)
+
+        strategy.zero_grad()
+        totals: dict[str, Tensor] = {}
+        micro_batches = strategy.micro_batches(examples)
+        for number, micro_batch in enumerate(micro_batches, 1):
+            strategy.begin_micro_batch(last=number == len(micro_batches))
+            with devices.autocast(strategy.device, train.precision):
+                sums = strategy.forward(strategy.to_device(self.task.collate(micro_batch)))
+            _loss(sums, scales).backward()
+            totals = {term: totals.get(term, 0) + sums[term].detach() for term in scales}
+        return strategy.reduce(totals)
+
+    def _forward_backward_with_loss_scale(
+        self, examples: Sequence[Any], scales: Mapping[str, float]
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """Lift small gradients into fp16's range, and repeat the step if that overflows."""
+        state = self.state
+        factor = state.loss_scale or _LARGEST_LOSS_SCALE
+        while True:
+            sums = self._forward_backward(examples, {t: s * factor for t, s in scales.items()})
+            norm = self.strategy.gradient_norm()
+            if math.isfinite(norm) or factor <= 1:
+                break
+            factor, state.steps_at_scale = factor / 2, 0
+        self._scale_gradients(norm.new_tensor(1 / factor))
+        state.steps_at_scale = (state.steps_at_scale + 1) % _STEPS_TO_DOUBLE_SCALE
+        state.loss_scale = min(_LARGEST_LOSS_SCALE, factor * (1 if state.steps_at_scale else 2))
+        return sums, norm / factor
+
+    def _scale_gradients(self, factor: Tensor) -> None:
+        torch._foreach_mul_([w.grad for w in self.weights.values() if w.grad is not None], factor)
+
+    @torch.no_grad()
+    def _track_average(self) -> None:
+        steps, state = self.settings.train.steps, self.state
+        if state.step > steps - math.ceil(self.settings.train.average_ratio * steps):
+            self.start_average()
+            state.averaged += 1
+            weights = list(self.weights.values())
+            torch._foreach_lerp_(list(self.average.values()), weights, 1 / state.averaged)
+
+    def start_average(self) -> None:
+        if not self.average:
+            self.average = {name: torch.zeros_like(value) for name, value in self.weights.items()}
 
     def evaluate(self) -> dict[str, float]:
+        """Score all the validation sets together, and each one too if there are several."""
+        task, strategy = self.task, self.strategy
         with self._evaluating():
-            model = self._whole_model() if self.task.writes else None
-            written = self.strategy.run_on_main(lambda: self.task.write(model) if model else {})
-            scores = score(self.task, self.strategy.evaluate, written, each_set=True)
+            model = self._whole_model() if task.generates_for_scores else None
+            generated = strategy.run_on_main(lambda: task.generate_for_scores(model))
+            sums = task.validation_sums(strategy, task.collate, generated)
+        scores = task.scores(sums)
+        for name in sums if len(sums) > 1 else ():
+            scores |= {f"{name}/{k}": v for k, v in task.scores({name: sums[name]}).items()}
         return {key: value for key, value in scores.items() if not isinstance(value, str)}
 
     def evaluate_average(self) -> dict[str, float]:
@@ -108,21 +163,23 @@ class Trainer:
 
     def sample(self) -> str | None:
         with self._evaluating():
-            return self.task.sample(self.backbone if self.strategy.holds_whole_model else None)
+            return self.task.sample(self.model if self.strategy.holds_whole_model else None)
 
     @torch.no_grad()
     def _whole_model(self) -> Network | None:
         """For the leader: the model itself, or a copy made of every process's parts."""
         strategy = self.strategy
         if strategy.holds_whole_model:
-            return self.backbone
-        model = models.build(self.settings, self.backbone.vocab_size) if strategy.is_main else None
+            return self.model
+        model = build_model(self.settings, self.model.vocab_size) if strategy.is_main else None
         for name, shape in sorted(strategy.whole_shapes(self.weights).items()):
             value = strategy.whole(self.weights, name, shape)
             if model:
                 model.get_parameter(name).copy_(value)
         if model:
-            model.to(strategy.device).eval().kernels = self.backbone.kernels
+            for name, buffer in self.model.stored_buffers().items():
+                model.get_buffer(name).copy_(buffer)
+            model.to(strategy.device).eval().use_kernels(self.model.kernels)
         return model
 
     @torch.no_grad()
@@ -132,53 +189,14 @@ class Trainer:
             weight.copy_(self.average[name])
             self.average[name].copy_(held)
 
-    def _gradients(
-        self, examples: Sequence[Any], scales: Mapping[str, float]
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        # With a seed of its own, a step needs no generator state from the steps before it.
-        seed = derive_seed(self.settings.train.seed, "step", self.progress.step, self.strategy.rank)
-        devices.seed(self.strategy.device, seed)
-        sums = self.strategy.forward_backward(examples, self.task.collate, scales)
-        return sums, self.strategy.gradient_norm()
-
-    def _scaled_gradients(
-        self, examples: Sequence[Any], scales: Mapping[str, float]
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        """Lift small gradients into fp16's range, and repeat the step if that overflows."""
-        progress = self.progress
-        factor = progress.loss_scale or _LARGEST_LOSS_SCALE
-        while True:
-            sums, norm = self._gradients(examples, {t: s * factor for t, s in scales.items()})
-            if math.isfinite(norm) or factor <= 1:
-                break
-            factor, progress.steps_at_scale = factor / 2, 0
-        self._scale_gradients(norm.new_tensor(1 / factor))
-        progress.steps_at_scale = (progress.steps_at_scale + 1) % _STEPS_TO_DOUBLE_SCALE
-        progress.loss_scale = min(
-            _LARGEST_LOSS_SCALE, factor * (1 if progress.steps_at_scale else 2)
-        )
-        return sums, norm / factor
-
-    def _scale_gradients(self, factor: Tensor) -> None:
-        torch._foreach_mul_([w.grad for w in self.weights.values() if w.grad is not None], factor)
-
-    @torch.no_grad()
-    def _track_average(self) -> None:
-        steps, progress = chosen(self.settings.train.steps), self.progress
-        if progress.step > steps - math.ceil(self.settings.train.average_ratio * steps):
-            self.start_average()
-            progress.averaged += 1
-            weights = list(self.weights.values())
-            torch._foreach_lerp_(list(self.average.values()), weights, 1 / progress.averaged)
-
-    def start_average(self) -> None:
-        if not self.average:
-            self.average = {name: torch.zeros_like(value) for name, value in self.weights.items()}
-
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        self.task.module.eval()
+        self.task.objective.eval()
         try:
             yield
         finally:
-            self.task.module.train()
+            self.task.objective.train()
+
+
+def _loss(sums: Mapping[str, Tensor], scales: Mapping[str, float]) -> Tensor:
+    return torch.stack([sums[term] * scale for term, scale in scales.items()]).sum()

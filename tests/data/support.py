@@ -7,10 +7,13 @@ import random
 
 from hypothesis import settings
 
-from lmp.config.schema import DataSettings, TokenizerSettings
+from lmp.config.catalog import draft
+from lmp.config.overrides import flatten
 from lmp.data.corpus import Corpus
 from lmp.data.readers import ReadStats, open_source
 from lmp.data.tokenizers import train_tokenizer
+from lmp.settings import DataSettings, TokenizerSettings
+from lmp.tasks.spec import open_dataset
 
 quick = settings(max_examples=50, derandomize=True, database=None, deadline=None)
 
@@ -83,3 +86,7 @@ def corpus_of(spec, **data):
 
 def learn(corpus, kind, **options):
     return train_tokenizer([corpus], TokenizerSettings(kind=kind, **options))
+
+
+def text_dataset(**data):
+    return open_dataset(draft(flatten(data, "data.")))

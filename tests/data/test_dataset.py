@@ -6,11 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmp.config.schema import DataSettings, Settings
 from lmp.data import passages
-from lmp.data.datasets import open_dataset
 from lmp.errors import InputError
-from tests.data.support import json_lines, learn, prose, quick, write
+from tests.data.support import json_lines, learn, prose, quick, text_dataset, write
 
 LINES = [prose(10, seed).replace("\n", " ") for seed in range(300)]
 CHAPTERS = [prose(800, seed) for seed in range(12)]
@@ -24,7 +22,7 @@ def dataset_of(folder, train, valid=None):
         for part, texts in {"train": train, "valid": valid}.items()
         if texts
     }
-    return open_dataset(Settings(data=DataSettings(**paths)))
+    return text_dataset(**paths)
 
 
 @quick
@@ -63,17 +61,15 @@ def test_too_little_to_hold_out_is_refused(tmp_path, tokenizers):
 
 def test_weights_keep_sources_apart_and_each_is_validated(tmp_path, tokenizers):
     specs = [str(write(tmp_path / f"{n}/my text.txt", CHAPTERS[n])) for n in range(2)]
-    mixed = open_dataset(Settings(data=DataSettings(train=specs, weights=[3.0, 1.0]))).tokenize(
-        tokenizers["bpe"]
-    )
+    mixed = text_dataset(train=specs, weights=[3.0, 1.0]).tokenize(tokenizers["bpe"])
     assert (len(mixed.train), list(mixed.valid)) == (2, ["my_text", "my_text.2"])
-    joined = open_dataset(Settings(data=DataSettings(train=specs))).tokenize(tokenizers["bpe"])
+    joined = text_dataset(train=specs).tokenize(tokenizers["bpe"])
     assert (len(joined.train), len(joined.valid)) == (1, 1)
 
 
 def test_caps_spare_the_validation_text(tmp_path):
     spec = str(write(tmp_path / "a.jsonl", json_lines(LINES)))
-    dataset = open_dataset(Settings(data=DataSettings(train=[spec], valid=[spec], max_documents=3)))
+    dataset = text_dataset(train=[spec], valid=[spec], max_documents=3)
     assert (dataset.train[0].stats.documents, dataset.valid[0].stats.documents) == (3, 300)
 
 
@@ -109,5 +105,5 @@ def test_overlap_warning(tmp_path, tokenizers, caplog, case, kind):
 
 
 def test_the_standard_library_does_not_overlap_itself(caplog):
-    dataset = open_dataset(Settings(data=DataSettings(train=["builtin:python"])))
+    dataset = text_dataset(train=["builtin:python"])
     assert not warns(dataset, learn(dataset.train[0], "char"), caplog)

@@ -3,11 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from lmp.config.schema import DataSettings, Settings
-from lmp.data.datasets import open_dataset
 from lmp.data.readers import ReadStats
 from lmp.errors import InputError
-from tests.data.support import corpus_of, json_lines, learn, prose, read, write
+from tests.data.support import corpus_of, json_lines, learn, prose, read, text_dataset, write
 
 
 def test_clutter_is_skipped_and_counted(tmp_path):
@@ -61,14 +59,11 @@ def test_what_lmp_writes_does_not_become_text(tmp_path, monkeypatch):
     monkeypatch.delenv("LMP_CACHE_DIR")
     monkeypatch.delenv("LMP_EXP_DIR")
     write(tmp_path / "data/tale.txt", prose(300))
-    before = open_dataset(Settings(data=DataSettings(train=["."])))
+    before = text_dataset(train=["."])
     before.tokenize(learn(before.train[0], "char"))
     write(tmp_path / "exp/first/logs/0.log", "step 1")
     assert (tmp_path / "data/cache/tokens").is_dir()
-    assert (
-        open_dataset(Settings(data=DataSettings(train=["."]))).fingerprints()
-        == before.fingerprints()
-    )
+    assert text_dataset(train=["."]).fingerprints() == before.fingerprints()
 
 
 @pytest.mark.parametrize(

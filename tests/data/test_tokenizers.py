@@ -85,7 +85,7 @@ def test_all_of_a_long_line_is_learned_from(trained, kind, space):
 def test_of_too_many_distinct_words_a_spread_is_learned_from(trained, monkeypatch):
     monkeypatch.setattr(subword, "_DISTINCT_CHARACTERS", 1000)
     letters = [chr(0x4E00 + number) for number in range(1000)]
-    pieces = trained(" ".join(letter * 9 for letter in letters), "bpe", vocab_size=4000).pieces
+    pieces = trained(" ".join(letter * 9 for letter in letters), "bpe", vocab_size=4000).token_bytes
     learned = [number for number, letter in enumerate(letters) if letter.encode() in pieces]
     assert len(learned) == 100
     assert learned[0] < 100 < 900 < learned[-1]
@@ -169,7 +169,10 @@ def test_saving_and_loading(tokenizers, tmp_path, kind):
     tokenizer, folder = tokenizers[kind], tmp_path / "tokenizer"
     save_tokenizer(tokenizer, folder)
     loaded = load_tokenizer(folder)
-    assert (loaded.fingerprint, loaded.pieces) == (tokenizer.fingerprint, tokenizer.token_bytes)
+    assert (loaded.fingerprint, loaded.token_bytes) == (
+        tokenizer.fingerprint,
+        tokenizer.token_bytes,
+    )
     write(folder / tokenizer.filename, random.Random(0).randbytes(100))
     with pytest.raises(InputError, match="damaged"):
         load_tokenizer(folder)

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from lmp.data import passages, tokens
-from lmp.data.readers import checksums
 from lmp.data.tokens import tokenize
 from lmp.errors import InputError
 from tests.data.support import (
@@ -101,7 +100,7 @@ def test_an_edit_that_keeps_name_size_and_time_is_noticed(
 ):
     path, tokenizer = write(tmp_path / "a.txt", "the old text"), tokenizers["bpe"]
     if settled:
-        monkeypatch.setattr(checksums, "SETTLING_NS", 0)
+        monkeypatch.setattr("lmp.data.cache.SETTLING_NS", 0)
     before = path.stat()
     tokenize(corpus_of(path), tokenizer)
     while True:

@@ -2,8 +2,8 @@
 
 from unittest import mock
 
-from lmp.api import training
-from lmp.tasks.causal import CausalTask
+from lmp import api
+from lmp.tasks.causal.task import CausalTask
 
 
 def rows():
@@ -18,4 +18,4 @@ def rows():
 
 def work(*arguments):
     with rows():
-        return training._work(*arguments)
+        return api._work(*arguments)

@@ -13,7 +13,7 @@ from unittest import mock
 
 import pytest
 
-from lmp.api import training
+from lmp import api
 from lmp.distributed import group
 from lmp.distributed.job import Address, Job
 from lmp.distributed.launch import launch
@@ -33,7 +33,7 @@ def on_host(place, arguments, method=None, version=None):
         os.environ.update(LMP_EXP_DIR=str(place / "exp"), LMP_CACHE_DIR=str(place / "cache"))
     arguments = dict.fromkeys(["recipe", "config", "time", "profile"]) | arguments
     with mock.patch.object(group, "version", (lambda _: version) if version else group.version):
-        return training.train_in_parallel(
+        return api.train_in_parallel(
             None, method or Method(), valid=(), name="run", dry_run=False, **arguments
         )
 

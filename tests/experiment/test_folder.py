@@ -7,9 +7,10 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 from lmp import storage
-from lmp.config import layers
+from lmp.config import overrides
+from lmp.experiment.checkpoints import TrainState
+from lmp.experiment.folder import default_name
 from lmp.experiment.metrics import MetricsLogger
-from lmp.experiment.naming import default_name
 from tests.support import checkpoints, folder, run, run_json, snapshot, train
 
 pytestmark = pytest.mark.usefixtures("exp")
@@ -108,9 +109,9 @@ def test_users_text_stays_text(tmp_path, text):
     result = train(hostile, "run")
     assert "[bold]\\x1b[31m" in result.stderr
     assert "\x1b" not in result.output + (folder("run") / "logs/rank-0.log").read_text()
-    assert layers.from_file(folder("run") / "config.toml")["data.train"] == [str(hostile)]
+    assert overrides.from_file(folder("run") / "config.toml")["data.train"] == [str(hostile)]
 
-    MetricsLogger(tmp_path, 0, {}).text(1, "sample", "```\n# big\r<img>")
+    MetricsLogger(tmp_path, TrainState()).text(1, "sample", "```\n# big\r<img>")
     *_, event = EventFileLoader(str(next((tmp_path / "tensorboard").iterdir()))).Load()
     assert event.summary.value[0].tensor.string_val == [b"    ```\n    # big\\r<img>\n"]
 

@@ -8,13 +8,11 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 import lmp
-from lmp import models
-from lmp.data.datasets import open_dataset
-from lmp.interop import hf_export
-from lmp.interop.stored import StoredModel, open_stored
-from lmp.models.primitives import within
-from lmp.tasks.bert import BertTask
-from lmp.tasks.electra import ElectraTask
+from lmp.experiment.stored import open_stored
+from lmp.kernels.plain import within
+from lmp.tasks.masked.bert import BertTask
+from lmp.tasks.masked.electra import ElectraTask
+from lmp.tasks.spec import build_model, model_spec, open_dataset
 from tests.support import run, run_json
 from tests.tasks.support import data_of, train_case
 
@@ -34,13 +32,13 @@ def scrambled(data, case, kind, folder, settings):
     with torch.enable_grad():
         train_case(data, case, "run", settings)
     stored = open_stored("run")
-    network, generator = models.build(stored.settings, 330), torch.Generator().manual_seed(0)
+    network, generator = build_model(stored.settings, 330), torch.Generator().manual_seed(0)
     for name, value in network.named_parameters():
         value.data = ("norm.weight" in name) + torch.randn(value.shape, generator=generator) / 8
     values = network.state_dict()
-    stored = StoredModel("run", stored.settings, stored.tokenizer, lambda n, _: values[n], values)
-    hf_export.write_folder(stored, folder)
-    network.kernels = True
+    exported = model_spec(stored.settings).format
+    exported(stored.settings, stored.tokenizer, lambda name, _: values[name]).write(folder)
+    network.use_kernels()
     prepared = open_dataset(stored.settings).tokenize(stored.tokenizer)
     task = kind(stored.settings, stored.tokenizer, prepared, network)
     batch = task.collate(task.examples(0))
@@ -68,7 +66,7 @@ def test_bert_has_the_loss_and_logits_of_bert_for_pretraining(data, tmp_path):
     task, batch, counts = scrambled(data, "bert", BertTask, tmp_path / "hf", WIDE)
     stock = transformers.BertForPreTraining.from_pretrained(tmp_path / "hf")
     theirs = stock(**their_inputs(batch), next_sentence_label=batch["follows"])
-    sums, network = task.module(batch), task.module.backbone
+    sums, network = task.objective(batch), task.objective.model
     assert_close(sum(sums[term] / count for term, count in counts.items()), theirs.loss)
     hidden, positions = (
         network(batch["inputs"], batch["segments"], batch["lengths"]),
@@ -84,14 +82,15 @@ def test_electra_has_the_losses_and_logits_of_both_stock_classes(data, tmp_path)
     task, batch, counts = scrambled(
         data, "electra", ElectraTask, tmp_path / "hf", WIDE | {"model.embedding_width": 32}
     )
-    network, inputs, shown = task.module.backbone, their_inputs(batch), []
-    detect = network.detect
-    network.detect = lambda ids, *rest: shown.append(ids) or detect(ids, *rest)
-    sums = task.module.eval()(batch)
+    network, inputs, shown = task.objective.model, their_inputs(batch), []
+    network.register_forward_pre_hook(lambda _, arguments: shown.append(arguments[0]))
+    sums = task.objective.eval()(batch)
 
     theirs = transformers.ElectraForMaskedLM.from_pretrained(tmp_path / "hf/generator")(**inputs)
     assert_close(sums["mlm_loss"] / counts["mlm_loss"], theirs.loss)
-    logits = network.guess(*(batch[key] for key in ("inputs", "segments", "lengths", "positions")))
+    logits = network.mlm_logits(
+        *(batch[key] for key in ("inputs", "segments", "lengths", "positions"))
+    )
     assert_close(logits, theirs.logits.take_along_dim(batch["positions"][..., None], 1))
 
     original = inputs["labels"].where(inputs["labels"] >= 0, batch["inputs"])
@@ -100,7 +99,7 @@ def test_electra_has_the_losses_and_logits_of_both_stock_classes(data, tmp_path)
     assert torch.equal(sums["replaced"], inputs["labels"])
     assert_close(sums["rtd_loss"] / counts["rtd_loss"], theirs.loss)
     assert_close(
-        sums["verdicts"][inputs["attention_mask"]], theirs.logits[inputs["attention_mask"]]
+        sums["rtd_logits"][inputs["attention_mask"]], theirs.logits[inputs["attention_mask"]]
     )
 
 

@@ -10,10 +10,11 @@ import torch
 import transformers
 
 import lmp
-from lmp.config.schema import DataSettings, TokenizerSettings
 from lmp.data.corpus import Corpus
 from lmp.data.tokenizers import train_tokenizer
-from lmp.interop import hf_config, tokenizer_json
+from lmp.interop import tokenizer_json
+from lmp.models.transformer.format import DecoderFormat
+from lmp.settings import DataSettings, TokenizerSettings
 from tests.interop.support import AWKWARD, WITH_SPACE_MARK, logits, random_ids
 from tests.support import run, run_json, snapshot, train, values
 
@@ -119,8 +120,8 @@ def test_a_place_that_would_be_of_no_use_is_refused(trained, tmp_path, monkeypat
 
 
 def test_an_export_that_fails_its_check_is_not_kept(trained, tmp_path, monkeypatch):
-    honest = hf_config.to_config
-    monkeypatch.setattr(hf_config, "to_config", lambda *a: honest(*a) | {"rope_theta": 99.0})
+    honest = DecoderFormat.config
+    monkeypatch.setattr(DecoderFormat, "config", lambda *a: honest(*a) | {"rope_theta": 99.0})
     assert "logits that differ" in export(trained, tmp_path / "out", status=1).stderr
     assert not any(tmp_path.iterdir())
 

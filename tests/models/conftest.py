@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from lmp import kernels
-from lmp.kernels import calls, operations
+from lmp.kernels import block, calls
 
 
 @pytest.fixture(autouse=True)
@@ -19,22 +18,11 @@ def precision(request):
 
 
 @pytest.fixture
-def compiled():
-    """Without this, a failed build would have the tests compare plain torch with itself."""
-    for precision in ("fp32", "bf16"):
-        kernels.start_build(precision)
-    reason = kernels.failure("fp32") or kernels.failure("bf16")
-    if reason and ("No such file" in reason or "fopenmp" in reason):
-        pytest.skip(f"no C++ compiler with OpenMP: {reason}")
-    assert reason is None
-
-
-@pytest.fixture
 def own_products(compiled, monkeypatch):
     """Choose who multiplies matrices, whichever is faster on this CPU."""
 
     def choose(own):
-        for module in (calls, operations):
+        for module in (calls, block):
             monkeypatch.setattr(module, "multiplies_fast", lambda dtype: own)
 
     return choose
@@ -48,7 +36,7 @@ def fusion(request, own_products):
 
 @pytest.fixture(params=["torch", "blocks", "operations"])
 def with_kernels(request):
-    """The value for `model.kernels` under each way of running a model."""
+    """Whether the kernels are on, under each way of running a model."""
     if request.param != "torch":
         request.getfixturevalue("own_products")(request.param == "blocks")
     return request.param != "torch"

@@ -2,9 +2,10 @@
 
 import torch
 
-from lmp.config.schema import ModelSettings
-from lmp.models.base import IGNORED
-from lmp.models.transformer import Transformer
+from lmp.config.catalog import draft
+from lmp.config.overrides import flatten
+from lmp.kernels.plain import IGNORED
+from lmp.models.transformer.model import Transformer
 
 SMALL = {
     "layers": 2,
@@ -25,17 +26,17 @@ TOLERANCE = {"fp32": 2e-5, "bf16": 4e-2}
 
 def random_model(vocab_size=101, kernels=True, **changes):
     """No weight is zero or one, so that each affects the result."""
-    model = Transformer(ModelSettings(**SMALL | changes), vocab_size)
+    model = Transformer(draft(flatten(SMALL | changes, "model.")), vocab_size)
     generator = torch.Generator().manual_seed(0)
     for value in model.parameters():
         noise = torch.randn(value.shape, generator=generator)
         value.data = 1 + noise / 5 if value.ndim == 1 else noise / value.shape[1] ** 0.5
-    model.kernels = kernels
+    model.use_kernels(kernels)
     return model
 
 
 def random_batch(model, rows=3, length=None):
-    size = 2, rows, length or model.shape.context
+    size = 2, rows, length or model.context
     ids, targets = torch.randint(model.vocab_size, size, generator=torch.Generator().manual_seed(1))
     targets[:, 1::7] = IGNORED
     return ids, targets

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from lmp.models.cells import BlockGated, Fused
+from lmp.models.rnn.cells import BlockGated, Fused
 
 X = torch.randn(3, 9, 5, generator=torch.Generator().manual_seed(0))
 WIDTH = 12
@@ -61,7 +61,7 @@ def test_only_the_output_gate_peeps_at_the_new_state():
 
 
 def test_gates_start_closed_and_forget_slowly():
-    size, _, start = BlockGated("lstm-2000", 5, 200, 2).declared["bias"]
+    size, _, start = BlockGated("lstm-2000", 5, 200, 2).bias.declaration
     bias = start(torch.empty(size), torch.Generator().manual_seed(0))
     assert -1 <= bias[:200].min() < -0.9 < bias[:200].max() <= 0 <= bias[200:300].min()
     assert bias[300:].abs().max() <= 0.1

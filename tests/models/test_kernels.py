@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from lmp.kernels import operations, orthogonal
-from lmp.kernels.operations import BlockKernels, Kernels, fastest
-from lmp.models.operations import Operations
+from lmp.kernels import block, muon
+from lmp.kernels.ops import KernelOps
 from tests.models.helpers import (
     TOLERANCE,
     assert_near,
@@ -30,11 +29,16 @@ SHAPES = {
 }
 
 
+def runs_on_kernels(model):
+    first, hidden = model.blocks[0], model.embed(torch.tensor([[1, 2]]))
+    return block.block_kernel(first, hidden, first.rope(2, hidden.device), None) is not None
+
+
 @pytest.mark.parametrize("changes", SHAPES.values(), ids=SHAPES)
 def test_kernels_match_plain_torch(fusion, precision, changes):
     model, plain = random_model(**changes), random_model(kernels=False, **changes)
     batch = random_batch(model)
-    assert isinstance(fastest(model.shape, model.embedding), Kernels)
+    assert runs_on_kernels(model)
     expected = loss_and_gradients(plain, batch)
     assert_near(loss_and_gradients(model, batch, precision), expected, TOLERANCE[precision])
 
@@ -43,9 +47,9 @@ def test_a_fused_block_equals_its_operations(own_products, precision, monkeypatc
     own_products(True)
     model = random_model(dropout=0.2)
     batch = random_batch(model, rows=5)
-    assert isinstance(fastest(model.shape, model.embedding), BlockKernels)
+    assert "FusedBlock" in model.blocks[0](model.embed(batch[0])).grad_fn.name()
     fused = loss_and_gradients(model, batch, precision)
-    monkeypatch.setattr(operations, "BlockKernels", Kernels)
+    monkeypatch.setattr(block, "multiplies_fast", lambda dtype: False)
     assert_near(loss_and_gradients(model, batch, precision), fused, 1e-6)
 
 
@@ -62,23 +66,23 @@ def test_results_are_the_same_on_any_number_of_threads(own_products, precision, 
 @pytest.mark.parametrize("changes", [{"width": 48}, {"ffn_width": 50}, {"head_width": 6}])
 def test_other_widths_fall_back(changes):
     model = random_model(**changes)
-    assert type(fastest(model.shape, model.embedding)) is Operations
+    assert not runs_on_kernels(model)
     assert loss_and_gradients(model, random_batch(model))["loss"].isfinite()
 
 
 def test_other_types_fall_back():
     model = random_model()
-    assert type(fastest(model.shape, model.embedding.double())) is Operations
+    assert not runs_on_kernels(random_model().double())
     with torch.autocast("cpu", torch.float16):
-        assert type(fastest(model.shape, model.embedding)) is Operations
+        assert not runs_on_kernels(model)
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_dropout_is_unbiased_and_independent(precision, rate):
-    ops = Kernels(random_model().shape, DTYPES[precision])
+    ops = KernelOps(DTYPES[precision])
     branch = torch.ones(2048, 64, dtype=ops.dtype, requires_grad=True)
     torch.manual_seed(0)
-    first, second = (ops.join(torch.zeros(2048, 64), branch, rate) for _ in range(2))
+    first, second = (ops.residual_add(torch.zeros(2048, 64), branch, rate) for _ in range(2))
     assert first.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
     assert first.mean().item() == pytest.approx(1, abs=0.01)
     assert (first.mean(0) - 1).abs().max() < 0.1
@@ -88,7 +92,7 @@ def test_dropout_is_unbiased_and_independent(precision, rate):
 
 
 def test_dropout_of_embeddings_has_one_mask_in_both_directions():
-    ops = Kernels(random_model().shape, torch.float32)
+    ops = KernelOps(torch.float32)
     table = torch.ones(100, 64, requires_grad=True)
     out = ops.embed(torch.arange(100), table, 0.5)
     assert not out.all()
@@ -155,7 +159,7 @@ def test_sharp_attention_and_logits_stay_accurate():
 @pytest.mark.parametrize("size", [(1, 32, 32), (3, 64, 160), (5, 192, 96)])
 def test_orthogonalize_matches_the_formula(precision, size):
     stack, dtype = torch.randn(size, generator=torch.Generator().manual_seed(0)), DTYPES[precision]
-    if not orthogonal.applies(stack, dtype):
+    if not muon.applies(stack, dtype):
         pytest.skip("torch multiplies faster on this CPU")
     a, b, c = coefficients = 3.4445, -4.7750, 2.0315
     x = stack.double() / stack.norm(dim=(1, 2), keepdim=True)
@@ -163,13 +167,13 @@ def test_orthogonalize_matches_the_formula(precision, size):
         gram = x @ x.mT
         x = a * x + (b * gram + c * gram @ gram) @ x
 
-    found = orthogonal.orthogonalize(stack, dtype, coefficients, 5)
+    found = muon.orthogonalize(stack, dtype, coefficients, 5)
     assert_near(found, x, TOLERANCE[precision])
     torch.set_num_threads(2)
-    assert_same(orthogonal.orthogonalize(stack, dtype, coefficients, 5), found)
-    assert not orthogonal.orthogonalize(stack * 0, dtype, coefficients, 5).any()
+    assert_same(muon.orthogonalize(stack, dtype, coefficients, 5), found)
+    assert not muon.orthogonalize(stack * 0, dtype, coefficients, 5).any()
 
 
 def test_orthogonalize_refuses_other_widths():
     with pytest.raises(ValueError, match="no kernel"):
-        orthogonal.orthogonalize(torch.ones(1, 32, 33), torch.float32, (1, 1, 1), 5)
+        muon.orthogonalize(torch.ones(1, 32, 33), torch.float32, (1, 1, 1), 5)

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lmp.models import head
-from lmp.models.base import IGNORED
+from lmp.kernels import plain
+from lmp.kernels.plain import IGNORED
 from tests.models.helpers import (
     TOLERANCE,
     assert_near,
@@ -21,7 +21,7 @@ from tests.models.helpers import (
 def stock_model(model):
     import transformers
 
-    shape, family = model.shape, "Qwen3" if model.shape.qk_norm else "Llama"
+    shape, family = model.settings, "Qwen3" if model.settings.qk_norm else "Llama"
     config = getattr(transformers, f"{family}Config")(
         vocab_size=model.vocab_size,
         hidden_size=shape.width,
@@ -42,7 +42,7 @@ def stock_model(model):
 
 
 def stock_names(model, tensors):
-    shape, vocab_size = model.shape, model.vocab_size
+    shape, vocab_size = model.settings, model.vocab_size
     renamed = {
         "model.embed_tokens": tensors["embedding"][:vocab_size],
         "model.norm": tensors["final_norm"],
@@ -52,7 +52,9 @@ def stock_names(model, tensors):
     for layer in range(shape.layers):
         prefix = f"blocks.{layer}."
         own = {name.removeprefix(prefix): value for name, value in tensors.items()}
-        q, k, v = own["qkv"].split([count * shape.head_width for count in shape.qkv_heads])
+        q, k, v = own["qkv"].split(
+            [count * shape.head_width for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        )
         gate, up = own["gate_up"].chunk(2)
         parts = {
             "input_layernorm": own["attention_norm"],
@@ -95,7 +97,7 @@ def test_recompute_changes_nothing(with_kernels, precision):
     model = random_model(kernels=with_kernels, dropout=0.2)
     batch = random_batch(model)
     expected, state = loss_and_gradients(model, batch, precision), torch.get_rng_state()
-    model.recompute = True
+    model.recompute_blocks()
     assert_same(loss_and_gradients(model, batch, precision), expected)
     assert_same(torch.get_rng_state(), state)
 
@@ -104,7 +106,7 @@ def test_a_loss_in_chunks_equals_the_whole(with_kernels, precision, monkeypatch)
     model = random_model(kernels=with_kernels)
     batch = random_batch(model)
     expected = loss_and_gradients(model, batch, precision)
-    monkeypatch.setattr(head, "chunk_rows", lambda table: 50)
+    monkeypatch.setattr(plain, "chunk_rows", lambda table: 50)
     assert_near(loss_and_gradients(model, batch, precision), expected, TOLERANCE[precision])
 
 
@@ -160,7 +162,7 @@ import sys
 from tests.models.helpers import loss_and_gradients, random_batch, random_model
 for kernels in (False, True):
     model = random_model(kernels=kernels)
-    model.recompute = True
+    model.recompute_blocks()
     loss_and_gradients(model, random_batch(model), "bf16")
 assert "torch._dynamo" not in sys.modules
 """

@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from lmp.tasks.electra import draw_tokens, noise_size
+from lmp.tasks.masked.electra import draw_tokens, noise_size
 from tests.support import flags, folder, run, run_json, train, values, weight_bytes, weights
 from tests.tasks.support import CASES, train_case
 

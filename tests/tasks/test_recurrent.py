@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import lmp
-from lmp.inference import scoring
+from lmp.tasks.causal import scoring
 from tests.support import run, run_json, train
 from tests.tasks.support import CASES, train_case
 

@@ -4,10 +4,7 @@ from unittest import mock
 
 import pytest
 
-from lmp.config.kinds import FINE_TUNING
-from lmp.tasks.causal import CausalTask
-from lmp.tasks.examples import ExampleTask
-from lmp.tasks.masked import MaskedTask
+from lmp.tasks.spec import task_spec
 from tests.distributed.support import assert_close
 from tests.support import folder, interrupted_at, metrics, run, run_json, values, weight_bytes
 from tests.tasks.support import CASES, train_case
@@ -19,11 +16,11 @@ each_case = pytest.mark.parametrize("case", CASES)
 @each_case
 def test_one_batch_is_learned(data, case):
     kind = CASES[case].get("task.kind", "causal")
-    task = {"causal": CausalTask, "bert": MaskedTask, "electra": MaskedTask}.get(kind, ExampleTask)
+    task = task_spec(kind).task
     examples, settings = task.examples, {"train.steps": 80, "optim.weight_decay": 0.0}
     settings |= {"train.batch_size": 2, "schedule.decay_ratio": 0.2}
     settings |= {"model.layers": 1} if "-" in case else {}
-    lr = 0.004 if kind in FINE_TUNING else 0.04  # AdamW's, or Muon's
+    lr = 0.004 if task_spec(kind).fine_tunes else 0.04  # AdamW's, or Muon's
     with mock.patch.object(task, "examples", lambda self, _: examples(self, 0)):
         train_case(data, case, "run", settings | {"optim.lr": lr, "train.eval_tokens": 16})
     losses = values("run", "train/cross_entropy" if kind == "translate" else "train/loss")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from mlperf_logging.compliance_checker.mlp_parser import parse_file
 
 import lmp
-from lmp.tasks.translate import TranslateTask
+from lmp.tasks.translate.task import TranslateTask
 from tests.support import folder, interrupted_at, kept_steps, run, run_json, values
 from tests.tasks.support import pairs, train_case, write_pairs
 
@@ -81,8 +81,8 @@ def test_the_two_terms_are_torchs_label_smoothing(learned):
     network, stored = model._network, model._stored
     task = TranslateTask(stored.settings, stored.tokenizer, None, network)
     batch = task.collate([([7, 8, 9], [10]), None, ([7], [11, 12, 13])])
-    sums = task.module(batch)
-    hidden = network.decode(task.module.embed(batch), batch["lengths"], batch["inputs"])
+    sums = task.objective(batch)
+    hidden = network.decode(task.objective.embed(batch), batch["lengths"], batch["inputs"])
     logits, targets = network.logits(hidden).flatten(0, 1), batch["targets"].flatten()
     for alpha in (0.0, 0.1):
         wanted = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=alpha)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from lmp.distributed.strategy import Strategy
 from lmp.hardware import devices
+from lmp.training.trainer import Trainer
 from tests.support import (
     after_step,
     checkpoints,
@@ -129,16 +129,16 @@ def test_divergence_names_the_step_and_is_never_saved(text, log_every):
 
 
 def test_fp16_overflow_lowers_the_scale_and_loses_no_step(text, monkeypatch):
-    forward_backward = Strategy.forward_backward
+    forward_backward = Trainer._forward_backward
 
-    def overflowing(self, examples, collate, scales):
-        sums = forward_backward(self, examples, collate, scales)
+    def overflowing(self, examples, scales):
+        sums = forward_backward(self, examples, scales)
         if scales["loss"] * 64 > 1024:
-            self.parameters["final_norm"].grad[0] = torch.inf
+            self.weights["final_norm"].grad[0] = torch.inf
         return sums
 
     train(text, "fp32")
-    monkeypatch.setattr(Strategy, "forward_backward", overflowing)
+    monkeypatch.setattr(Trainer, "_forward_backward", overflowing)
     train(text, "fp16", {"train.precision": "fp16"})
     state = json.loads((checkpoints("fp16")[-1] / "state.json").read_text())
     assert state["progress"]["loss_scale"] == 1024

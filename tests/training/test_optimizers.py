@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from lmp.config.schema import OptimSettings
-from lmp.training.optimizers import Optimizer, orthogonalize
+from lmp.settings import OptimSettings
+from lmp.training.optim import Optimizer, orthogonalize
 
 SCALES = {"embedding_lr_scale": 1.0, "head_lr_scale": 1.0, "vector_lr_scale": 1.0}
 ROLES = {"wide": "matrix", "twin": "matrix", "tall": "matrix", "table": "head", "gain": "vector"}
@@ -26,7 +26,9 @@ def moved(parameters, step, updates=4):
 
 def ours(updates=4, precision="fp32", **settings):
     parameters = fresh()
-    settings = OptimSettings(**SCALES | {"momentum": 0.9, "weight_decay": 0.1} | settings)
+    settings = OptimSettings(
+        **SCALES | {"betas": [0.9, 0.95], "momentum": 0.9, "weight_decay": 0.1} | settings
+    )
     optimizer = Optimizer(parameters, ROLES, settings, precision)
     return moved(parameters, lambda update: optimizer.step(update, 0.01), updates)
 

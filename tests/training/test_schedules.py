@@ -1,10 +1,11 @@
 import pytest
 
-from lmp.config import layers
+from lmp.config import overrides
+from lmp.config.catalog import draft
 from lmp.errors import InputError
-from lmp.training.resolution import resolve
-from lmp.training.schedules import learning_rate
-from lmp.training.sizing import Facts
+from lmp.tasks.sizing import DataStats
+from lmp.training.autoconfig import resolve
+from lmp.training.optim import learning_rate
 
 STEPS = (0, 4, 9, 10, 40, 55, 80, 99)
 WARMUP = (0.090909, 0.454545, 0.909091, 1)
@@ -14,7 +15,9 @@ def rates(steps=STEPS, **schedule):
     if not any(key.startswith("warmup") for key in schedule):
         schedule["warmup_steps"] = 10
     given = {"train.steps": 100, "optim.lr": 2.0, "train.batch_size": 10, "model.context": 10}
-    settings = resolve(given | layers.flatten(schedule, "schedule."), Facts(2000, 100, 300))
+    settings = resolve(
+        draft(given | overrides.flatten(schedule, "schedule.")), DataStats(2000, 100, 300)
+    )
     return [learning_rate(settings, step) / 2 for step in steps]
 
 

@@ -4,16 +4,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmp.config import layers
+from lmp.config import overrides
+from lmp.config.catalog import draft
 from lmp.hardware import devices
-from lmp.models import outline
-from lmp.models.transformer import Transformer
-from lmp.training import timing
-from lmp.training.resolution import resolve
-from lmp.training.sizing import Facts
+from lmp.models.transformer.model import Transformer
+from lmp.tasks.sizing import DataStats
+from lmp.tasks.spec import outline
+from lmp.training.autoconfig import resolve
+from lmp.training.time_budget import TimeBudget
 from tests.support import folder, run, run_json, weight_bytes
 
-LARGE = Facts(corpus_tokens=10**10, valid_tokens=10**6, vocab_size=4096)
+LARGE = DataStats(train_tokens=10**10, valid_tokens=10**6, vocab_size=4096)
+
+
+def resolved_from(given, stats):
+    return resolve(draft(given), stats)
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
@@ -31,28 +36,30 @@ LARGE = Facts(corpus_tokens=10**10, valid_tokens=10**6, vocab_size=4096)
     )
 )
 def test_any_partial_shape_gives_a_model_and_is_kept(partial):
-    resolved = resolve(partial, Facts(50_000, 1000, 320))
-    assert partial.items() <= layers.as_layer(resolved).items()
-    model = Transformer(resolved.model, 320)
-    assert sum(p.numel() for p in model.parameters()) == outline(resolved, 320).weight_count()
+    resolved = resolved_from(partial, DataStats(50_000, 1000, 320))
+    assert partial.items() <= resolved.select().items()
+    model = Transformer(resolved, 320)
+    assert sum(p.numel() for p in model.parameters()) == outline(resolved, 320).parameter_count()
 
 
 def test_a_larger_budget_never_gets_a_smaller_model(monkeypatch):
     monkeypatch.setattr(devices, "memory", lambda device: 10**12)
-    chosen = [resolve({"train.tokens": 4**power}, LARGE) for power in range(8, 18)]
-    sizes = [outline(choice, 4096).weight_count() for choice in chosen]
+    chosen = [resolved_from({"train.tokens": 4**power}, LARGE) for power in range(8, 18)]
+    sizes = [outline(choice, 4096).parameter_count() for choice in chosen]
     assert all(a <= b for a, b in itertools.pairwise(sizes))
     assert sizes[-1] > 100 * sizes[0]
 
 
 def test_only_repeated_text_is_regularised():
-    fresh, repeated = (resolve({"train.tokens": 10**7}, Facts(n, 999, 300)) for n in (10**8, 10**5))
+    fresh, repeated = (
+        resolved_from({"train.tokens": 10**7}, DataStats(n, 999, 300)) for n in (10**8, 10**5)
+    )
     assert fresh.model.dropout == 0 < repeated.model.dropout
     assert fresh.optim.weight_decay < repeated.optim.weight_decay
 
 
 def test_a_given_depth_does_not_outgrow_the_budget():
-    deep = resolve({"model.layers": 12, "train.tokens": 6 * 10**6}, LARGE)
+    deep = resolved_from({"model.layers": 12, "train.tokens": 6 * 10**6}, LARGE)
     assert deep.model.width <= 96
 
 
@@ -67,11 +74,13 @@ def test_a_given_depth_does_not_outgrow_the_budget():
     ],
 )
 def test_encoders_warm_up_for_longer(given, warmup):
-    assert resolve(given | {"train.steps": 3000}, LARGE).schedule.warmup_steps == warmup
+    assert resolved_from(given | {"train.steps": 3000}, LARGE).schedule.warmup_steps == warmup
 
 
 def test_a_higher_rate_does_not_make_weights_forget_sooner():
-    low, high = (resolve({"optim.lr": lr, "train.steps": 1000}, LARGE).optim for lr in (0.04, 0.4))
+    low, high = (
+        resolved_from({"optim.lr": lr, "train.steps": 1000}, LARGE).optim for lr in (0.04, 0.4)
+    )
     assert low.lr * low.weight_decay == pytest.approx(high.lr * high.weight_decay)
 
 
@@ -97,18 +106,18 @@ def test_a_budget_far_beyond_the_text_gets_a_warning(text):
     assert "More text" not in run("train", text, "--epochs", 5, "--dry-run").stderr
 
 
-@pytest.mark.parametrize("recipe", layers.recipe_names())
+@pytest.mark.parametrize("recipe", overrides.recipe_names())
 def test_recipes_resolve(recipe, monkeypatch):
     monkeypatch.setattr(devices, "memory", lambda device: 10**12)
-    layer = layers.normalise(layers.from_recipe(recipe))
-    assert resolve(layer, LARGE).model.layers == layer["model.layers"]
+    layer = overrides.normalise(overrides.from_recipe(recipe))
+    assert resolved_from(layer, LARGE).model.layers == layer["model.layers"]
 
 
 @pytest.fixture
 def steady_machine(monkeypatch):
     """Makes every step take 10 ms by a clock that otherwise stands still."""
-    monkeypatch.setattr(timing.Clock, "_step_seconds", lambda self, trainer, share: 0.01)
-    monkeypatch.setattr(timing.Clock, "_left", lambda self: self._seconds)
+    monkeypatch.setattr(TimeBudget, "_step_seconds", lambda self, trainer, share: 0.01)
+    monkeypatch.setattr(TimeBudget, "_left", lambda self: self._seconds)
 
 
 @pytest.mark.usefixtures("exp", "steady_machine")

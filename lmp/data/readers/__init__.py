@@ -5,11 +5,11 @@ listing → decoding → plain                            → fragments of docum
         → columnar, hub                      → fields →
 """
 
-from lmp.config.schema import DataSettings
 from lmp.data.readers.decoding import codec_name
 from lmp.data.readers.hub import HubSource
 from lmp.data.readers.local import LocalSource, PythonSource
 from lmp.data.readers.source import ReadStats, Source
+from lmp.settings import DataSettings
 
 __all__ = ["ReadStats", "Source", "open_source"]
 

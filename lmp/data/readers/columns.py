@@ -6,11 +6,11 @@ from itertools import chain, islice
 from statistics import fmean
 from typing import Any
 
-from lmp.config.schema import DataSettings
 from lmp.data.readers.decoding import unix_line_ends
 from lmp.data.readers.fields import NOT_TEXT, encodable
 from lmp.data.readers.source import ReadStats, Table, folded, is_number_or_date, word_count
 from lmp.errors import InputError
+from lmp.settings import DataSettings
 
 _SAMPLED_ROWS = 200
 _PROSE_WORDS = 3

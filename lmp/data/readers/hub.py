@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lmp.config.schema import DataSettings
 from lmp.data.readers import fields
 from lmp.data.readers.source import Fragment, ReadStats, Record, Source, Table
 from lmp.errors import InputError, LmpError, RunError
+from lmp.settings import DataSettings
 
 _SPEC = re.compile(
     r"hf:(?P<name>\w[\w.-]*(?:/[\w.-]+)?)(?:@(?P<revision>[^:]+))?"

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lmp.config.schema import DataSettings
+from lmp.data.cache import checksums
 from lmp.data.readers import columnar, delimited, fields, json_records, plain
-from lmp.data.readers.checksums import checksums
 from lmp.data.readers.decoding import NotText, byte_chunks, text_chunks, unfenced
 from lmp.data.readers.listing import File, Listing, is_table
 from lmp.data.readers.source import Fragment, ReadStats, Source, Table
 from lmp.errors import InputError
+from lmp.settings import DataSettings
 
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lmp.config.schema import DataSettings
 from lmp.errors import InputError
+from lmp.settings import DataSettings
 from lmp.storage import digest
 
 # A line or row number, and what it holds: a dict of fields, a bare string, or None if blank.

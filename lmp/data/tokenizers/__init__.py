@@ -7,17 +7,17 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from lmp import storage
-from lmp.config.schema import TokenizerSettings
 from lmp.data.cache import Metadata, cached
 from lmp.data.corpus import Corpus
 from lmp.data.tokenizers.base import Tokenizer, Trainable, normalise
 from lmp.errors import InputError
+from lmp.settings import TokenizerSettings
 from lmp.terminal import log
 
 __all__ = ["Tokenizer", "default_vocab_size", "load_tokenizer", "save_tokenizer", "train_tokenizer"]
 
 FORMAT = 1
-MOST_PIECES = 32768
+MAX_VOCAB_SIZE = 32768
 KINDS = {
     "bpe": "lmp.data.tokenizers.subword:SubwordTokenizer",
     "unigram": "lmp.data.tokenizers.subword:SubwordTokenizer",
@@ -30,7 +30,7 @@ _DESCRIPTION = "description.json"
 
 
 def default_vocab_size(
-    kind: str, corpora: Sequence[Corpus], most: int = MOST_PIECES, factor: int = 1
+    kind: str, corpora: Sequence[Corpus], most: int = MAX_VOCAB_SIZE, factor: int = 1
 ) -> int:
     """About the square root of the text's size, and room besides for a large alphabet."""
     if kind in ("char", "whitespace"):

@@ -11,8 +11,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from lmp.config.schema import TokenizerSettings
 from lmp.errors import InputError
+from lmp.settings import TokenizerSettings
 from lmp.storage import digest
 
 # The first ids of every trained tokenizer. No text encodes to one, even text that spells it.

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lmp.config.schema import TokenizerSettings
 from lmp.data.tokenizers.base import (
     BYTE_PIECES,
     CONTROL,
@@ -20,6 +19,7 @@ from lmp.data.tokenizers.base import (
     most_frequent,
     room,
 )
+from lmp.settings import TokenizerSettings
 
 _ASCII = bytes(range(128))
 _words_and_line_ends = re.compile(r"\S+|\n").findall

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 import tokenizers
 
-from lmp.config.schema import TokenizerSettings
 from lmp.data.tokenizers.base import BatchEncoder, Encoded, SpecialTokens, Tokenizer
+from lmp.settings import TokenizerSettings
 
 SPACE = "\u2581"
 BYTE_NAME = re.compile("<0x([0-9A-F]{2})>")
@@ -69,12 +69,9 @@ class ImportedTokenizer(Tokenizer):
             # would gain at every cut. transformers replaces it in the same way.
             metaspace = {"replacement": SPACE, "prepend_scheme": "first", "split": False}
             description |= {"normalizer": None, "pre_tokenizer": {"type": "Metaspace", **metaspace}}
-        stored = {"start_id": start_id, "end_id": end_id, "vocab_size": vocab_size}
-        model = json.dumps(
-            stored
-            | ({"marks": special_tokens} if special_tokens else {})
-            | {"tokenizer": description}
-        )
+        stored: dict[str, Any] = {"start_id": start_id, "end_id": end_id, "vocab_size": vocab_size}
+        stored |= {"marks": special_tokens} if special_tokens else {}
+        model = json.dumps(stored | {"tokenizer": description})
         return cls(TokenizerSettings(kind="imported", vocab_size=vocab_size), model.encode())
 
     def _pieces(self, vocab_size: int) -> list[bytes]:
@@ -82,9 +79,8 @@ class ImportedTokenizer(Tokenizer):
         decoders = stages(self.description.get("decoder"))
         kinds = {decoder["type"] for decoder in decoders}
         # An encoder writes no text, so it can do with BERT's word pieces.
-        if not (
-            kinds & {"ByteLevel", "ByteFallback"} or (self.special_tokens and "WordPiece" in kinds)
-        ):
+        usable = {"ByteLevel", "ByteFallback", *(["WordPiece"] if self.special_tokens else [])}
+        if not kinds & usable:
             raise ValueError("it has no pieces for bytes, so it would lose text")
         marks_spaces = bool(kinds & {"Replace", "Metaspace"})
         added = self._library.get_added_tokens_decoder()

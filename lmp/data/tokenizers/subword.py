@@ -2,18 +2,21 @@
 
 import io
 import random
+from array import array
 from bisect import bisect
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
+from typing import Any
 
+import numpy as np
 import sentencepiece
 
-from lmp.config.schema import TokenizerSettings
 from lmp.data.tokenizers.base import (
     CONTROL,
     RESERVED,
     BatchEncoder,
+    Encoded,
     Trainable,
     most_frequent,
     room,
@@ -21,6 +24,7 @@ from lmp.data.tokenizers.base import (
 )
 from lmp.errors import InputError
 from lmp.hardware.host import cores
+from lmp.settings import TokenizerSettings
 
 # sentencepiece writes a space as this character, so a literal one has to be spelled in bytes.
 _SPACE = "\u2581"
@@ -31,6 +35,8 @@ _WORD_CHARACTERS = 500
 _WORDS_WORTH_THREADS = 64
 # The trainer needs about 80 bytes for each character of the distinct words.
 _DISTINCT_CHARACTERS = 5_000_000
+_MOST_BYTES = 64_000_000
+_BYTES_PER_ENTRY = 150
 
 
 class SubwordTokenizer(Trainable):
@@ -89,8 +95,6 @@ class SubwordTokenizer(Trainable):
 
     def _batch_encoder(self) -> BatchEncoder:
         # No piece crosses the end of a word, so a word has the same ids wherever it stands.
-        from lmp.data.tokenizers.memo import WordMemo
-
         return WordMemo(self._encode_words)
 
     def _encode_words(self, batch: list[str]) -> list[list[int]]:
@@ -130,3 +134,52 @@ def _learnable(counts: Counter[str], alphabet_size: int, min_count: int) -> Coun
             for start in range(0, len(part), _WORD_CHARACTERS):
                 learnable[part[start : start + _WORD_CHARACTERS]] += count
     return learnable
+
+
+class WordMemo:
+    """This encodes much text fast: each distinct word is encoded once, and arrays do the rest."""
+
+    def __init__(self, encode_words: Callable[[list[str]], list[list[int]]]) -> None:
+        self._encode_words = encode_words
+        self._packed: dict[bytes, bytes] = {}
+        self._size = 0
+
+    def __call__(self, texts: list[str]) -> Encoded:
+        utf8, text_ends = _joined([text.encode() for text in texts])
+        is_space = np.frombuffer(utf8, np.uint8) == ord(" ")
+        is_edge = np.ones(len(utf8) + 1, bool)
+        is_edge[1:-1] = is_space[1:] > is_space[:-1]
+        is_edge[text_ends] = True
+        edges = np.flatnonzero(is_edge)
+
+        words = _slices(utf8, edges).dictionary_encode()
+        packed, ends = _joined(self._look_up(words.dictionary.to_pylist()))
+        _, offsets, ids = _slices(packed, np.append(0, ends)).take(words.indices).buffers()
+        id_edges = np.frombuffer(offsets, np.int64, len(edges)) // 4
+        return Encoded(
+            np.frombuffer(ids, np.uint32, id_edges[-1]), id_edges[edges.searchsorted(text_ends)]
+        )
+
+    def _look_up(self, words: list[bytes]) -> list[bytes]:
+        if self._size > _MOST_BYTES:
+            self._packed, self._size = {}, 0
+        new = [word for word in words if word not in self._packed]
+        packed = [
+            array("I", ids).tobytes() for ids in self._encode_words([*map(bytes.decode, new)])
+        ]
+        self._packed.update(zip(new, packed, strict=True))
+        self._size += sum(map(len, new + packed)) + _BYTES_PER_ENTRY * len(new)
+        return [*map(self._packed.__getitem__, words)]
+
+
+def _joined(parts: list[bytes]) -> tuple[bytes, np.ndarray]:
+    """The parts as one, and where each ends."""
+    return b"".join(parts), np.fromiter(map(len, parts), np.int64, len(parts)).cumsum()
+
+
+def _slices(data: bytes, edges: np.ndarray) -> Any:
+    """An Arrow array of what lies between the edges, without a copy."""
+    import pyarrow
+
+    buffers = [None, pyarrow.py_buffer(edges), pyarrow.py_buffer(data)]
+    return pyarrow.Array.from_buffers(pyarrow.large_binary(), len(edges) - 1, buffers)

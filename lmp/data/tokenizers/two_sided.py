@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pkgutil import resolve_name
 from typing import Self
 
-from lmp.config.schema import TokenizerSettings
 from lmp.data.tokenizers import KINDS
 from lmp.data.tokenizers.base import BatchEncoder, Tokenizer
+from lmp.settings import TokenizerSettings
 
 _SIDES = ("source", "target")
 

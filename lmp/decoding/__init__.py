@@ -1,0 +1,1 @@
+"""Internal: choosing the tokens that a model generates, by sampling or by beam search."""

@@ -1,1 +1,0 @@
-"""Internal: scoring and generating with a model."""

@@ -1,0 +1,171 @@
+"""What a model must say about itself to be exported to transformers, and imported from it."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lmp.data.tokenizers.base import Tokenizer
+from lmp.errors import InputError, RunError
+from lmp.interop.hf_files import Files, Part, Weights
+from lmp.settings import Draft, Overrides, Settings
+from lmp.tensorfile import Fetch, Tensors, write_tensors
+
+PROBE_TEXTS = (
+    "It was the best of times, wasn't it? In 1859... (Yes!)",
+    "\ttabs\t\n\n\r\n   and   runs of spaces  ",
+    "ﬁ Ａ e\u0301 é ΟΔΟΣ İ 🎉 👩\u200d🔬 ᚠᛇᚻ 中文，文本。 Привет, мир",
+    "▁ a▁b <0x41>",
+)
+"""An export's tokenizer must give the same ids as ours for these."""
+# Every tokenizer_config.json has these.
+FAST_CONFIG = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+# This is a share of the largest logit, since rounding grows with the values.
+_TOLERANCE = 1e-4
+
+
+class Format(ABC):
+    """One stored model, in the terms of its stock class in transformers."""
+
+    network: Any
+    """This is our `Network` class."""
+    model_types: tuple[str, ...]
+    """These are the values of `model_type` in the config.json files that it can read."""
+    config_keys: Mapping[str, str]
+    """This gives the name in config.json of each of our model's settings."""
+    required: Mapping[str, Any]
+    """With other values than these in its config.json, a model computes something else."""
+    pipeline: str
+    """This is the name of the task on the Hub."""
+    purpose: str
+    """This completes "A model that ..." in the model card."""
+    example = '"Your text"'
+    """These are the arguments to try the pipeline with."""
+
+    def __init__(self, settings: Settings, tokenizer: Tokenizer, fetch: Fetch) -> None:
+        self.settings, self.tokenizer, self.fetch = settings, tokenizer, fetch
+
+    @abstractmethod
+    def family(self) -> str:
+        """Return the model's own `model_type`."""
+
+    @abstractmethod
+    def stock_class(self) -> str:
+        """Return the name of the class of transformers that loads the export."""
+
+    @abstractmethod
+    def files(self) -> dict[str, Any]:
+        """Return the content of each JSON file of the export."""
+
+    @abstractmethod
+    def parts(self) -> Iterator[Part]:
+        """Yield each tensor of the export."""
+
+    @abstractmethod
+    def probe(self, model: Any, theirs: Any) -> tuple[dict[str, Tensor], Tensor]:
+        """Check the ids of their tokenizer. Return inputs for their model, and our logits."""
+
+    def companions(self) -> dict[str, "Format"]:
+        """Return any other models that are exported too, by the name of their subfolder."""
+        return {}
+
+    def usage(self, path: str) -> str:
+        """Return a few lines of Python that use the export."""
+        call = f"pipeline({self.pipeline!r}, {path!r})({self.example})"
+        return f"from transformers import pipeline\n\n{call}"
+
+    @classmethod
+    def claims(cls, config: dict[str, Any]) -> int:
+        """Say how well it fits a published model. The best fit reads it, and 0 is no fit."""
+        return config.get("model_type") in cls.model_types
+
+    @classmethod
+    def overrides(cls, config: dict[str, Any]) -> Overrides:
+        """Return the settings that a config.json gives, once it has its defaults."""
+        for key, value in cls.required.items():
+            if config.get(key, value) != value:
+                found = json.dumps(config[key])[:100]
+                raise InputError(f"{key} is {found}. Only {json.dumps(value)} is supported.")
+        for key in ("vocab_size", *cls.config_keys.values()):
+            if key not in config:
+                raise InputError(f"{key} is missing.")
+        model = {f"model.{ours}": config[theirs] for ours, theirs in cls.config_keys.items()}
+        tokenizer = {"tokenizer.kind": "imported", "tokenizer.vocab_size": config["vocab_size"]}
+        return model | tokenizer | {"model.dropout": 0.0}
+
+    @classmethod
+    @abstractmethod
+    def read(
+        cls, files: Files, config: dict[str, Any], draft: Draft[Any, Any]
+    ) -> tuple[Tokenizer, Weights]:
+        """Open a published model, and fill in the settings that only its weights can tell."""
+
+    def config(self) -> dict[str, Any]:
+        """Return what every config.json has."""
+        model = self.settings.model
+        sizes = {theirs: getattr(model, ours) for ours, theirs in self.config_keys.items()}
+        sizes["vocab_size"] = self.tokenizer.vocab_size
+        return {"model_type": self.family(), **sizes, "dtype": "float32"}
+
+    def tensor(self, part: Part) -> np.ndarray:
+        return self.fetch(part.ours, part.whole)[part.rows].numpy()
+
+    def write(self, folder: Path) -> None:
+        files, parts = self.files(), {part.hf: part for part in self.parts()}
+        folder.mkdir()
+        for name, value in files.items():
+            (folder / name).write_bytes(json.dumps(value, indent=2).encode() + b"\n")
+        shapes = {name: part.shape for name, part in parts.items()}
+        tensors = Tensors(shapes, lambda name: self.tensor(parts[name]))
+        write_tensors(folder / "model.safetensors", tensors)
+        for name, companion in self.companions().items():
+            companion.write(folder / name)
+
+    @torch.no_grad()
+    def check(self, folder: Path) -> float:
+        """Load the export with transformers, and return how far its logits are from ours."""
+        import transformers
+        from transformers.utils import logging
+
+        theirs = transformers.AutoTokenizer.from_pretrained(folder)
+        # Our model is gone before theirs is loaded, or both would be in memory at once.
+        inputs, expected = self.probe(
+            self.network.create(self.settings, self.tokenizer.vocab_size).load(self.fetch), theirs
+        )
+        bars = logging.is_progress_bar_enabled()
+        logging.disable_progress_bar()
+        try:
+            outputs = getattr(transformers, self.stock_class()).from_pretrained(folder)(**inputs)
+        finally:
+            if bars:
+                logging.enable_progress_bar()
+        found = torch.cat([value.flatten() for key, value in outputs.items() if "logits" in key])
+        difference = float((found - expected.flatten()).abs().max())
+        if not difference <= _TOLERANCE * max(1, float(expected.abs().max())):
+            raise mismatch(f"gives logits that differ by {difference:.2g}")
+        return max([difference, *(own.check(folder / n) for n, own in self.companions().items())])
+
+
+class GgufFormat(Format):
+    """A model that llama.cpp runs too."""
+
+    @abstractmethod
+    def add_gguf_shape(self, writer: Any) -> None:
+        """Give the model's settings to a `GGUFWriter`."""
+
+    def gguf_tensor(self, part: Part) -> np.ndarray:
+        return self.tensor(part)
+
+
+def mismatch(what: str) -> RunError:
+    from transformers import __version__
+
+    return RunError(
+        f"From this export transformers {__version__} {what}, so nothing was written. "
+        "Upgrade transformers and lmp; if that does not help, please report it."
+    )

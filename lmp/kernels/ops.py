@@ -1,0 +1,120 @@
+"""The operations that all models share, done by the kernels wherever the sizes allow."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lmp.kernels import available, functions, plain
+from lmp.kernels.calls import PANEL, PRECISIONS, Heads, call, multiplier, weight_gradient
+from lmp.kernels.functions import run
+from lmp.kernels.plain import IGNORED, Ops
+
+
+def kernel_dtype(parameter: Tensor) -> torch.dtype | None:
+    """The type in which the kernels would work here and now, or None if they cannot."""
+    if torch.compiler.is_compiling() or not parameter.is_cpu or parameter.dtype != torch.float32:
+        return None
+    dtype = plain.compute_dtype(parameter)
+    return dtype if dtype in PRECISIONS and available(PRECISIONS[dtype]) else None
+
+
+def fit(*widths: int) -> bool:
+    return all(width % PANEL == 0 for width in widths)
+
+
+class KernelOps(Ops):
+    """If `frozen`, the weights must not change, and are packed once."""
+
+    def __init__(self, dtype: torch.dtype, *, frozen: bool = False) -> None:
+        self.dtype = dtype
+        self.packed: dict[Tensor, Callable[[Tensor], Tensor]] | None = {} if frozen else None
+
+    def embed(self, ids: Tensor, weight: Tensor, dropout: float) -> Tensor:
+        if not fit(weight.shape[1]):
+            return super().embed(ids, weight, dropout)
+        _check_range(ids, len(weight))
+        return run(functions.Embed, ids.long().contiguous(), weight, dropout, self.dtype)
+
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        if not (rate and fit(x.shape[-1])):
+            return super().dropout(x, rate)
+        return run(functions.ResidualAdd, None, self._activation(x), rate)
+
+    def residual_add(self, hidden: Tensor, branch: Tensor, dropout: float) -> Tensor:
+        if not fit(hidden.shape[-1]) or hidden.shape != branch.shape:
+            return super().residual_add(hidden, branch, dropout)
+        hidden, branch = hidden.float().contiguous(), self._activation(branch)
+        return run(functions.ResidualAdd, hidden, branch, dropout)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if x.shape[-1] != len(weight):
+            raise ValueError(f"Expected {len(weight)} features, not {x.shape[-1]}")
+        if not fit(len(weight)):
+            return super().rms_norm(x, weight, eps)
+        return run(functions.RmsNorm, x.float().contiguous(), weight, float(eps), self.dtype)[1]
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not fit(*weight.shape):
+            return super().linear(x, weight, bias)
+        if self.packed is None:
+            return run(functions.Linear, self._activation(x), weight, bias)
+        if weight not in self.packed:
+            self.packed[weight] = multiplier(weight.T, self.dtype, bias)
+        return self.packed[weight](self._activation(x))
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return run(functions.Gelu, self._activation(x)) if fit(x.shape[-1]) else super().gelu(x)
+
+    def self_attention(self, qkv: Tensor, heads: int, lengths: Tensor | None) -> Tensor:
+        if qkv.shape[-1] % (3 * heads * PANEL):
+            return super().self_attention(qkv, heads, lengths)
+        if lengths is not None:
+            if lengths.shape != qkv.shape[:1]:
+                raise ValueError(f"There are {len(lengths)} lengths for {len(qkv)} rows")
+            lengths = lengths.long().clamp(1, qkv.shape[1])
+        describe = partial(Heads.plain, heads)
+        return run(functions.Attention, describe, self._activation(qkv), None, None, lengths)
+
+    def cross_entropy(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int
+    ) -> Tensor:
+        if not fit(*weight.shape):
+            return super().cross_entropy(hidden, weight, targets, vocab_size)
+        if len(hidden) != len(targets):
+            raise ValueError(f"There are {len(targets)} targets for {len(hidden)} positions")
+        _check_range(targets.masked_fill(targets == IGNORED, 0), vocab_size)
+        hidden, targets = self._activation(hidden), targets.long().contiguous()
+        return plain.eager_gradients(_score_in_chunks, hidden, weight, targets, vocab_size)
+
+    def _activation(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype).contiguous()
+
+
+def _check_range(ids: Tensor, size: int) -> None:
+    if ids.is_floating_point():
+        raise TypeError(f"Tokens must be integers, not {ids.dtype}")
+    if ids.numel():
+        low, high = map(int, ids.aminmax())
+        if low < 0 or high >= size:
+            raise IndexError(f"Token {low if low < 0 else high} is out of range for {size} tokens")
+
+
+def _score_in_chunks(
+    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, differentiate: bool
+) -> tuple[Tensor, plain.Gradients | None]:
+    dtype, rows = hidden.dtype, plain.chunk_rows(weight)
+    to_logits = multiplier(weight.T, dtype)
+    from_logits = multiplier(weight, dtype) if differentiate else None
+    losses = weight.new_empty(len(hidden))
+    d_hidden, d_weight = [], None
+    for inputs, wanted, own_losses in zip(
+        hidden.split(rows), targets.split(rows), losses.split(rows), strict=True
+    ):
+        logits = to_logits(inputs)
+        call("cross_entropy", dtype, own_losses, logits, wanted, *logits.shape, vocab_size)
+        if from_logits:
+            d_hidden.append(from_logits(logits))
+            d_weight = weight_gradient(logits, inputs, d_weight)
+    return losses.sum(), None if d_weight is None else (torch.cat(d_hidden), d_weight)

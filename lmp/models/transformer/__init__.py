@@ -1,0 +1,57 @@
+"""The causal Transformer's settings and sizing. The model itself is in model.py."""
+
+from typing import Any
+
+from lmp.errors import InputError
+from lmp.models.spec import (
+    AttentionSettings,
+    Lazy,
+    ModelSpec,
+    TyingSettings,
+    multiple,
+    usual_head_width,
+)
+from lmp.settings import AboveZero, Draft, Positive, automatic
+
+
+class TransformerSettings(AttentionSettings, TyingSettings):
+    kv_heads: Positive = automatic()
+    """Keys and values have this many heads, by default `heads`. Fewer give grouped-query
+    attention."""
+    head_width: Positive = automatic()
+    """Each attention head has this many features, by default `width` / `heads`."""
+    qk_norm: bool = True
+    """Queries and keys are normalised, as in Qwen3. Without that, the model is a Llama."""
+    rope_base: AboveZero = automatic()
+    """This is the base of the rotary position embedding, also called theta."""
+
+    def check(self) -> None:
+        if self.heads and self.kv_heads and self.heads % self.kv_heads:
+            raise InputError(
+                f"model.kv_heads ({self.kv_heads}) must divide model.heads ({self.heads})."
+            )
+        if not self.head_width:
+            super().check()
+        elif self.head_width % 2:
+            raise InputError("model.head_width must be even, since rotary positions rotate pairs.")
+
+
+class TransformerSpec(ModelSpec[TransformerSettings]):
+    settings = TransformerSettings
+    network = Lazy("lmp.models.transformer.model:Transformer")
+    format = Lazy("lmp.models.transformer.format:DecoderFormat")
+    compiles_well = True
+
+    def set_defaults(self, draft: Draft[Any, TransformerSettings]) -> None:
+        draft.model.fill(tied=False)
+
+    def fill_shape(self, model: TransformerSettings) -> None:
+        head_width = model.head_width or usual_head_width(model.width)
+        model.fill(heads=multiple(model.width / head_width, model.kv_heads or 1))
+        model.fill(
+            kv_heads=model.heads,
+            head_width=multiple(model.width / model.heads, 2),
+            ffn_width=multiple(3 * model.width, 32),
+            # Rotations that are too slow to show within the context say nothing of position.
+            rope_base=float(min(10000, 8 * model.context)),
+        )

@@ -1,0 +1,223 @@
+"""The causal Transformer as Qwen3 or Llama, in transformers and in GGUF."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lmp.data.tokenizers.base import Tokenizer
+from lmp.data.tokenizers.imported import ImportedTokenizer
+from lmp.errors import InputError
+from lmp.interop import tokenizer_json
+from lmp.interop.format import FAST_CONFIG, PROBE_TEXTS, GgufFormat, mismatch
+from lmp.interop.hf_files import Files, Part, Weights
+from lmp.models.parameters import padded_vocab_size
+from lmp.models.transformer import TransformerSettings
+from lmp.models.transformer.model import Transformer
+from lmp.settings import Draft, Overrides, Settings, without_none
+
+_ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+# What transformers assumes where a file says nothing.
+_ASSUMED = {"tie_word_embeddings": False, "rope_theta": 10000.0, "rms_norm_eps": 1e-6}
+_ASSUMED_BY_FAMILY: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048, "head_dim": None},
+    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
+}
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_CONTROL_TEXT = "<unk> <s> </s> <pad> [MASK]"
+_MOST_POSITIONS = 512
+
+
+class DecoderFormat(GgufFormat):
+    settings: Settings[Any, TransformerSettings]
+    network = Transformer
+    model_types = tuple(_ARCHITECTURES)
+    pipeline, purpose = "text-generation", "continues text"
+    example = '"Once upon a time", max_new_tokens=50'
+    config_keys = {
+        "layers": "num_hidden_layers",
+        "width": "hidden_size",
+        "heads": "num_attention_heads",
+        "kv_heads": "num_key_value_heads",
+        "head_width": "head_dim",
+        "ffn_width": "intermediate_size",
+        "context": "max_position_embeddings",
+        "tied": "tie_word_embeddings",
+        "rope_base": "rope_theta",
+        "norm_eps": "rms_norm_eps",
+    }
+    required = {
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "mlp_bias": False,
+        "use_sliding_window": False,
+        "quantization_config": None,
+        "rope_type": "default",
+        "partial_rotary_factor": 1,
+    }
+
+    def family(self) -> str:
+        """QK-norm is all that tells the two families apart."""
+        return "qwen3" if self.settings.model.qk_norm else "llama"
+
+    def stock_class(self) -> str:
+        return "AutoModelForCausalLM"
+
+    def files(self) -> dict[str, Any]:
+        model, tokenizer = self.settings.model, self.tokenizer
+        description = tokenizer_json.describe(tokenizer)
+        names = tokenizer_json.token_names(description)
+        if self.family() == "llama" and model.width % model.heads:
+            raise InputError(
+                f"transformers' Llama needs model.heads ({model.heads}) to divide model.width "
+                f"({model.width}). Only a model with model.qk_norm is free of that."
+            )
+        ends = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
+        return {
+            "config.json": {
+                "architectures": [_ARCHITECTURES[self.family()]],
+                **self.config(),
+                "hidden_act": "silu",
+                "attention_bias": False,
+                **ends,
+            },
+            # Sampling is left unset: transformers warns of a stored temperature when it is greedy.
+            "generation_config.json": {
+                **ends,
+                "pad_token_id": tokenizer.end_id,
+                "suppress_tokens": tokenizer.suppressed_ids,
+            },
+            "tokenizer.json": description,
+            "tokenizer_config.json": {
+                **FAST_CONFIG,
+                "bos_token": names.get(tokenizer.start_id),
+                "eos_token": names.get(tokenizer.end_id),
+                "pad_token": names.get(tokenizer.end_id),
+                "padding_side": "left",
+                "model_max_length": model.context,
+                "model_input_names": ["input_ids", "attention_mask"],
+                "split_special_tokens": True,
+            },
+        }
+
+    def parts(self) -> Iterator[Part]:
+        model, vocab_size = self.settings.model, self.tokenizer.vocab_size
+        matrix = padded_vocab_size(vocab_size), model.width
+        used = slice(0, vocab_size)
+        yield Part("model.embed_tokens.weight", "token_embd.weight", "embedding", matrix, used)
+        for layer in range(model.layers):
+            for ours, (columns, pieces) in _block_parts(model).items():
+                whole, start = (sum(rows for _, _, rows in pieces), *columns), 0
+                for hf, gguf, rows in pieces:
+                    names = f"model.layers.{layer}.{hf}.weight", f"blk.{layer}.{gguf}.weight"
+                    yield Part(*names, f"blocks.{layer}.{ours}", whole, slice(start, start + rows))
+                    start += rows
+        norm = slice(0, model.width)
+        yield Part("model.norm.weight", "output_norm.weight", "final_norm", (model.width,), norm)
+        if not model.tied:
+            yield Part("lm_head.weight", "output.weight", "head", matrix, used)
+
+    def probe(self, model: Transformer, theirs: Any) -> tuple[dict[str, Tensor], Tensor]:
+        for text in (*PROBE_TEXTS, _CONTROL_TEXT):
+            if theirs.encode(text, verbose=False) != self.tokenizer.encode_prompt(text):
+                raise mismatch(f"gives other ids for {text!r}")
+        length = min(_MOST_POSITIONS, model.context)
+        ids = torch.tensor([(self.tokenizer.encode_prompt("".join(PROBE_TEXTS)) * length)[:length]])
+        return {"input_ids": ids}, model.logits(model(ids))
+
+    def add_gguf_shape(self, writer: Any) -> None:
+        model = self.settings.model
+        writer.add_vocab_size(self.tokenizer.vocab_size)
+        writer.add_context_length(model.context)
+        writer.add_block_count(model.layers)
+        writer.add_embedding_length(model.width)
+        writer.add_feed_forward_length(model.ffn_width)
+        writer.add_head_count(model.heads)
+        writer.add_head_count_kv(model.kv_heads)
+        writer.add_key_length(model.head_width)
+        writer.add_value_length(model.head_width)
+        writer.add_rope_dimension_count(model.head_width)
+        writer.add_rope_freq_base(model.rope_base)
+        writer.add_layer_norm_rms_eps(model.norm_eps)
+
+    def gguf_tensor(self, part: Part) -> np.ndarray:
+        """llama.cpp's Llama rotates neighbouring features, where we rotate i with i + half."""
+        values = self.tensor(part)
+        if self.family() == "qwen3" or not part.gguf.endswith(("attn_q.weight", "attn_k.weight")):
+            return values
+        halves = values.reshape(-1, 2, self.settings.model.head_width // 2, values.shape[1])
+        return halves.swapaxes(1, 2).reshape(values.shape)
+
+    @classmethod
+    def overrides(cls, config: dict[str, Any]) -> Overrides:
+        family = config["model_type"]
+        config = _ASSUMED | _ASSUMED_BY_FAMILY[family] | without_none(config) | _rope(config)
+        config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
+        return super().overrides(config) | {"model.qk_norm": family == "qwen3"}
+
+    @classmethod
+    def read(
+        cls, files: Files, config: dict[str, Any], draft: Draft[Any, TransformerSettings]
+    ) -> tuple[Tokenizer, Weights]:
+        tokenizer = _read_tokenizer(files, config, draft)
+        model, weights = draft.model, Weights(files)
+        model.fill(head_width=model.width // model.heads)
+        if model.tied and {_EMBEDDING, _HEAD} <= weights.names:
+            # transformers, too, leaves two matrices that differ untied, whatever the config says.
+            model.tied = torch.equal(weights.read(_EMBEDDING), weights.read(_HEAD))
+        # Older files also hold rotary tables, which follow from the settings.
+        parts = cls(draft, tokenizer, weights.fetch).parts()
+        weights.expect(parts, spare=lambda name: name == _HEAD or name.endswith("inv_freq"))
+        return tokenizer, weights
+
+
+def _block_parts(
+    model: TransformerSettings,
+) -> dict[str, tuple[list[int], list[tuple[str, str, int]]]]:
+    """For each of a block's weights, its columns, and the names and rows of its pieces."""
+    width, ffn, head = model.width, model.ffn_width, model.head_width
+    rows = {"q": model.heads * head, "k": model.kv_heads * head, "v": model.kv_heads * head}
+    return {
+        "attention_norm": ([], [("input_layernorm", "attn_norm", width)]),
+        "qkv": ([width], [(f"self_attn.{x}_proj", f"attn_{x}", rows[x]) for x in "qkv"]),
+        **{
+            f"{x}_norm": ([], [(f"self_attn.{x}_norm", f"attn_{x}_norm", head)])
+            for x in ("qk" if model.qk_norm else "")
+        },
+        "attention_out": ([rows["q"]], [("self_attn.o_proj", "attn_output", width)]),
+        "ffn_norm": ([], [("post_attention_layernorm", "ffn_norm", width)]),
+        "gate_up": ([width], [(f"mlp.{x}_proj", f"ffn_{x}", ffn) for x in ("gate", "up")]),
+        "ffn_out": ([ffn], [("mlp.down_proj", "ffn_down", width)]),
+    }
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    """The rotary settings, whose table has had two names, as has its type."""
+    table = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(table, dict):
+        raise InputError("rope_scaling and rope_parameters must be JSON objects.")
+    kind = table.get("rope_type", table.get("type"))
+    others = {key: table.get(key) for key in ("rope_theta", "partial_rope_factor")}
+    return without_none({"rope_type": kind, **others})
+
+
+def _read_tokenizer(files: Files, config: dict[str, Any], draft: Draft) -> Tokenizer:
+    vocab_size = draft.tokenizer.vocab_size or 0
+
+    def token(key: str) -> int | None:
+        value = config.get(key)
+        value = value[0] if isinstance(value, list) and value else value
+        if value is not None and not (type(value) is int and 0 <= value < vocab_size):
+            raise InputError(f"{key} in the config.json of {files.label} is not one of its ids.")
+        return value
+
+    start, end = token("bos_token_id"), token("eos_token_id")
+    if end is None:
+        raise InputError(f"The config.json of {files.label} has no eos_token_id. Add one.")
+    description = files.json("tokenizer.json")
+    try:
+        return ImportedTokenizer.of(description, vocab_size, end if start is None else start, end)
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"The tokenizer.json of {files.label} is unusable: {error}.") from error

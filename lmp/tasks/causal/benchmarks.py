@@ -1,0 +1,130 @@
+"""Zero-shot accuracy, by the rules of lm-evaluation-harness, so that the figures compare."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lmp.data.tokenizers.base import Tokenizer
+from lmp.kernels.plain import IGNORED, chunk_rows
+from lmp.models.base import LanguageModel
+from lmp.tasks.base import BATCH_TOKENS
+from lmp.tasks.causal import scoring
+from lmp.tasks.causal.benchmark_files import Question
+from lmp.tasks.causal.scoring import Window
+from lmp.terminal import log, progress
+
+
+class Ending(NamedTuple):
+    """A text whose last `length` ids are to be scored."""
+
+    ids: np.ndarray
+    length: int
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, context: str, ending: str) -> "Ending":
+        """Cut as lm-evaluation-harness does: white space at the seam goes with the ending."""
+        if not (kept := context.rstrip()):
+            before, after = [tokenizer.start_id], tokenizer.encode(context + ending)
+        else:
+            before, whole = map(tokenizer.encode_prompt, (kept, context + ending))
+            # One token may span the seam and leave the ending none of its own.
+            before = before if len(before) < len(whole) else whole[:-1]
+            after = whole[len(before) :]
+        return cls(np.array(before + after), len(after))
+
+    def windows(self, context: int) -> Iterator[Window]:
+        """One that drops the oldest tokens if it must; several if the ending itself is too long."""
+        hop = context if self.length <= context else max(1, context // 2)
+        last = len(self.ids) - 1
+        for done in range(0, self.length, hop):
+            end = last - done
+            yield Window(self.ids, max(0, end - context), end, min(hop, self.length - done))
+
+
+def run(
+    model: LanguageModel, tokenizer: Tokenizer, kind: str, questions: Sequence[Question]
+) -> dict[str, Any]:
+    asked = [[Ending.of(tokenizer, q.context, f" {c}") for c in q.choices] for q in questions]
+    endings = [ending for choices in asked for ending in choices]
+    if cut := sum(len(ending.ids) - 1 > model.context for ending in endings):
+        log.info(
+            f"{cut:,} of {len(endings):,} texts outgrow the context of {model.context} "
+            "tokens, so the model does not see their start."
+        )
+    totals, greedy = likelihoods(model, endings)
+    if kind == "lambada":
+        # To predict <unk> is not to write the word that it stands for.
+        unwritable = set(tokenizer.suppressed_ids)
+        greedy &= [unwritable.isdisjoint(ids[-length:].tolist()) for ids, length in endings]
+        return _accuracy(greedy.tolist()) | {"perplexity": math.exp(min(-totals.mean(), 700))}
+
+    each = np.split(totals, np.cumsum([len(question.choices) for question in questions])[:-1])
+    right, right_by_length, groups = [], [], defaultdict(list)
+    for question, choices, scores in zip(questions, asked, each, strict=True):
+        distinct = _tells_apart(question, choices)
+        right.append(distinct and scores.argmax() == question.answer)
+        lengths = [len(choice) for choice in question.choices]
+        right_by_length.append(distinct and (scores / lengths).argmax() == question.answer)
+        if question.group is not None:
+            groups[question.group].append(right[-1])
+    result = _accuracy(right)
+    by_group = {name: _accuracy(groups[name]) for name in sorted(groups)}
+    if kind == "blimp":
+        return result | _mean_of(list(by_group.values())) | {"groups": by_group}
+    normalized = _accuracy(right_by_length)
+    result |= {f"normalized_{key}": normalized[key] for key in ("accuracy", "standard_error")}
+    return result | ({"groups": by_group} if by_group else {})
+
+
+def _tells_apart(question: Question, endings: list[Ending]) -> bool:
+    """A lossy tokenizer may give two choices the same ids, and the tie would go to the first."""
+    text, ids = question.choices[question.answer], endings[question.answer].ids
+    pairs = zip(question.choices, endings, strict=True)
+    return not any(choice != text and np.array_equal(ending.ids, ids) for choice, ending in pairs)
+
+
+def _accuracy(right: Sequence[bool]) -> dict[str, Any]:
+    share = fmean(right)
+    error = math.sqrt(share * (1 - share) / max(1, len(right) - 1))
+    return {"examples": len(right), "accuracy": share, "standard_error": error}
+
+
+def _mean_of(groups: list[dict[str, Any]]) -> dict[str, float]:
+    """Every group weighs the same, whatever its size."""
+    return {
+        "accuracy": fmean(group["accuracy"] for group in groups),
+        "standard_error": math.hypot(*(group["standard_error"] for group in groups)) / len(groups),
+    }
+
+
+@torch.no_grad()
+def likelihoods(model: LanguageModel, endings: Sequence[Ending]) -> tuple[np.ndarray, np.ndarray]:
+    """The log-probability of each ending, and whether greedy decoding would have written it."""
+    context, device = model.context, model.device
+    rows = [(w, owner) for owner, ending in enumerate(endings) for w in ending.windows(context)]
+    rows.sort(key=lambda row: row[0].start - row[0].end)  # like lengths need little padding
+    totals, misses = np.zeros(len(endings)), np.zeros(len(endings), int)
+    done, chunk = 0, chunk_rows(model.output_weight)
+    with progress("Scoring", len(rows)) as report:
+        while done < len(rows):
+            length = rows[done][0].end - rows[done][0].start
+            batch = rows[done : done + max(1, BATCH_TOKENS // length)]
+            inputs, targets = scoring.pack([window for window, _ in batch], length)
+            scored = targets != IGNORED
+            owners = np.array([owner for _, owner in batch])[scored.nonzero()[0]]
+            hidden = model(torch.from_numpy(inputs).to(device))[torch.from_numpy(scored)]
+            for start in range(0, len(owners), chunk):
+                part = slice(start, start + chunk)
+                wanted = torch.from_numpy(targets[scored][part]).to(device)
+                logits = model.logits(hidden[part])
+                found = logits.log_softmax(-1).gather(1, wanted[:, None])[:, 0]
+                np.add.at(totals, owners[part], found.cpu().numpy())
+                np.add.at(misses, owners[part], (logits.argmax(-1) != wanted).cpu().numpy())
+            done += len(batch)
+            report(done, f"{done / len(rows):.0%}")
+    return totals, misses == 0

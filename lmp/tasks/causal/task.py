@@ -1,0 +1,200 @@
+"""Training, scoring and generating with a causal model."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lmp.data.dataset import Streams
+from lmp.data.order import Order
+from lmp.decoding import generation
+from lmp.decoding.beam import Beam
+from lmp.decoding.generation import Continuation, Sampler
+from lmp.distributed.strategy import Batch
+from lmp.errors import InputError
+from lmp.kernels.plain import IGNORED
+from lmp.models.base import LanguageModel
+from lmp.seeding import derive_seed
+from lmp.tasks.base import EvalRequest, LayeredObjective, Sums, Task, no_effect, total
+from lmp.tasks.causal import benchmarks, scoring
+from lmp.tasks.causal.benchmark_files import read_questions
+from lmp.tasks.causal.scoring import Window
+from lmp.terminal import log
+
+_SAMPLE_TOKENS = 64
+_GENERATED_AT_ONCE = 32
+
+
+class NextToken(LayeredObjective):
+    ragged = False
+
+    def embed(self, batch: Batch) -> Tensor:
+        return self.model.embed(batch["inputs"])
+
+    def finish(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
+        model, hidden, targets = self.model, self.model.finish(hidden), batch["targets"]
+        sums = {"loss": model.loss(hidden, targets), "tokens": (targets != IGNORED).sum()}
+        return sums | model.extra_loss_sums(hidden, targets)
+
+
+class CausalTask(Task[Window]):
+    """Each stream is a ring, cut into whole windows at another offset in every epoch."""
+
+    data: Streams
+    model: LanguageModel
+    objective_class = NextToken
+
+    @property
+    def _unscored(self) -> int | None:
+        """A start token of its own always follows the end token, so predicting it earns nothing."""
+        return None if self.tokenizer.start_id == self.tokenizer.end_id else self.tokenizer.start_id
+
+    @cached_property
+    def _order(self) -> Order:
+        sizes = [math.ceil(stream.tokens / self.context) for stream in self.data.train]
+        return Order(sizes, self.settings.data.weights, self.settings.train.seed)
+
+    def examples(self, step: int) -> list[Window]:
+        return [self._window(position) for position in self.positions(step)]
+
+    def _window(self, position: int) -> Window:
+        source, epoch, number = self._order[position]
+        ring = self.data.train[source].ids[1:]
+        offset = derive_seed(self.settings.train.seed, "offset", source, epoch)
+        start = (offset + number * self.context) % len(ring)
+        return Window(ring, start, start + self.context, self.context)
+
+    def counts(self, examples: Sequence[Window]) -> dict[str, int]:
+        return dict.fromkeys(("loss", *self.loss_weights()), self.tokens(examples))
+
+    def tokens(self, examples: Sequence[Window]) -> int:
+        return sum(window.scored for window in examples)
+
+    def collate(self, examples: Sequence[Window | None]) -> Batch:
+        inputs, targets = scoring.pack(examples, self.context, self._unscored)
+        return {"inputs": torch.from_numpy(inputs), "targets": torch.from_numpy(targets)}
+
+    @cached_property
+    def validation(self) -> dict[str, list[Window]]:
+        context, valid = self.context, self.data.valid
+        most = math.ceil(self.settings.train.eval_tokens / context)
+        return {
+            name: list(scoring.covering(stream.ids, context, context, most))
+            for name, stream in valid.items()
+        }
+
+    def scores(self, sums: Mapping[str, Sums]) -> dict[str, float]:
+        loss, tokens = total(sums, "loss"), total(sums, "tokens")
+        return scoring.scores(loss, round(tokens), sum(map(self._scored_bytes, sums)))
+
+    def _scored_bytes(self, name: str) -> int:
+        stream, scored = self.data.valid[name], self.validation[name]
+        if self.tokens(scored) == stream.tokens:
+            return stream.bytes
+        lengths = np.array([len(piece) for piece in self.tokenizer.token_bytes])
+        return sum(int(lengths[w.ids[w.start + 1 : w.end + 1]].sum()) for w in scored)
+
+    def sample(self, model: LanguageModel | None) -> str | None:
+        if model is None:
+            return None
+        sample = Continuation(self.tokenizer, "", _SAMPLE_TOKENS, (), self.settings.train.seed)
+        generation.extend(model, self.tokenizer, [sample], Sampler(temperature=0.8))
+        return sample.text
+
+    def score(
+        self,
+        request: EvalRequest,
+        *,
+        text: str | None = None,
+        stride: int | None = None,
+        carry: bool = False,
+        benchmark: str | None = None,
+    ) -> dict[str, Any]:
+        model, tokenizer, context = self.model, self.tokenizer, self.context
+        if carry and not model.carries_state:
+            raise no_effect("carry", self.settings)
+        if benchmark is not None:
+            if text is not None or stride is not None or carry:
+                raise InputError(
+                    "A benchmark takes its questions as DATA, and no --text, --stride or --carry."
+                )
+            return {"benchmark": benchmark, **self._benchmark(benchmark, request)}
+        if stride is not None and carry:
+            raise InputError("With --carry there are no windows. Leave out --stride.")
+        if stride is not None and not 1 <= stride <= context:
+            raise InputError(f"The stride must be from 1 to the context ({context}), not {stride}.")
+        if text is None:
+            texts = [(stream.ids, stream.bytes) for stream in request.load().valid.values()]
+        elif request.sources:
+            raise InputError("Give either DATA or --text, not both.")
+        elif ids := tokenizer.encode(text):
+            texts = [(np.array([tokenizer.start_id, *ids]), len(text.encode()))]
+        else:
+            raise InputError("The text is empty, so there is nothing to score.")
+        parts = [
+            scoring.carried_loss(model, ids, self._unscored)
+            if carry
+            else scoring.total_loss(model, ids, stride or context, self._unscored)
+            for ids, _ in texts
+        ]
+        loss, count = map(sum, zip(*parts, strict=True))
+        return scoring.scores(loss, count, sum(size for _, size in texts))
+
+    def _benchmark(self, kind: str, request: EvalRequest) -> dict[str, Any]:
+        given = dict(request.overrides)
+        encoding, most = given.pop("data.encoding", None), given.pop("data.max_documents", None)
+        if given:
+            raise InputError(
+                f"{min(given)} has no effect on a benchmark. Only data.encoding and "
+                "data.max_documents have."
+            )
+        questions = read_questions(kind, request.sources, encoding)[:most]
+        return benchmarks.run(self.model, self.tokenizer, kind, questions)
+
+    def generate(
+        self,
+        prompts: list[str],
+        *,
+        max_tokens: int = 200,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        beam: int | None = None,
+        length_penalty: float | None = None,
+        stop: Sequence[str] = (),
+        samples: int = 1,
+        seed: int = 0,
+        on_text: Callable[[int, str], None] | None = None,
+    ) -> list[dict[str, Any]]:
+        decode: Callable[[Any, Any, Any], None]
+        if beam:
+            if temperature or top_k or top_p is not None or samples > 1:
+                raise InputError("--beam searches, and draws no samples. Leave out one of the two.")
+            penalty = 1.0 if length_penalty is None else length_penalty
+            decode = partial(generation.search, beam=Beam(beam, penalty))
+        elif length_penalty is not None:
+            raise InputError("--length-penalty is for beam search. Give --beam too.")
+        else:
+            temperature = 0.8 if temperature is None else temperature
+            sampler = Sampler(temperature, top_k, 1.0 if top_p is None else top_p)
+            decode = partial(generation.extend, sampler=sampler)
+
+        prompts, texts, seen = [p for p in prompts for _ in range(samples)], [], Counter[str]()
+        for index, prompt in enumerate(prompts):
+            # Seeded by the prompt and not by its place, a text is the same in any batch.
+            own_seed = derive_seed(seed, "sample", prompt, seen[prompt])
+            seen[prompt] += 1
+            listener = partial(on_text, index) if on_text else None
+            texts.append(Continuation(self.tokenizer, prompt, max_tokens, stop, own_seed, listener))
+        most, size = self.model.max_seq_len, max(1, _GENERATED_AT_ONCE // (beam or 1))
+        if any(len(text.history) + max_tokens - 1 > most for text in texts):
+            log.info(f"The text may outgrow the context of {most} tokens; the window then slides.")
+        for start in range(0, len(texts), size):
+            decode(self.model, self.tokenizer, texts[start : start + size])
+        pairs = zip(prompts, texts, strict=True)
+        return [{"prompt": prompt, "text": own.text, "ids": own.ids} for prompt, own in pairs]

@@ -1,0 +1,180 @@
+"""What the fine-tuning tasks share: an encoder with one head, its loss, and its export."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import chain, groupby
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmp.data import encoder_inputs
+from lmp.data.encoder_inputs import EncoderInput
+from lmp.distributed.strategy import Batch
+from lmp.kernels.plain import IGNORED
+from lmp.models.encoder.format import EncoderFormat
+from lmp.models.encoder.model import Encoder
+from lmp.models.layers import Linear
+from lmp.models.parameters import normal
+from lmp.settings import Overrides, Settings
+from lmp.tasks.base import BATCH_TOKENS, EncoderObjective, ExampleTask, Sums, as_batch, total
+from lmp.tasks.finetune import labels_of
+from lmp.tasks.finetune.data import Item, Labelled, LabelledSets
+from lmp.terminal import log
+
+Prediction = dict[str, Any]
+Scored = Sequence[tuple[EncoderInput, np.ndarray]]
+"""These are the sequences of one example, each with its logits."""
+
+
+class FineTuned(Encoder):
+    """Its logits are [batch, time, labels], unless a subclass says otherwise."""
+
+    choice_axis = -1
+    """Along this axis of the logits, one is right."""
+
+    def __init__(self, settings: Settings[Any, Any], vocab_size: int, outputs: int = 0) -> None:
+        super().__init__(settings, vocab_size)
+        outputs = outputs or len(labels_of(settings.task))
+        self.output = Linear(self.width, outputs, normal(0.02), "head")
+
+    def logits(self, hidden: Tensor, lengths: Tensor) -> Tensor:
+        ops = self.ops()
+        return self.output(ops.dropout(hidden, self.dropout_rate), ops).float()
+
+
+class Labelling(EncoderObjective):
+    def finish(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
+        logits = self.model.logits(hidden, batch["lengths"])
+        choices = logits.movedim(self.model.choice_axis, -1).flatten(0, -2)
+        loss = F.cross_entropy(choices, batch["targets"].flatten(), reduction="sum")
+        return {"loss": loss} if self.training else {"loss": loss, "logits": logits}
+
+
+class FineTuningTask(ExampleTask[Labelled]):
+    data: LabelledSets
+    item: type[Item]
+    objective_class = Labelling
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return labels_of(self.settings.task)
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {label: number for number, label in enumerate(self.labels)}
+
+    @abstractmethod
+    def predict(self, item: Any, scored: Scored) -> Prediction:
+        """Turn the logits of one example into what `lmp generate --json` prints."""
+
+    @abstractmethod
+    def compare(self, predictions: Mapping[Any, Prediction]) -> dict[str, float]:
+        """The scores of a prediction for each example."""
+
+    def counts(self, examples: Sequence[Labelled]) -> dict[str, int]:
+        return {"loss": sum(len(row.positions) for _, row in examples)}
+
+    def tokens(self, examples: Sequence[Labelled]) -> int:
+        return sum(len(row.ids) for _, row in examples)
+
+    def collate(self, examples: Sequence[Labelled | None]) -> Batch:
+        found = [example[1] if example else None for example in examples]
+        room = self.padded_length(encoder_inputs.longest(found))
+        targets = np.full((len(found), self.target_count(room)), IGNORED)
+        for own, row in zip(targets, found, strict=True):
+            if row is not None:
+                self.set_targets(own, row)
+        return as_batch(encoder_inputs.pack(found, room) | {"targets": targets})
+
+    def target_count(self, room: int) -> int:
+        return room
+
+    def set_targets(self, targets: np.ndarray, row: EncoderInput) -> None:
+        targets[row.positions] = [self._numbers[str(label)] for label in row.targets]
+
+    @cached_property
+    def validation(self) -> dict[str, list[Labelled]]:
+        """Examples of like lengths come together, each with all its rows in their order."""
+        sets = {}
+        for name, found in self.data.valid.items():
+            groups = [list(own) for _, own in groupby(found, key=lambda example: example[0])]
+            taken = [groups[n] for n in self.scored_numbers(len(groups), self.tokens(found))]
+            sets[name] = list(chain.from_iterable(sorted(taken, key=self.tokens)))
+        return sets
+
+    def scores(self, sums: Mapping[str, Sums]) -> dict[str, float]:
+        examples = [example for name in sums for example in self.validation[name]]
+        scored: dict[Any, list[tuple[EncoderInput, np.ndarray]]] = {}
+        for (item, row), logits in zip(examples, total(sums, "logits"), strict=True):
+            scored.setdefault(item, []).append((row, logits))
+        predictions = {item: self.predict(item, own) for item, own in scored.items()}
+        loss = total(sums, "loss") / self.counts(examples)["loss"]
+        return {"loss": loss, **self.compare(predictions), "examples": len(predictions)}
+
+    def inherits(self, name: str, parent: Settings) -> bool:
+        """The head's outputs mean one task's labels, so no other task starts from it."""
+        same = parent.task.kind == self.settings.task.kind and labels_of(parent.task) == self.labels
+        return same or not name.startswith("output.")
+
+    def generate(self, prompts: list[str]) -> list[dict[str, Any]]:
+        items = [self.item.from_prompt(prompt) for prompt in prompts]
+        for item in (item for item in items if any(item.texts())):
+            item.check(self.settings.task)
+        groups = [item.rows(self.tokenizer, self.settings) for item in items]
+        if cut := sum(one.cut for one in chain(*groups)):
+            log.info(f"{cut:,} texts are too long for the model, which reads only their start.")
+
+        def compute(_: Any, ids: Tensor, segments: Tensor, lengths: Tensor) -> np.ndarray:
+            logits = self.model.logits(self.model(ids, segments, lengths), lengths)
+            return logits.cpu().numpy().copy()
+
+        logits = iter(self.model.map_batches(compute, [*chain(*groups)], BATCH_TOKENS))
+        return [
+            {"prompt": prompt, **self.predict(item, [(one, next(logits)) for one in group])}
+            for prompt, item, group in zip(prompts, items, groups, strict=True)
+        ]
+
+
+class FineTunedFormat(EncoderFormat):
+    head_class: str
+    """This ends the name of the stock class, as in BertFor..."""
+    head_names = {family: {"output": "classifier"} for family in EncoderFormat.model_types}
+
+    def stock_class(self) -> str:
+        return f"{self.family().capitalize()}For{self.head_class}"
+
+    def logits(self, model: FineTuned, hidden: Tensor, lengths: Tensor) -> Sequence[Tensor]:
+        return [model.logits(hidden, lengths)]
+
+    def config(self) -> dict[str, Any]:
+        names = dict(enumerate(labels_of(self.settings.task)))
+        labels = {"id2label": names, "label2id": {name: number for number, name in names.items()}}
+        return super().config() | (labels if names else {})
+
+    @classmethod
+    def claims(cls, config: dict[str, Any]) -> int:
+        """Its own head makes it a better fit than BERT's format, which reads any encoder."""
+        has_head = cls.head_class in str(config.get("architectures"))
+        return 2 * (super().claims(config) and has_head)
+
+
+class LabelFormat(FineTunedFormat):
+    """A head that gives numbers, or several labels at once, is not ours."""
+
+    @classmethod
+    def published_labels(cls, config: dict[str, Any]) -> list[str]:
+        named = config.get("id2label")
+        named = named if isinstance(named, dict) else {"0": "LABEL_0", "1": "LABEL_1"}
+        return [str(named.get(str(number), f"LABEL_{number}")) for number in range(len(named))]
+
+    @classmethod
+    def claims(cls, config: dict[str, Any]) -> int:
+        single = config.get("problem_type") in (None, "single_label_classification")
+        return super().claims(config) * (single and len(cls.published_labels(config)) > 1)
+
+    @classmethod
+    def overrides(cls, config: dict[str, Any]) -> Overrides:
+        return super().overrides(config) | {"task.labels": cls.published_labels(config)}

@@ -1,0 +1,203 @@
+"""ELECTRA tells which tokens of a sequence a small generator has replaced."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lmp.distributed.strategy import Batch
+from lmp.interop.format import Format
+from lmp.kernels.plain import IGNORED, within
+from lmp.models.encoder.model import Stack
+from lmp.models.layers import LayerShape, Linear
+from lmp.models.parameters import normal
+from lmp.seeding import derive_seed
+from lmp.settings import Settings
+from lmp.tasks.base import Objective, Sums, share, total
+from lmp.tasks.masked import BertSettings, ElectraModelSettings, ElectraSettings
+from lmp.tasks.masked.bert import BertFormat
+from lmp.tasks.masked.model import MaskedHead, MaskedModel
+from lmp.tasks.masked.task import Instance, MaskedTask, mlm_sums
+
+_GROUP = 64
+# The generator is exported as a BERT, whose parts have these names in ours.
+_GENERATOR_NAMES = {"encoder": "generator", "masked": "generator_head"}
+
+
+def generator_shape(model: ElectraModelSettings) -> LayerShape:
+    shape, ratio = LayerShape.of(model, norm_first=False, gelu=True), model.generator_ratio
+    heads = max(1, round(shape.heads * ratio))
+    width = 2 * heads * max(1, round(shape.width * ratio / (2 * heads)))
+    ffn_width = max(1, round(shape.ffn_width * ratio))
+    return replace(shape, width=width, heads=heads, ffn_width=ffn_width)
+
+
+class Electra(MaskedModel):
+    """`encoder` is the discriminator. Both networks read the same `embeddings`."""
+
+    mlm_bias = "generator_head.bias"
+
+    def __init__(
+        self, settings: Settings[ElectraSettings, ElectraModelSettings], vocab_size: int
+    ) -> None:
+        model, small = settings.model, generator_shape(settings.model)
+        super().__init__(settings, vocab_size, small)
+        width, self.temperature = self.width, settings.task.temperature
+        self.detector = Linear(width, width)
+        # At first nearly every chosen token is replaced.
+        share = settings.task.mask_ratio
+        self.verdict = Linear(width, 1, normal(0.02), "head", math.log(share / (1 - share)))
+        self.generator = Stack(self.embeddings, small, model.layers)
+        self.generator_head = MaskedHead(small.width, model, vocab_size)
+
+    def all_blocks(self) -> Sequence[nn.Module]:
+        return [*self.generator.blocks, *self.blocks]
+
+    def mlm_logits(self, ids: Tensor, segments: Tensor, lengths: Tensor, at: Tensor) -> Tensor:
+        ops = self.ops()
+        hidden = self.generator(self.embeddings(ids, segments, ops), lengths, ops)
+        return self.generator_head(hidden, at, self.embeddings.tokens, ops)
+
+    def rtd_logits(self, hidden: Tensor) -> Tensor:
+        """Return for each token the logit of its having been replaced."""
+        ops = self.ops()
+        return self.verdict(ops.gelu(self.detector(hidden, ops)), ops).squeeze(-1).float()
+
+
+def noise_size(vocab_size: int) -> int:
+    return -(-vocab_size // _GROUP) + _GROUP
+
+
+def draw_tokens(logits: Tensor, noise: Tensor) -> Tensor:
+    """A draw from each softmax, by Gumbel noise: first of a group of tokens, then of one in it.
+
+    That needs far less noise than a value for every token, so each row can bring its own.
+    """
+    grouped = F.pad(logits, (0, -logits.shape[-1] % _GROUP), value=-torch.inf)
+    grouped = grouped.unflatten(-1, (-1, _GROUP))
+    group = (grouped.logsumexp(-1) + noise[..., _GROUP:]).argmax(-1)
+    members = grouped.take_along_dim(group[..., None, None], -2).squeeze(-2)
+    return group * _GROUP + (members + noise[..., :_GROUP]).argmax(-1)
+
+
+class ReplacedTokens(Objective):
+    """Its labels come from its generator, so a pipeline cannot cut it."""
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        ids, segments, lengths = batch["inputs"], batch["segments"], batch["lengths"]
+        positions, targets = batch["positions"], batch["targets"]
+        logits = self.model.mlm_logits(ids, segments, lengths, positions)
+        sums = mlm_sums(logits, batch, scoring=not self.training)
+
+        real = targets != IGNORED
+        drawn = draw_tokens(logits.detach() / self.model.temperature, batch["noise"])
+        # Unused places all point at [CLS], which they leave as it is.
+        corrupted = ids.scatter(1, positions, drawn.where(real, ids[:, :1]))
+        replaced = torch.zeros_like(ids).scatter(1, positions, (real & (drawn != targets)).long())
+
+        rtd_logits = self.model.rtd_logits(self.model(corrupted, segments, lengths))
+        losses = F.binary_cross_entropy_with_logits(rtd_logits, replaced.float(), reduction="none")
+        judged = within(lengths, ids.shape[1]) & (lengths > 1)[:, None]
+        sums["rtd_loss"] = (losses * judged).sum()
+        scored = {"rtd_logits": rtd_logits, "replaced": replaced.bool()}
+        return sums if self.training else sums | scored
+
+    def parameters_by_layer(self) -> list[Sequence[Tensor]]:
+        """The whole model, last, adds the discriminator's head."""
+        model = self.model
+        parts = model.embeddings, model.generator, model.generator_head, model.encoder, model
+        return [list(part.parameters()) for part in parts]
+
+
+class ElectraTask(MaskedTask):
+    settings: Settings[ElectraSettings, Any]
+    objective_class, shares = ReplacedTokens, (0.85, 0.0)
+
+    def loss_weights(self) -> Mapping[str, float]:
+        task = self.settings.task
+        return {"mlm_loss": task.generator_weight, "rtd_loss": task.discriminator_weight}
+
+    def counts(self, examples: Sequence[Instance]) -> dict[str, int]:
+        return super().counts(examples) | {"rtd_loss": self.tokens(examples)}
+
+    def collate(self, examples: Sequence[Instance | None]) -> Batch:
+        batch = super().collate(examples)
+        size = noise_size(self.tokenizer.vocab_size)
+        noise = np.zeros((*batch["positions"].shape, size), np.float32)
+        for own, example in zip(noise, examples, strict=True):
+            if example is not None:
+                draw = np.random.default_rng(derive_seed(example.seed, "noise"))
+                count = len(example.row.positions)
+                own[:count] = draw.gumbel(size=(count, size))
+        return batch | {"noise": torch.from_numpy(noise)}
+
+    def scores(self, sums: Mapping[str, Sums]) -> dict[str, float]:
+        examples = self.scored(sums)
+        rtd_logits, replaced = (
+            np.concatenate(
+                [own[: len(x.row.ids)] for own, x in zip(total(sums, key), examples, strict=True)]
+            )
+            for key in ("rtd_logits", "replaced")
+        )
+        scores = self.mlm_scores(examples, total(sums, "mlm_loss"), total(sums, "hits"))
+        predicted = self.counts(examples)["mlm_loss"]
+        scores["corrupted_mlm_accuracy"] = share(predicted - replaced.sum(), predicted)
+        scores["rtd_loss"] = total(sums, "rtd_loss") / len(rtd_logits)
+        scores |= {f"rtd_{k}": v for k, v in detection(rtd_logits, replaced).items()}
+        loss = sum(scores[term] * weight for term, weight in self.loss_weights().items())
+        return {"loss": loss, **scores, "tokens": len(rtd_logits)}
+
+
+def detection(logits: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    """Of a yes or no for each item. In the area under the ROC curve, a tie counts half."""
+    said, others = logits > 0, np.sort(logits[~truth])
+    outranked = sum(others.searchsorted(logits[truth], side).sum() for side in ("left", "right"))
+    return {
+        "accuracy": share((said == truth).sum(), len(truth)),
+        "precision": share((said & truth).sum(), said.sum()),
+        "recall": share((said & truth).sum(), truth.sum()),
+        "auc": share(outranked / 2, truth.sum() * len(others))
+        if 0 < len(others) < len(truth)
+        else 0.5,
+    }
+
+
+class ElectraFormat(BertFormat):
+    """A run is two stock models: the discriminator, and the generator in a subfolder."""
+
+    settings: Settings[Any, ElectraModelSettings]
+    network = Electra
+    pipeline, purpose = "feature-extraction", "finds the tokens that generator/ replaces"
+    example = '"Your text"'
+
+    @classmethod
+    def claims(cls, config: dict[str, Any]) -> int:
+        """No published model has both networks."""
+        return 0
+
+    def stock_class(self) -> str:
+        return "ElectraForPreTraining"
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = super().shapes().items()
+        return {name: size for name, size in shapes if not name.startswith("generator")}
+
+    def logits(self, model: Any, hidden: Tensor, lengths: Tensor) -> Sequence[Tensor]:
+        return [model.rtd_logits(hidden)]
+
+    def companions(self) -> dict[str, Format]:
+        shape = generator_shape(self.settings.model)
+        sizes = {"width": shape.width, "heads": shape.heads, "ffn_width": shape.ffn_width}
+        model = self.settings.model.model_copy(update=sizes)
+        settings = replace(self.settings, task=BertSettings(pairs="none"), model=model)
+
+        def fetch(name: str, size: tuple[int, ...]) -> Tensor:
+            part, dot, rest = name.partition(".")
+            return self.fetch(_GENERATOR_NAMES.get(part, part) + dot + rest, size)
+
+        return {"generator": BertFormat(settings, self.tokenizer, fetch)}

@@ -1,0 +1,133 @@
+"""An encoder with a head that predicts hidden tokens, and filling a prompt's masks with it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lmp.data.encoder_inputs import EncoderInput, frame, special_tokens_of
+from lmp.data.tokenizers.base import Tokenizer
+from lmp.errors import InputError
+from lmp.kernels.plain import Ops
+from lmp.models.base import Module
+from lmp.models.encoder import EncoderSettings
+from lmp.models.encoder.model import Encoder
+from lmp.models.layers import LayerNorm, LayerShape, Linear
+from lmp.models.parameters import constant, padded_vocab_size, parameter
+from lmp.settings import Settings
+from lmp.tasks.base import BATCH_TOKENS
+from lmp.tasks.masked import MaskedSettings
+from lmp.terminal import log
+
+MASK = "[MASK]"
+# With more, the random logits of the tied embedding would start far from even.
+_FIRST_NORM_WEIGHT = 0.3
+
+
+class MaskedHead(Module):
+    """Guesses tokens with the table that embeds them, at the chosen positions only."""
+
+    def __init__(self, inputs: int, model: EncoderSettings, vocab_size: int) -> None:
+        super().__init__()
+        self.vocab_size, width = vocab_size, model.embedding_width
+        self.dense = Linear(inputs, width)
+        self.norm = LayerNorm(width, model.norm_eps, _FIRST_NORM_WEIGHT)
+        self.bias = parameter("vector", constant(0), padded_vocab_size(vocab_size))
+
+    def forward(self, hidden: Tensor, positions: Tensor, tokens: Tensor, ops: Ops) -> Tensor:
+        picked = hidden.take_along_dim(positions[..., None], 1)
+        logits = ops.linear(self.norm(ops.gelu(self.dense(picked, ops))), tokens, self.bias)
+        # Even a slice of everything would cost a copy on the way back.
+        padded = len(tokens) > self.vocab_size
+        return (logits[..., : self.vocab_size] if padded else logits).float()
+
+
+class MaskedModel(Encoder):
+    """An encoder that can predict hidden tokens."""
+
+    tied = True
+    mlm_bias: str
+    """This names the parameter that holds its head's bias for each token."""
+
+    def __init__(
+        self, settings: Settings[MaskedSettings, Any], vocab_size: int, *others: LayerShape
+    ) -> None:
+        super().__init__(settings, vocab_size, *others)
+        self._logits_per_token = round(settings.task.mask_ratio * vocab_size)
+
+    def mlm_logits(self, ids: Tensor, segments: Tensor, lengths: Tensor, at: Tensor) -> Tensor:
+        """Return the logits at the positions `at[batch, count]`."""
+        raise NotImplementedError
+
+    def flops_per_token(self) -> int:
+        return super().flops_per_token() + 6 * self._logits_per_token * self.embeddings.width
+
+    def block_bytes(self, value_bytes: int, fused: bool) -> int:
+        """A block also bears its share of the logits, of which three copies meet."""
+        logits = 12 * self._logits_per_token // len(self.blocks)
+        return super().block_bytes(value_bytes, fused) + logits
+
+
+def top_tokens(
+    model: MaskedModel, tokenizer: Tokenizer, inputs: Sequence[EncoderInput], count: int
+) -> list[list[list[tuple[int, float]]]]:
+    """Return for each position of each input the likeliest tokens, with their probabilities."""
+
+    def rank(batch: Sequence[EncoderInput], *arguments: Tensor) -> Iterator[Any]:
+        most = max(1, *(len(one.positions) for one in batch))
+        at = torch.tensor([[*one.positions, *[0] * (most - len(one.positions))] for one in batch])
+        shares = model.mlm_logits(*arguments, at=at.to(model.device)).softmax(-1)  # type: ignore[misc]
+        shares[..., list(tokenizer.control_ids)] = -1
+        values, tokens = shares.topk(min(count, tokenizer.vocab_size - len(tokenizer.control_ids)))
+        for number, one in enumerate(batch):
+            ranked = map(zip, tokens[number].tolist(), values[number].tolist())
+            yield [*map(list, ranked)][: len(one.positions)]
+
+    return model.map_batches(rank, inputs, BATCH_TOKENS)
+
+
+def fill_masks(
+    model: MaskedModel, tokenizer: Tokenizer, prompts: Sequence[str], count: int
+) -> list[dict[str, Any]]:
+    """All the masks of a prompt are guessed at once, each without the others' guesses."""
+    if not any(MASK in prompt for prompt in prompts):
+        raise InputError(f'This model fills gaps, so write one, as in "The {MASK} was open."')
+    rows = [_masked_input(prompt, tokenizer, model.positions) for prompt in prompts]
+    if any(len(row.ids) > model.context for row in rows):
+        log.info(f"The model was trained on {model.context} tokens at a time, and this is more.")
+    results = []
+    for prompt, masks in zip(prompts, top_tokens(model, tokenizer, rows, count), strict=True):
+        text, *rest = prompt.split(MASK)
+        for ranked, after in zip(masks, rest, strict=True):
+            piece = _spelled(tokenizer, ranked[0][0])
+            text = (text.rstrip(" ") + piece if text else piece.lstrip(" ")) + after
+        candidates = [
+            [
+                {"id": i, "text": _spelled(tokenizer, i).strip(" "), "probability": p}
+                for i, p in ranked
+            ]
+            for ranked in masks
+        ]
+        ids = [ranked[0][0] for ranked in masks]
+        results.append({"prompt": prompt, "text": text, "ids": ids, "candidates": candidates})
+    return results
+
+
+def _masked_input(prompt: str, tokenizer: Tokenizer, room: int) -> EncoderInput:
+    """A piece brings its own space, so a mask stands for the spaces before it too."""
+    mask, (*before, last) = special_tokens_of(tokenizer).mask, prompt.split(MASK)
+    ids = [token for part in before for token in (*tokenizer.encode(part.rstrip(" ")), mask)]
+    row = frame(tokenizer, ids + tokenizer.encode(last))
+    if len(row.ids) > room:
+        raise InputError(
+            f'"{prompt[:40]}..." has {len(row.ids):,} tokens, and the model can read {room}. '
+            "Give the sentences around each mask only."
+        )
+    row.positions = np.flatnonzero(row.ids == mask).tolist()
+    return row
+
+
+def _spelled(tokenizer: Tokenizer, token: int) -> str:
+    return tokenizer.token_bytes[token].decode(errors="replace")

@@ -1,0 +1,182 @@
+"""What BERT and ELECTRA share: batches of masked sequences, and the scores of predicting them."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmp.data import encoder_inputs
+from lmp.data.dataset import Streams
+from lmp.data.encoder_inputs import EncoderInput, special_tokens_of
+from lmp.data.order import Order
+from lmp.data.tokens import TokenStream
+from lmp.data.words import Words
+from lmp.distributed.strategy import Batch
+from lmp.errors import InputError
+from lmp.kernels.plain import IGNORED
+from lmp.seeding import derive_seed
+from lmp.settings import Settings
+from lmp.tasks.base import Task, as_batch, share
+from lmp.tasks.masked import MaskedSettings
+from lmp.tasks.masked.data import Masking, Segments
+from lmp.tasks.masked.model import MaskedModel, fill_masks, top_tokens
+from lmp.terminal import log
+
+_COUNTED_TOKENS = 2**20
+
+
+def mlm_sums(logits: Tensor, batch: Batch, scoring: bool) -> dict[str, Tensor]:
+    """The loss at every chosen position, and the hits at those that show [MASK]."""
+    targets = batch["targets"]
+    sums = {"mlm_loss": F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")}
+    if scoring:
+        sums["hits"] = ((logits.argmax(-1) == targets) & batch["masked"]).sum()
+    return sums
+
+
+@dataclass
+class Instance:
+    """One row. It is made when it is first needed, by a generator that serves it alone."""
+
+    task: "MaskedTask"
+    segments: Segments
+    number: int
+    seed: int
+    training: bool
+
+    @cached_property
+    def _made(self) -> tuple[EncoderInput, int | None]:
+        task, draw = self.task, np.random.default_rng(self.seed)
+        short = task.settings.task.short_ratio if self.training else 0.0
+        first, second, label = self.segments.cut(self.number, draw, short, shift=self.training)
+        row = encoder_inputs.frame(task.tokenizer, first, second)
+        task.masking.apply(row, draw)
+        return row, label
+
+    @property
+    def row(self) -> EncoderInput:
+        return self._made[0]
+
+    @property
+    def pair_label(self) -> int | None:
+        return self._made[1]
+
+
+class MaskedTask(Task[Instance]):
+    settings: Settings[MaskedSettings, Any]
+    data: Streams
+    shares: ClassVar[tuple[float, float]]
+    """Of the chosen tokens, those that become [MASK], and those that become random ones."""
+
+    @cached_property
+    def words(self) -> Words:
+        return Words(self.tokenizer)
+
+    @cached_property
+    def masking(self) -> Masking:
+        task, mask = self.settings.task, special_tokens_of(self.tokenizer).mask
+        choice = task.mask_ratio, task.max_predictions, task.whole_words
+        return Masking(self.words, mask, *choice, *self.shares)
+
+    def _segments(self, stream: TokenStream) -> Segments:
+        return Segments(stream, self.words, self.context, self.settings.task.pair_task())
+
+    @cached_property
+    def _train(self) -> list[Segments]:
+        return [self._segments(stream) for stream in self.data.train]
+
+    @cached_property
+    def _order(self) -> Order:
+        return Order([*map(len, self._train)], self.settings.data.weights, self.settings.train.seed)
+
+    def initial_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """The head's bias starts as the log-frequencies of the tokens.
+
+        Otherwise the layers learn those first, and lose sight of their input while they do.
+        """
+        if name != self.model.mlm_bias:
+            return super().initial_value(name, shape)
+        spread = [own.ids[:: 1 + len(own.ids) // _COUNTED_TOKENS] for own in self.data.train]
+        logs = np.log1p(np.bincount(np.concatenate(spread), minlength=shape[0]))
+        return torch.from_numpy(logs - logs.mean()).float()
+
+    def examples(self, step: int) -> list[Instance]:
+        return [self._instance(position) for position in self.positions(step)]
+
+    def _instance(self, position: int) -> Instance:
+        source, epoch, number = self._order[position]
+        seed = derive_seed(self.settings.train.seed, "instance", source, epoch, number)
+        return Instance(self, self._train[source], number, seed, training=True)
+
+    def counts(self, examples: Sequence[Instance]) -> dict[str, int]:
+        return {"mlm_loss": sum(len(example.row.positions) for example in examples)}
+
+    def tokens(self, examples: Sequence[Instance]) -> int:
+        return sum(len(example.row.ids) for example in examples)
+
+    def collate(self, examples: Sequence[Instance | None]) -> Batch:
+        found = [example.row if example else None for example in examples]
+        room = self.padded_length(encoder_inputs.longest(found))
+        positions = np.zeros((len(found), self.masking.count(room)), np.int64)
+        targets = np.full_like(positions, IGNORED)
+        for number, row in enumerate(found):
+            if row is not None:
+                positions[number, : len(row.positions)] = row.positions
+                targets[number, : len(row.positions)] = row.targets
+        packed = encoder_inputs.pack(found, room)
+        masked = np.take_along_axis(packed["inputs"], positions, 1) == self.masking.mask_id
+        return as_batch(packed | {"positions": positions, "targets": targets, "masked": masked})
+
+    @cached_property
+    def validation(self) -> dict[str, list[Instance]]:
+        """The same for every seed, so that runs can be compared."""
+        most, sets = math.ceil(self.settings.train.eval_tokens / self.context), {}
+        for name, stream in self.data.valid.items():
+            segments = self._segments(stream)
+            if not len(segments):
+                raise InputError(f'The tokenizer makes nothing of "{name}". Give other text.')
+            taken = min(len(segments), most or len(segments))
+            numbers = (number * len(segments) // taken for number in range(taken))
+            sets[name] = [
+                Instance(self, segments, number, derive_seed(0, "valid", number), training=False)
+                for number in numbers
+            ]
+        return sets
+
+    def scored(self, names: Iterable[str]) -> list[Instance]:
+        return [example for name in names for example in self.validation[name]]
+
+    def mlm_scores(self, examples: Sequence[Instance], loss: float, hits: int) -> dict[str, float]:
+        """The baseline is the accuracy of always guessing the token that is hidden most often."""
+        hidden = Counter[int]()
+        for row in (example.row for example in examples):
+            hidden.update(np.asarray(row.targets)[row.ids[row.positions] == self.masking.mask_id])
+        if not hidden:
+            log.warning("No token of the validation text is hidden, so its scores mean nothing.")
+        return {
+            "mlm_loss": share(loss, self.counts(examples)["mlm_loss"]),
+            "mlm_accuracy": share(hits, hidden.total()),
+            "mlm_baseline": share(max(hidden.values(), default=0), hidden.total()),
+        }
+
+    def sample(self, model: MaskedModel | None) -> str | None:
+        """A validation row, with [guess|truth] at each chosen position."""
+        if model is None or not (examples := self.scored(self.validation)):
+            return None
+        row, pieces = examples[len(examples) // 2].row, self.tokenizer.token_bytes
+        shown = [pieces[token] for token in row.ids]
+        (predictions,) = top_tokens(model, self.tokenizer, [row], 1)
+        for number, ((predicted, _),) in enumerate(predictions):
+            truth = int(row.targets[number])
+            shown[row.positions[number]] = b"[%b|%b]" % (pieces[predicted], pieces[truth])
+        return b"".join(shown).decode(errors="replace")
+
+    def generate(self, prompts: list[str], *, top_k: int = 0) -> list[dict[str, Any]]:
+        return fill_masks(self.model, self.tokenizer, prompts, top_k or 5)

@@ -1,0 +1,168 @@
+"""The sizing rule turns a budget of tokens into a model, a batch and learning rates.
+
+It knows no clock. A task may override any part of it, and a model's spec gives the parts that
+depend on the architecture. docs/performance.md says what the constants were fitted to, and
+benchmarks/sweep.py tests them.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+import numpy as np
+
+from lmp.models.spec import ModelSpec, multiple, power_of_two
+from lmp.settings import Draft
+
+if TYPE_CHECKING:
+    from lmp.data.dataset import Prepared
+
+# However often a text is repeated, it teaches no more than this many epochs of new text would.
+_MAX_USEFUL_EPOCHS = 16
+_MIN_DEFAULT_STEPS = 50
+
+
+@dataclass(frozen=True)
+class DataStats:
+    """The choices depend on these, beside the settings."""
+
+    train_tokens: int
+    valid_tokens: int
+    vocab_size: int
+    data: "Prepared | None" = None
+    """Without the data, every sequence is taken to fill the context."""
+
+    @classmethod
+    def of(cls, data: "Prepared", vocab_size: int) -> Self:
+        return cls(data.train_tokens, data.valid_tokens, vocab_size, data)
+
+    @cached_property
+    def lengths(self) -> np.ndarray | None:
+        return self.data.lengths if self.data else None
+
+
+class BatchShape(NamedTuple):
+    tokens: float
+    """An average batch has this many tokens of the corpus."""
+    max_sequences: int
+    max_length: int
+
+
+class Sizing:
+    """Fills a draft, and keeps whatever that has already. By default the data is running text."""
+
+    scoring_cost = 1 / 3
+    """Scoring a token takes this share of the time that training on it does."""
+    max_epochs = math.inf
+    """A time budget never repeats the data more often than this."""
+
+    def __init__(self, draft: Draft, stats: DataStats, model_spec: ModelSpec) -> None:
+        self.draft, self.stats, self.model_spec = draft, stats, model_spec
+
+    def fill(self) -> BatchShape:
+        """Choose the model, the batch, the steps and the optimizer's settings."""
+        train, corpus = self.draft.train, self.stats.train_tokens
+        tokens = train.epochs * corpus if train.epochs else train.tokens
+        if train.steps:
+            given = train.batch_size and train.batch_size * self.sequence_tokens()
+            batch = given or train.batch_tokens or self.batch_tokens_for_steps(train.steps)
+            budget = train.steps * batch
+        else:
+            budget = tokens or self.default_tokens()
+            batch = train.batch_tokens or self.batch_tokens(budget)
+        self.fill_model(budget)
+        self.fill_batch(batch)
+        shape, fewest = self.batch_shape(), 1 if tokens else _MIN_DEFAULT_STEPS
+        train.fill(steps=max(fewest, math.ceil(budget / shape.tokens - 1e-9)))
+        self.fill_optimizer(train.steps * shape.tokens / corpus)
+        return shape
+
+    def default_tokens(self) -> int:
+        """Without a budget, take a few epochs of a small corpus, or a part of a large one."""
+        corpus = self.stats.train_tokens
+        return round(min(8 * corpus, 3e6 * (corpus / 1e6) ** 0.25))
+
+    def useful_tokens(self, tokens: float) -> float:
+        """Return how many new tokens a budget is worth, as each epoch adds less than the last."""
+        corpus, most = self.stats.train_tokens, _MAX_USEFUL_EPOCHS - 1
+        repeats = tokens / corpus - 1
+        return tokens if repeats <= 0 else corpus * (1 - most * math.expm1(-repeats / most))
+
+    def max_vocab_size(self, tokens: float) -> int:
+        """Return the largest vocabulary that so many training tokens can teach."""
+        return power_of_two(4096 * (tokens / 2e6) ** 0.25, 1024, 32768)
+
+    def parameters(self, tokens: float) -> float:
+        """Return how many parameters the blocks should have, for so many useful tokens."""
+        return tokens / self.model_spec.tokens_per_parameter
+
+    def fill_model(self, tokens: float) -> None:
+        model, spec, tokens = self.draft.model, self.model_spec, self.useful_tokens(tokens)
+
+        def misfit(size: tuple[int, int]) -> float:
+            count = spec.layer_size * (model.layers or size[0]) * (model.width or size[1]) ** 2
+            off_given = _distance(size[0], model.layers) + _distance(size[1], model.width)
+            return _distance(count, self.parameters(tokens)) + off_given
+
+        layers, width = min(spec.ladder, key=misfit)
+        context = spec.context(model, tokens)
+        most = min(self.stats.train_tokens // 4, self.draft.train.batch_tokens or context)
+        context = min(context, 2 ** int(math.log2(max(8, most))))
+        model.fill(layers=layers, width=multiple(width, model.width_multiple()), context=context)
+        spec.fill_shape(model)
+
+    def batch_tokens(self, tokens: float) -> int:
+        return power_of_two(4096 * (self.useful_tokens(tokens) / 6e6) ** 0.5, 512, 2**21)
+
+    def batch_tokens_for_steps(self, steps: int) -> int:
+        return power_of_two(2048 * (steps / 500) ** 0.5, 512, 2**19)
+
+    def sequence_tokens(self) -> float:
+        """Return how many tokens of the corpus an average sequence has."""
+        return self.draft.model.context or 128
+
+    def fill_batch(self, tokens: float) -> None:
+        self.draft.train.fill(batch_size=max(1, int(tokens // self.draft.model.context)))
+
+    def batch_shape(self) -> BatchShape:
+        sequences = self.draft.train.batch_size or 0
+        return BatchShape(sequences * self.sequence_tokens(), sequences, self.draft.model.context)
+
+    def fill_optimizer(self, epochs: float) -> None:
+        optim, train, width = self.draft.optim, self.draft.train, self.draft.model.width
+        if optim.kind == "muon":
+            lr, embedding, head, vector = self.model_spec.muon_rates(width)
+            # A short run has no time for a long memory.
+            optim.fill(momentum=0.9 if train.steps < 1500 else 0.95, betas=[0.8, 0.99])
+        else:
+            lr = embedding = head = vector = 0.3 if optim.kind == "sgd" else min(3e-3, 0.5 / width)
+            optim.fill(momentum=0.9, betas=[0.9, 0.95])
+        optim.fill(
+            lr=rounded(lr),
+            embedding_lr_scale=rounded(embedding / lr),
+            head_lr_scale=rounded(head / lr),
+            vector_lr_scale=rounded(vector / lr),
+        )
+        # The rule is for decoupled weight decay, and would erase what an earlier run has learned.
+        decays = optim.kind in ("muon", "adamw") and not train.init_from
+        decay = self.weight_decay(max(rounded(lr), optim.lr), train.steps, epochs)
+        optim.fill(weight_decay=decay if decays else 0.0)
+        self.draft.model.fill(dropout=self.dropout(epochs))
+
+    def dropout(self, epochs: float) -> float:
+        """Text seen again and again is memorised, unless something stands in the way."""
+        return round(min(0.3, max(0.0, 0.05 * math.log2(epochs / 4))), 2)
+
+    def weight_decay(self, lr: float, steps: int, epochs: float) -> float:
+        """Weights forget in 1 / (lr × decay) steps: the whole run, or at most 1.5 epochs."""
+        memory = steps * min(1, 1.5 / epochs)
+        return rounded(min(0.5, 1 / (lr * memory)))
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def _distance(value: float, wanted: float | None) -> float:
+    return abs(math.log(value / wanted)) if wanted else 0.0

@@ -1,0 +1,106 @@
+"""What the rest of lmp knows about a task, and the ways from a run's settings to its parts."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
+
+from typing_extensions import TypeVar
+
+from lmp.errors import InputError
+from lmp.models.spec import ModelSpec
+from lmp.settings import Draft, Settings, TaskSettings
+from lmp.tasks import TASKS
+from lmp.tasks.sizing import DataStats, Sizing
+
+if TYPE_CHECKING:
+    from lmp.data.dataset import Dataset
+    from lmp.models.base import Network
+
+Own = TypeVar("Own", bound=TaskSettings, default=TaskSettings)
+
+
+class Metric(NamedTuple):
+    lower_is_better: bool
+    maximum: float
+
+    def shortfall(self, score: float, wanted: float) -> float:
+        """Return by how much `score` is worse than `wanted`, or below zero if it is better."""
+        return score - wanted if self.lower_is_better else wanted - score
+
+
+LOSS, ERROR_RATE = Metric(True, math.inf), Metric(True, 1)
+ACCURACY, PERCENT = Metric(False, 1), Metric(False, 100)
+TEXT_SETTINGS = ("data.weights", "data.max_bytes", "data.field", "data.document")
+"""A task that reads running text opts in to these settings."""
+
+
+class TaskSpec(Generic[Own]):
+    task: Any
+    """This `Task` class makes the batches, the losses, the scores and the answers to prompts."""
+    dataset: Any
+    """This `Dataset` class reads the data."""
+    models: Mapping[str, str]
+    """This names the `ModelSpec` of each --model. The first is the default."""
+    architecture: str
+    """A run can start from the weights of any task with the same architecture."""
+    settings: type[TaskSettings] = TaskSettings
+    opt_in: Collection[str] = ()
+    """Of the shared settings that only some tasks use, it uses these."""
+    sizing: type[Sizing] = Sizing
+    metrics: Mapping[str, Metric] = {"loss": LOSS}
+    """These scores can choose the best checkpoint, or be a target. The first is the default."""
+    summary: Sequence[str] = ()
+    """These scores are shown beside the loss when a run ends."""
+    running_text = False
+    """Whether its sequences are cut from documents to `model.context` tokens."""
+    fine_tunes = False
+    """Whether it is meant to start from pretrained weights, with learning rates of its own."""
+    continues_prompts = False
+    """Whether it generates a continuation of the prompt, and not an answer to it."""
+    max_stages: float = 1
+    """A pipeline can cut its `LayeredObjective` into at most this many stages."""
+
+    def set_defaults(self, draft: Draft[Own, Any]) -> None:
+        """Fill in the defaults that differ from the declared ones."""
+
+    def example_prompt(self, task: Own) -> str:
+        """Return the arguments to try `lmp generate` with, as they are typed in a shell."""
+        return '"Your prompt"'
+
+    def model_spec(self, kind: str) -> ModelSpec:
+        return resolve_name(self.models[kind])()
+
+
+def task_spec(kind: str) -> TaskSpec:
+    if kind not in TASKS:
+        raise InputError(f"task.kind cannot be {kind!r}: it must be {' or '.join(TASKS)}.")
+    return resolve_name(TASKS[kind])()
+
+
+def tasks_and_models() -> list[tuple[str, str]]:
+    return [(task, model) for task in TASKS for model in task_spec(task).models]
+
+
+def model_spec(settings: Settings) -> ModelSpec:
+    return task_spec(settings.task.kind).model_spec(settings.model.kind)
+
+
+def best_metric(settings: Settings) -> Metric:
+    return task_spec(settings.task.kind).metrics[settings.train.best_by]
+
+
+def open_dataset(settings: Settings, scoring: bool = False) -> "Dataset":
+    return task_spec(settings.task.kind).dataset(settings, scoring)
+
+
+def sizing_for(draft: Draft, stats: DataStats) -> Sizing:
+    return task_spec(draft.task.kind).sizing(draft, stats, model_spec(draft))
+
+
+def build_model(settings: Settings, vocab_size: int) -> "Network":
+    return model_spec(settings).network.create(settings, vocab_size)
+
+
+def outline(settings: Settings, vocab_size: int) -> "Network":
+    return model_spec(settings).network.outline(settings, vocab_size)

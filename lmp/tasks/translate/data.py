@@ -1,0 +1,187 @@
+"""Pairs for translation. Each side is a corpus with one document for each pair."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path, PurePath
+
+import numpy as np
+
+from lmp.data.cache import Metadata, cached
+from lmp.data.corpus import Corpus
+from lmp.data.dataset import Dataset, held_out, set_names
+from lmp.data.overlap import shared_share
+from lmp.data.tokenizers import Tokenizer, train_tokenizer
+from lmp.data.tokenizers.two_sided import TwoSidedTokenizer
+from lmp.data.tokens import TokenStream, tokenize
+from lmp.data.words import is_unspaced
+from lmp.errors import InputError
+from lmp.settings import Draft, Settings, TokenizerSettings
+from lmp.tasks.translate import TranslateSettings
+from lmp.tasks.translate.sources import Side, TableSide, open_pairs
+from lmp.terminal import log
+
+Pair = tuple[np.ndarray, np.ndarray]
+"""The ids of a source and of its target, without control tokens."""
+
+
+@dataclass(frozen=True)
+class Pairs:
+    sides: Sequence[TokenStream]
+    numbers: np.ndarray
+    """Which of the streams' documents these are."""
+    references: Sequence[str] = ()
+    """The targets of validation pairs as they were written, since a tokenizer may lose text."""
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, index: int) -> Pair:
+        source, target = (s.ids[slice(*s.documents[self.numbers[index]])] for s in self.sides)
+        return source, target
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """As [pairs, 2], with each side's end token."""
+        return np.hstack([np.diff(side.documents[self.numbers]) for side in self.sides]) + 1
+
+
+@dataclass(frozen=True)
+class PairSets:
+    train: Pairs
+    valid: dict[str, Pairs]
+    remarks: list[str]
+
+    @property
+    def train_tokens(self) -> int:
+        return int(self.lengths[:, 1].sum())
+
+    @property
+    def valid_tokens(self) -> int:
+        return sum(int(pairs.lengths[:, 1].sum()) for pairs in self.valid.values())
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.train.lengths
+
+
+class PairDataset(Dataset):
+    """`train` and `valid` hold a source corpus and then its target corpus, for each set."""
+
+    settings: Settings[TranslateSettings]
+    # A word that is cut into pieces is much harder to translate than to predict.
+    vocabulary_factor = 2
+
+    def __init__(self, settings: Settings, scoring: bool = False) -> None:
+        super().__init__(settings)
+        data, self._columns = settings.data, {}
+        # Every table is read by the names of the first, lest one be read the wrong way round.
+        tables = [side for side, _ in open_pairs(data.train, data) if isinstance(side, TableSide)]
+        if tables:
+            self._columns = dict(zip(("field", "pair_field"), tables[0].columns(), strict=True))
+            data = data.model_copy(update=self._columns)
+        train, valid = open_pairs(data.train, data), open_pairs(data.valid, data)
+        self._sides = {"data.train": train, "data.valid": valid}
+
+        def corpora(sides: list[tuple[Side, Side]], limited: bool) -> list[Corpus]:
+            return [Corpus(side, data, limited) for side in zip(*sides, strict=True)]
+
+        self.train = corpora(train, limited=True)
+        sets = [valid] if scoring else [[sides] for sides in valid]
+        self.valid = [corpus for sides in sets for corpus in corpora(sides, limited=scoring)]
+
+    def locations(self) -> dict[str, list[str]]:
+        return {
+            key: [spec for source, target in sets for spec in source.specs_with(target)]
+            for key, sets in self._sides.items()
+        }
+
+    def describe(self) -> list[str]:
+        corpora, lines = self.train + self.valid, []
+        if self.train:
+            self._warn_of_direction()
+        for source, target in zip(corpora[::2], corpora[1::2], strict=True):
+            names = " → ".join(dict.fromkeys((source.label, target.label)))
+            facts = [f"{target.stats.documents:,} pairs", *target.stats.remarks]
+            same = source.stats.text_sha256 == target.stats.text_sha256
+            lines.append(f"{names}: {'; '.join(facts + ['both sides are the same'] * same)}")
+        return lines
+
+    def _warn_of_direction(self) -> None:
+        sources, targets = ({PurePath(spec).suffix for spec in side.specs} for side in self.train)
+        if len(sources & targets) > 1:
+            log.warning("Files come two by two, each source before its target. Check their order.")
+        # No refusal, since a branch inherits these names from a run that read a table.
+        if not self._columns and (self.settings.data.field or self.settings.data.pair_field):
+            log.warning(
+                "data.field and data.pair_field name a table's columns. Of aligned files, the "
+                "first is the source."
+            )
+
+    def fill_settings(self, draft: Draft[TranslateSettings], parent: Settings | None) -> None:
+        """BLEU counts words, so it must be told of a language that has no spaces between them."""
+        targets = "".join(self.train[1].first_documents(200, 200))
+        unspaced = sum(map(is_unspaced, targets)) > len(targets) / 2
+        draft.data.fill(**self._columns)
+        draft.task.fill(bleu_tokenizer="char" if unspaced else "13a")
+        draft.task.fill(bleu_lowercase=draft.tokenizer.lowercase)
+
+    def train_tokenizer(self, settings: TokenizerSettings) -> Tokenizer:
+        if not settings.separate:
+            return super().train_tokenizer(settings)
+        one_side = settings.model_copy(update={"separate": False})
+        source, target = (train_tokenizer([corpus], one_side) for corpus in self.train)
+        return TwoSidedTokenizer.of(source, target)
+
+    def tokenize(self, tokenizer: Tokenizer) -> PairSets:
+        def encode(source: Corpus, target: Corpus) -> Pairs:
+            sides = tokenize(source, tokenizer.source_side), tokenize(target, tokenizer)
+            return Pairs(sides, np.arange(target.stats.documents))
+
+        sources, targets = self.valid[::2], self.valid[1::2]
+        valid = {
+            name: replace(encode(source, target), references=list(target.documents()))
+            for name, source, target in zip(set_names(targets), sources, targets, strict=True)
+        }
+        if not self.train:
+            return PairSets(Pairs((), np.arange(0)), valid, [])
+        train = encode(*self.train)
+        if not valid:
+            if len(train) < 2:
+                raise InputError(f"{self.train[0].label} has one pair. Give more, or --valid.")
+            held = held_out(len(train), 0.05)
+            references = _documents_at(self.train[1], held)
+            valid = {set_names(self.train)[0]: Pairs(train.sides, held, references)}
+            train = Pairs(train.sides, np.delete(train.numbers, held))
+        train, remarks = self._within_limits(train)
+        return PairSets(train, valid, remarks)
+
+    def overlaps(self, prepared: PairSets) -> dict[str, float]:
+        sources = prepared.train.sides[0]
+        given = prepared.valid.items() if self.valid else ()
+        return {name: shared_share(pairs.sides[0], sources) for name, pairs in given}
+
+    def _within_limits(self, pairs: Pairs) -> tuple[Pairs, list[str]]:
+        least, context = self.settings.task.min_length, self.settings.model.context
+        long = (pairs.lengths > context).any(1)
+        short = (pairs.lengths <= least).any(1) & ~long
+        reasons = {
+            f"longer than model.context ({context} tokens)": long.sum(),
+            f"shorter than task.min_length ({least})": short.sum(),
+        }
+        remarks = [
+            f"Dropped {count:,} of {len(pairs):,} pairs, which have a side {reason}."
+            for reason, count in reasons.items()
+            if count
+        ]
+        if (long | short).all():
+            raise InputError(" ".join([*remarks, "None is left to train on. Widen the limits."]))
+        return Pairs(pairs.sides, pairs.numbers[~(long | short)]), remarks
+
+
+def _documents_at(corpus: Corpus, numbers: np.ndarray) -> list[str]:
+    def pick(_: Path) -> Metadata:
+        wanted = set(numbers.tolist())
+        return {"texts": [text for i, text in enumerate(corpus.documents()) if i in wanted]}
+
+    return cached("references", (corpus.stats.text_sha256, numbers.tolist()), pick)[1]["texts"]

@@ -1,0 +1,201 @@
+"""Giving a value to every setting that the user left open."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+
+from lmp import kernels
+from lmp.config.catalog import complete
+from lmp.distributed.layout import Layout
+from lmp.errors import InputError
+from lmp.hardware import devices
+from lmp.kernels import plain
+from lmp.settings import Draft, Settings
+from lmp.tasks.sizing import BatchShape, DataStats, Sizing
+from lmp.tasks.spec import model_spec, outline, sizing_for, task_spec
+from lmp.terminal import human
+
+_SECONDS_TO_REPAY_COMPILING = 300
+_USABLE = 0.85
+# More at once only pushes the activations out of a CPU's caches.
+_CPU_TOKENS = 8192
+# With so many, a stage idles for less than a fifth of each step.
+_MICRO_BATCHES_PER_STAGE = 4
+
+
+def resolve(draft: Draft, stats: DataStats, layout: Layout = Layout()) -> Settings:  # noqa: B008
+    """Return complete settings. The draft stays as it is."""
+    settings = copy.deepcopy(draft)
+    sizing, train, schedule = sizing_for(settings, stats), settings.train, settings.schedule
+    shape = sizing.fill()
+    _fill_schedule(settings, stats.train_tokens / shape.tokens)
+    settings.check()
+    refuse_contradictions(settings)
+    # A run stores each of these as the one setting that it led to.
+    train.epochs = train.tokens = schedule.warmup_ratio = schedule.warmup_epochs = None
+    train.batch_tokens = None if train.batch_size else train.batch_tokens
+    choose_execution(settings, stats, layout)
+    _fill_intervals(settings, sizing, shape, layout)
+    return complete(settings)
+
+
+def _fill_schedule(draft: Draft, steps_per_epoch: float) -> None:
+    schedule, steps = draft.schedule, draft.train.steps
+    if schedule.warmup_epochs is not None:
+        schedule.fill(warmup_steps=round(schedule.warmup_epochs * steps_per_epoch))
+    elif schedule.warmup_ratio is not None:
+        schedule.fill(warmup_steps=_floor(schedule.warmup_ratio * steps))
+    schedule.fill(warmup_steps=model_spec(draft).warmup_steps(draft.optim.kind, steps))
+    if schedule.kind == "wsd":
+        schedule.fill(decay_ratio=0.65)
+    if schedule.kind == "multistep":
+        start = _floor(0.666 * steps) if schedule.decay_start is None else schedule.decay_start
+        interval = max(1, (steps - start) // schedule.decay_count)
+        schedule.fill(decay_start=start, decay_interval=interval)
+
+
+def _floor(product: float) -> int:
+    return math.floor(product + 1e-9)  # 0.29 * 100 is just under 29
+
+
+def refuse_contradictions(draft: Draft) -> None:
+    """Check the settings that a draft has so far, so that an error need not wait for the text."""
+    train, schedule, context = draft.train, draft.schedule, draft.model.context
+    if (train.batch_tokens or 0) % (context or 1) and task_spec(draft.task.kind).running_text:
+        raise InputError(
+            f"train.batch_tokens ({train.batch_tokens}) must be a multiple of model.context "
+            f"({context})."
+        )
+    if (schedule.warmup_steps or 0) >= (train.steps or math.inf):
+        raise InputError(
+            f"The warmup ({schedule.warmup_steps} steps) must be shorter than the run "
+            f"({train.steps} steps). Lower schedule.warmup_steps, or raise the budget."
+        )
+    if train.keep_optimizer and not train.init_from:
+        raise InputError("train.keep_optimizer keeps the optimizer of --init-from. Give that too.")
+    for name, lr in (("min_lr", schedule.min_lr), ("start_lr", schedule.start_lr or 0)):
+        if lr > (draft.optim.lr or math.inf):
+            raise InputError(f"schedule.{name} ({lr}) must be at most optim.lr ({draft.optim.lr}).")
+
+
+def choose_execution(settings: Draft, stats: DataStats, layout: Layout) -> None:
+    """Fit the way of computing to this machine. The batches do not depend on any of it."""
+    train, shape = settings.train, sizing_for(settings, stats).batch_shape()
+    train.device = devices.choose_device(train.device)
+    device = torch.device(train.device)
+    train.precision = devices.choose_precision(train.precision, device)  # type: ignore[assignment]
+    use_kernels = device.type == "cpu" and train.kernels and train.compile is not True
+    train.kernels = bool(use_kernels and kernels.available())
+    if train.compile == "auto":
+        seconds = train.steps * _typical_step_seconds(settings, stats, shape, layout)
+        # Sequences of many lengths would be compiled again and again.
+        suited = model_spec(settings).compiles_well and task_spec(settings.task.kind).running_text
+        worthwhile = suited and seconds > _SECONDS_TO_REPAY_COMPILING and device.type != "mps"
+        train.compile = worthwhile and not train.kernels
+    train.compile = train.compile and devices.can_compile(device)
+    train.micro_batch_size = micro_batch_size(settings, stats.vocab_size, layout, shape)
+
+
+def forget_execution(settings: Settings) -> None:
+    """Reopen the choices that were made for a device that this machine lacks."""
+    train: Any = settings.train
+    train.device = train.precision = train.compile = train.kernels = "auto"
+    train.micro_batch_size = None
+
+
+def scored_tokens(settings: Settings, stats: DataStats) -> int:
+    return min(settings.train.eval_tokens or stats.valid_tokens, stats.valid_tokens)
+
+
+def _fill_intervals(draft: Draft, sizing: Sizing, shape: BatchShape, layout: Layout) -> None:
+    """Validating takes about 3% of a run and saving 1%, or less."""
+    train, stats, steps = draft.train, sizing.stats, draft.train.steps
+    tokens = round(steps * shape.tokens)
+    train.fill(log_every=min(50, _tidy(steps / 50)), eval_tokens=max(2**17, tokens // 200))
+    affordable = int(tokens / (33 * sizing.scoring_cost * scored_tokens(draft, stats)))
+    may_stop = train.patience or train.target is not None
+    evaluations = min(20, max(20 if may_stop else 1, affordable))
+    if train.mlperf_log:
+        train.fill(eval_every=min(steps, math.ceil(stats.train_tokens / shape.tokens - 1e-9)))
+    train.fill(eval_every=steps if evaluations == 1 else _tidy(steps / evaluations))
+    step_seconds = _typical_step_seconds(draft, stats, shape, layout)
+    save_seconds = 0.02 + outline(draft, stats.vocab_size).parameter_count() / 4e7
+    wanted = min(train.eval_every, 600 / step_seconds)
+    train.fill(save_every=min(steps, _tidy(max(wanted, 100 * save_seconds / step_seconds))))
+
+
+def _typical_step_seconds(
+    settings: Draft, stats: DataStats, shape: BatchShape, layout: Layout
+) -> float:
+    flops = devices.TYPICAL_FLOPS[torch.device(settings.train.device).type] * layout.processes
+    return shape.tokens * outline(settings, stats.vocab_size).flops_per_token() / flops
+
+
+def _tidy(steps: float) -> int:
+    """Rounded up to one significant digit."""
+    unit = 10 ** max(0, math.floor(math.log10(steps)))
+    return math.ceil(steps / unit) * unit
+
+
+def micro_batch_size(settings: Settings, vocab_size: int, layout: Layout, shape: BatchShape) -> int:
+    """The user's choice if it fits, else the largest even split of this rank's rows that does."""
+    train, device = settings.train, torch.device(settings.train.device)
+    rows = math.ceil(shape.max_sequences / layout.replicas)
+    token = activation_bytes(settings, vocab_size)
+    fixed, each = state_bytes(settings, vocab_size, layout), shape.max_length * token
+    sharing = layout.local_processes if device.type == "cpu" else 1
+    available = _USABLE * devices.memory(device) / sharing
+    least = min(rows, train.micro_batch_size or 1)
+    if train.batch_tokens and layout.stages == 1:
+        # A batch has many rows only if they are short. A bucket's may go over its budget.
+        whole = 1.5 * train.batch_tokens / layout.replicas
+        if fixed + whole * token <= available and (device.type != "cpu" or whole <= _CPU_TOKENS):
+            return train.micro_batch_size or rows
+    if fixed + least * each > available:
+        remedy = "train.micro_batch_size" if least > 1 else "model.context, or set train.recompute"
+        smaller = "model.layers or model.width, or divide the model with train-ddp --strategy fsdp"
+        raise InputError(
+            f"Training needs about {human(fixed + least * each, 'B')} of memory "
+            f"({human(fixed, 'B')} for the model and optimizer, {human(each, 'B')} for each row "
+            f"at once), and {train.device} has {human(available, 'B')} to use"
+            f"{' for each process' * (layout.processes > 1)}. "
+            f"Lower {remedy if fixed < available else smaller}."
+        )
+    if train.micro_batch_size:
+        return train.micro_batch_size
+    most = int((available - fixed) // each)
+    if device.type == "cpu":
+        most = min(most, max(1, _CPU_TOKENS // shape.max_length))
+    if layout.stages > 1:
+        most = min(most, max(1, rows // (_MICRO_BATCHES_PER_STAGE * layout.stages)))
+    return math.ceil(rows / math.ceil(rows / most))
+
+
+def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
+    """Weights, gradients, their 16-bit copies, the optimizer's state, the average and logits."""
+    model = outline(settings, vocab_size)
+    parameters = model.parameter_count()
+    moments = parameters * (1 if settings.optim.kind == "sgd" else 2)
+    if settings.optim.kind == "muon":
+        moments -= model.parameter_count("matrix")
+    divided = (2.5 + bool(settings.train.average_ratio)) * parameters + moments
+    # Under FSDP, whole gradients gather until the last micro-batch.
+    whole = parameters if layout.strategy == "fsdp" and layout.shards > 1 else 0
+    if layout.shards > 1 and settings.train.precision != "fp32":
+        # Autocast's copies wait for the backward pass: under FSDP those of every block, and in a
+        # pipeline a stage's own for each micro-batch that is under way.
+        whole += parameters // 2
+    on_cpu = settings.train.device == "cpu"
+    logits = plain.CPU_CHUNK_LOGITS if on_cpu else plain.ACCELERATOR_CHUNK_LOGITS
+    return round(4 * (divided / layout.shards + whole + 3 * logits))
+
+
+def activation_bytes(settings: Settings, vocab_size: int) -> int:
+    """What one token's forward pass keeps for its backward pass."""
+    model, train = outline(settings, vocab_size), settings.train
+    fused = bool(train.kernels or train.compile)
+    block = model.block_bytes(4 if train.precision == "fp32" else 2, fused)
+    kept = 4 * settings.model.width if train.recompute else block
+    return len(model.all_blocks()) * kept + 2 * block

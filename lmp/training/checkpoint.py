@@ -1,0 +1,119 @@
+"""Moving a trainer's tensors to and from checkpoints."""
+
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lmp.errors import RunError
+from lmp.experiment.checkpoints import Checkpoint, Checkpoints, TrainState
+from lmp.experiment.stored import StoredModel
+from lmp.tensorfile import Fetch, Tensors
+from lmp.training.init_from import first_weights
+from lmp.training.trainer import Trainer
+
+
+def load(trainer: Trainer, own: Checkpoint | None, parent: StoredModel | None) -> None:
+    """Give a new trainer its state: that of the run's `own` checkpoint, or else its first one."""
+    train, strategy = trainer.settings.train, trainer.strategy
+
+    def parents_checkpoint() -> Checkpoint:
+        """It is opened anew, so that the optimizer's state is checked too."""
+        assert parent and parent.checkpoint
+        return Checkpoint.open(parent.checkpoint.path)
+
+    if own:
+        _restore(trainer, own)
+    elif train.branch_from:
+        # The parent's scores, average and metrics are its own.
+        kept = {"step", "tokens", "earlier_updates", "loss_scale", "steps_at_scale"}
+        source = strategy.run_on_main(parents_checkpoint)
+        state = TrainState(**source.state.model_dump(include=kept))
+        _restore(trainer, replace(source, state=state))
+    else:
+        fetch, inherited = first_weights(parent, trainer.task)
+        initialise(trainer, fetch)
+        _load_buffers(trainer, fetch, inherited)
+        if train.keep_optimizer:
+            _take_over_optimizer(trainer, strategy.run_on_main(parents_checkpoint), inherited)
+
+
+def initialise(trainer: Trainer, fetch: Fetch | None = None) -> None:
+    """Start from the given weights, or from the task's initial values."""
+    trainer.strategy.fill(trainer.weights, fetch or trainer.task.initial_value)
+
+
+def _load_buffers(trainer: Trainer, fetch: Fetch, names: Container[str]) -> None:
+    """The main process reads those of the model's buffers that are among `names`."""
+    for name, buffer in trainer.model.stored_buffers().items():
+        if trainer.strategy.is_main and name in names:
+            buffer.copy_(fetch(name, tuple(buffer.shape)))
+    trainer.strategy.broadcast_buffers()
+
+
+def _take_over_optimizer(trainer: Trainer, parent: Checkpoint, weights: Container[str]) -> None:
+    """For the `weights` that came from `parent`. Adam's correction must know how old it is."""
+
+    def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
+        inherited = name.rpartition(".")[0] in weights
+        return parent.tensor("optimizer", name, shape) if inherited else torch.zeros(shape)
+
+    trainer.strategy.fill(trainer.optimizer.state, fetch)
+    trainer.state.earlier_updates = parent.state.earlier_updates + parent.state.step
+
+
+def _restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    trainer.state = checkpoint.state.model_copy(deep=True)
+    if trainer.state.averaged:
+        trainer.start_average()
+    for part, tensors in tensors_by_part(trainer).items():
+        trainer.strategy.fill(tensors, partial(checkpoint.tensor, part))
+    _load_buffers(trainer, partial(checkpoint.tensor, "buffers"), trainer.model.stored_buffers())
+
+
+def save(trainer: Trainer, checkpoints: Checkpoints) -> None:
+    """The leader writes, and the other processes hand it their parts as it asks for them."""
+    strategy = trainer.strategy
+    parts = {part: _whole(trainer, tensors) for part, tensors in tensors_by_part(trainer).items()}
+    if strategy.is_main:
+        checkpoints.save(trainer.state, parts, trainer.model.stored_buffers())
+        checkpoints.prune(trainer.settings.train.keep, trainer.state.best_step)
+    else:
+        for tensors in parts.values():
+            for name in sorted(tensors.shapes):
+                tensors.fetch(name)
+    strategy.barrier()
+
+
+def _whole(trainer: Trainer, tensors: Mapping[str, Tensor]) -> Tensors:
+    strategy = trainer.strategy
+    shapes = strategy.whole_shapes(tensors)
+
+    def fetch(name: str) -> np.ndarray:
+        whole = strategy.whole(tensors, name, shapes[name])
+        values = whole.detach().cpu().numpy() if strategy.is_main else np.empty(0)
+        if not np.isfinite(values).all():
+            raise diverged(trainer.state.step, name)
+        return values
+
+    return Tensors(shapes, fetch)
+
+
+def diverged(step: int, what: str) -> RunError:
+    return RunError(
+        f"Training diverged at step {step}: {what} is not finite. Any earlier checkpoints are "
+        "intact. Lower optim.lr under a new --name; --branch-from goes on from a checkpoint."
+    )
+
+
+def tensors_by_part(trainer: Trainer) -> dict[str, Mapping[str, Tensor]]:
+    """All that a checkpoint holds of a trainer."""
+    parts = {
+        "model": trainer.weights,
+        "optimizer": trainer.optimizer.state,
+        "average": trainer.average,
+    }
+    return {part: tensors for part, tensors in parts.items() if tensors}

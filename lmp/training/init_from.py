@@ -1,0 +1,154 @@
+"""What a new run takes over from its parent, the stored model that it starts or branches from."""
+
+from torch import Tensor
+
+from lmp.config.catalog import draft
+from lmp.config.overrides import flatten, merge
+from lmp.data.tokenizers.base import Tokenizer
+from lmp.errors import InputError
+from lmp.experiment.folder import Experiment
+from lmp.experiment.stored import StoredModel, open_stored
+from lmp.hardware import devices
+from lmp.settings import Overrides, Settings, differences, without_none
+from lmp.tasks import TASKS
+from lmp.tasks.base import Task
+from lmp.tasks.sizing import rounded
+from lmp.tasks.spec import model_spec, task_spec
+from lmp.tensorfile import Fetch
+from lmp.terminal import log
+
+# Trained weights would not survive the learning rate that suits random ones.
+_CONTINUED_LR = 0.25
+# A published model names no learning rate. This is Adam's times the model's width, and then the
+# other optimizers' relative to Adam's.
+_IMPORTED_LR_TIMES_WIDTH = 0.015
+_IMPORTED_LR_FACTORS = {"muon": 5, "sgd": 20}
+
+
+def open_parent(given: Overrides) -> StoredModel | None:
+    source = given.get("train.init_from") or given.get("train.branch_from")
+    return open_stored(source) if source else None
+
+
+def inherit(given: Overrides, parent: StoredModel) -> Overrides:
+    """Return `given`, completed with what must or should stay as it is in `parent`."""
+    old, task = parent.settings, _task(given, parent)
+    branches, stored = "train.branch_from" in given, without_none(old.select())
+    blank = draft({"task.kind": task, "model.kind": old.model.kind})
+    kept = {key: stored[key] for key in blank.select(on_init_from="kept") if key in stored}
+    if branches or given.get("train.keep_optimizer"):
+        if parent.checkpoint is None or parent.source.endswith(":average"):
+            remedy = "Use --init-from, without train.keep_optimizer."
+            raise InputError(f"{parent.source} has no optimizer state. {remedy}")
+        if task != old.task.kind and not branches:
+            raise InputError(
+                "An optimizer's state serves one task. Leave out train.keep_optimizer."
+            )
+        kept["optim.kind"] = old.optim.kind
+    if branches:
+        # With the step, these give the position in the data and the meaning of the moments.
+        kept |= without_none(old.select(on_branch="kept"))
+        if "train.batch_tokens" in given and task_spec(old.task.kind).running_text:
+            kept["train.batch_tokens"] = stored["train.batch_size"] * old.model.context
+        defaults, start = _branch_defaults(given, old), "train.branch_from"
+    else:
+        defaults, start = kept | _new_run_defaults(given, task, parent), "train.init_from"
+    _refuse_changes(kept, given, f"A run that starts from {parent.source} keeps these as they are")
+    return merge(defaults, given, {start: parent.source})
+
+
+def _task(given: Overrides, parent: StoredModel) -> str:
+    own = parent.settings.task.kind
+    task, architecture = given.get("task.kind", own), task_spec(own).architecture
+    if task_spec(task).architecture != architecture:
+        possible = (name for name in TASKS if task_spec(name).architecture == architecture)
+        raise InputError(
+            f"{parent.source} is a model for --task {own}, so --task {task} cannot start from it. "
+            f"It serves: {', '.join(possible)}."
+        )
+    return task
+
+
+def _branch_defaults(given: Overrides, old: Settings) -> Overrides:
+    forgotten, device = {*old.select(on_branch="reset")}, old.train.device
+    if given.get("train.device", device) != device or not devices.is_present(device):
+        forgotten |= {*old.select(on_resume="rounding")}
+    if "data.train" in given:
+        forgotten.add("data.weights")
+    return {key: value for key, value in old.select().items() if key not in forgotten}
+
+
+def _new_run_defaults(given: Overrides, task: str, parent: StoredModel) -> Overrides:
+    old, fine_tunes = parent.settings, task_spec(task).fine_tunes
+    defaults = old.select(on_init_from="inherited") if task == old.task.kind else {}
+    # The context and learning rates of pretraining do not suit fine-tuning, nor the reverse.
+    alike = task == old.task.kind or not (fine_tunes or task_spec(old.task.kind).fine_tunes)
+    if continues := alike and parent.experiment is not None:
+        defaults["model.context"] = old.model.context
+    if fine_tunes and not given.get("train.keep_optimizer"):
+        return defaults  # Its sizing rule has the learning rates.
+    return defaults | (_continued_rates if continues else _imported_defaults)(given, old)
+
+
+def _continued_rates(given: Overrides, old: Settings) -> Overrides:
+    if given.get("optim.kind", old.optim.kind) != old.optim.kind:
+        return {}
+    optim = flatten(dict(old.optim), "optim.")
+    kept = {key: value for key, value in optim.items() if key.endswith("_lr_scale")}
+    if given.get("train.keep_optimizer"):
+        kept = optim | {"schedule.kind": old.schedule.kind}
+    return kept | {"optim.kind": old.optim.kind, "optim.lr": old.optim.lr * _CONTINUED_LR}
+
+
+def _imported_defaults(given: Overrides, old: Settings) -> Overrides:
+    """Choose gentle learning rates, and sequences far shorter than the model's longest."""
+    kind, longest = given.get("optim.kind", "adamw"), model_spec(old).imported_context
+    factor = _IMPORTED_LR_FACTORS.get(kind, 1)
+    # Beside Muon, the embeddings and the vectors are still trained by Adam.
+    scale = 1 / factor if kind == "muon" else 1.0
+    return {
+        "optim.kind": kind,
+        "optim.lr": rounded(factor * _IMPORTED_LR_TIMES_WIDTH / old.model.width),
+        **{f"optim.{role}_lr_scale": scale for role in ("embedding", "head", "vector")},
+        "model.context": min(old.model.context, longest, given.get("train.batch_tokens", longest)),
+    }
+
+
+def first_weights(parent: StoredModel | None, task: Task) -> tuple[Fetch, set[str]]:
+    """Return a way to fetch each first weight, and the names of those that come from `parent`."""
+    if parent is None:
+        return task.initial_value, set()
+    inherited = {name for name in parent.names if task.inherits(name, parent.settings)}
+    if new := {name.partition(".")[0] for name in task.model.declarations.keys() - inherited}:
+        log.info(f"New beside the weights of {parent.source}: {', '.join(sorted(new))}.")
+
+    def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
+        return (parent.fetch if name in inherited else task.initial_value)(name, shape)
+
+    return fetch, inherited
+
+
+def ready_tokenizer(
+    given: Overrides, experiment: Experiment, parent: StoredModel | None
+) -> tuple[Tokenizer | None, Overrides]:
+    """Return the tokenizer that the run must use, if there is one, and the settings that say so."""
+    found = {parent.source: parent.tokenizer} if parent else {}
+    if source := given.get("tokenizer.source"):
+        found[source] = Experiment(source).load_tokenizer()
+    if experiment.tokenizer.exists():
+        found[experiment.name] = experiment.load_tokenizer()
+    if not found:
+        return None, {}
+    if len({tokenizer.fingerprint for tokenizer in found.values()}) > 1:
+        raise InputError(
+            f"{' and '.join(found)} have different tokenizers. A run can use only one."
+        )
+    place, tokenizer = next(iter(found.items()))
+    own = flatten(tokenizer.settings.model_dump(exclude={"source"}), "tokenizer.")
+    _refuse_changes(own, given, f"The tokenizer of {place} was made with other settings")
+    return tokenizer, own | {"tokenizer.source": source or (None if parent else place)}
+
+
+def _refuse_changes(kept: Overrides, given: Overrides, reason: str) -> None:
+    if lines := differences(kept, given, kept):
+        raise InputError("\n".join([f"{reason}:", *lines, "Leave those settings out."]))

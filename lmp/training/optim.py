@@ -1,0 +1,236 @@
+"""Muon, AdamW, Adam and SGD over named parameters, and the learning rate schedules.
+
+The optimizers are built on torch's functions, not its `Optimizer` classes, whose first use imports
+the compiler and so takes longer than a short run's start. Their state is plain named tensors.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from lmp.distributed.strategy import Size, Strategy
+from lmp.kernels import muon
+from lmp.models.parameters import Role
+from lmp.settings import OptimSettings, Settings
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_ITERATIONS = 5
+# Stacking saves calls, which stops mattering long before its copies would strain the memory.
+_STACK_ELEMENTS = 2**25
+# These schedules have no end point that `min_lr` could set.
+WITHOUT_MIN_LR = ("constant", "linear", "inverse-sqrt", "multistep")
+
+
+def orthogonalize(stack: Tensor, dtype: torch.dtype, kernels: bool = False) -> Tensor:
+    """Move the singular values of each matrix to about 1."""
+    if kernels and muon.applies(stack, dtype):
+        return muon.orthogonalize(stack, dtype, _NEWTON_SCHULZ, _ITERATIONS)
+    tall = stack.shape[1] > stack.shape[2]
+    x = (stack / (stack.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
+    x = x.mT if tall else x
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class Group(ABC):
+    """Parameters that share a rule, a rate and a decay."""
+
+    slots: ClassVar[tuple[str, ...]]
+
+    def __init__(self, parameters: Mapping[str, Tensor], settings: OptimSettings) -> None:
+        self.settings, self.names = settings, list(parameters)
+        self.weights = list(parameters.values())
+        self.state = {slot: [torch.zeros_like(w) for w in self.weights] for slot in self.slots}
+
+    @property
+    def gradients(self) -> list[Tensor]:
+        return [torch.zeros_like(w) if w.grad is None else w.grad for w in self.weights]
+
+    @abstractmethod
+    def step(self, update: int, lr: float, decay: float) -> None:
+        """Apply update number `update`, counted from 1."""
+
+
+class Adam(Group):
+    slots = ("mean", "variance")
+
+    def step(self, update: int, lr: float, decay: float) -> None:
+        settings, device = self.settings, self.weights[0].device
+        # After endless updates the correction is 1.
+        done = update - 1 if settings.bias_correction else 2**40
+        counts = torch.full((len(self.weights),), done, dtype=torch.float32, device=device)
+        adam(
+            self.weights,
+            self.gradients,
+            self.state["mean"],
+            self.state["variance"],
+            [],
+            list(counts),
+            fused=True,
+            decoupled_weight_decay=settings.kind != "adam",
+            amsgrad=False,
+            beta1=settings.betas[0],
+            beta2=settings.betas[1],
+            lr=lr,
+            weight_decay=decay,
+            eps=settings.eps,
+            maximize=False,
+        )
+
+
+class Sgd(Group):
+    slots = ("momentum",)
+
+    def step(self, update: int, lr: float, decay: float) -> None:
+        momenta = self.state["momentum"]
+        torch._foreach_mul_(momenta, self.settings.momentum)
+        torch._foreach_add_(momenta, torch._foreach_add(self.gradients, self.weights, alpha=decay))
+        torch._foreach_add_(self.weights, momenta, alpha=-lr)
+
+
+class Muon(Group):
+    """For matrices of one shape, which are orthogonalized together.
+
+    They have `rows` rows, of which this process may hold only some.
+    """
+
+    slots = ("momentum",)
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        settings: OptimSettings,
+        rows: int,
+        orthogonalize: Callable[[Tensor, int], Tensor],
+    ) -> None:
+        super().__init__(parameters, settings)
+        self.rows, self.orthogonalize = rows, orthogonalize
+
+    def step(self, update: int, lr: float, decay: float) -> None:
+        momentum, first = self.settings.momentum, self.weights[0]
+        rows, columns = self.rows, first.shape[1]
+        stack = first.new_empty(len(self.weights), *first.shape)
+        for gradient, kept, ahead in zip(
+            self.gradients, self.state["momentum"], stack, strict=True
+        ):
+            torch.add(gradient, kept, alpha=momentum, out=kept)
+            torch.add(gradient, kept, alpha=momentum, out=ahead)
+        if decay:
+            torch._foreach_mul_(self.weights, 1 - lr * decay)
+        directions = list(self.orthogonalize(stack, rows))
+        torch._foreach_add_(self.weights, directions, alpha=-lr * max(1, rows / columns) ** 0.5)
+
+
+class Optimizer:
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        roles: Mapping[str, Role],
+        settings: OptimSettings,
+        precision: str,
+        kernels: bool = False,
+        strategy: Strategy | None = None,
+    ) -> None:
+        self._settings, strategy = settings, strategy or Strategy()
+        # fp16 is too narrow for the iteration, and bf16 would spoil the accuracy of an fp32 run.
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        iterate = partial(
+            strategy.map_matrices, partial(orthogonalize, dtype=dtype, kernels=kernels)
+        )
+        shapes = strategy.whole_shapes(parameters)
+        self._groups: list[tuple[Role, Group]] = []
+        for role in dict.fromkeys(roles[name] for name in parameters):
+            members = {name: value for name, value in parameters.items() if roles[name] == role}
+            if settings.kind == "muon" and role == "matrix":
+                for shape, stack in _stacks(members, shapes, strategy.layout.replicas):
+                    self._groups.append((role, Muon(stack, settings, shape[0], iterate)))
+            else:
+                rule = Sgd if settings.kind == "sgd" else Adam
+                self._groups.append((role, rule(members, settings)))
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{name}.{slot}": value
+            for _, group in self._groups
+            for slot, values in group.state.items()
+            for name, value in zip(group.names, values, strict=True)
+        }
+
+    @torch.no_grad()
+    def step(self, update: int, lr: float) -> None:
+        settings = self._settings
+        scales = {
+            "matrix": 1.0,
+            "embedding": settings.embedding_lr_scale,
+            "head": settings.head_lr_scale,
+            "vector": settings.vector_lr_scale,
+        }
+        for role, group in self._groups:
+            if scale := scales[role]:
+                # Every table and matrix shrinks by the same share, whatever its own rate.
+                decay = 0.0 if role == "vector" else settings.weight_decay / scale
+                group.step(update, lr * scale, decay)
+
+
+def _stacks(
+    matrices: Mapping[str, Tensor], shapes: Mapping[str, Size], processes: int
+) -> Sequence[tuple[Size, dict[str, Tensor]]]:
+    """Where there are enough matrices, the `processes` that share a stack get equally many."""
+    stacks: dict[Size, list[dict[str, Tensor]]] = defaultdict(lambda: [{}])
+    for name, matrix in matrices.items():
+        same_shape = stacks[shapes[name]]
+        count = len(same_shape[-1])
+        if count * math.prod(shapes[name]) >= _STACK_ELEMENTS and count % processes == 0:
+            same_shape.append({})
+        same_shape[-1][name] = matrix
+    return [(shape, stack) for shape, same_shape in stacks.items() for stack in same_shape]
+
+
+def learning_rate(settings: Settings, step: int) -> float:
+    """Return the learning rate after `step` updates, which depends on nothing else."""
+    schedule, peak = settings.schedule, settings.optim.lr
+    steps, warmup = settings.train.steps, schedule.warmup_steps
+    if schedule.kind == "multistep":
+        return peak * _multistep(settings, step + 1)
+    if step < warmup:
+        start = schedule.start_lr or 0.0
+        return start + (peak - start) * (step + 1) / (warmup + 1)
+
+    floor, progress = schedule.min_lr, (step - warmup) / (steps - warmup)
+    match schedule.kind:
+        case "constant":
+            return peak
+        case "linear":
+            return peak * (1 - progress)
+        case "square":
+            return max(peak * (1 - progress) ** 2, floor)
+        case "cosine":
+            return floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2
+        case "inverse-sqrt":
+            return peak * math.sqrt((warmup + 1) / (step + 1))
+        case "wsd":
+            decay = round((schedule.decay_ratio or 0) * steps)
+            return floor + (peak - floor) * min(1, (steps - step) / max(1, decay))
+
+
+def _multistep(settings: Settings, update: int) -> float:
+    """GNMT's fraction of the peak: an exponential warmup, then cuts at even intervals."""
+    schedule, peak = settings.schedule, settings.optim.lr
+    first_cut, interval = schedule.decay_start or 0, schedule.decay_interval or 1
+    warmup = min(schedule.warmup_steps, first_cut)
+    if update <= warmup:
+        start = schedule.start_lr / peak if schedule.start_lr else 0.01
+        return start ** ((warmup - update) / warmup)
+    cuts = 0 if update < first_cut else 1 + (update - first_cut) // interval
+    return schedule.decay_factor ** min(schedule.decay_count, cuts)

@@ -1,0 +1,1 @@
+from tests.distributed.conftest import preloaded  # noqa: F401
