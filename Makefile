@@ -3,7 +3,7 @@ BIN = .venv/bin
 INSTALL = $(BIN)/pip install $(PIP_FLAGS) --quiet --disable-pip-version-check \
 	--constraint constraints.txt --editable
 
-.PHONY: demo test lint check-install check-lowest bench
+.PHONY: demo test lint docs check-install check-lowest bench
 
 demo: .venv/base
 	$(BIN)/lmp train builtin:python --name demo --time 60s
@@ -18,6 +18,9 @@ lint: .venv/dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/base
+	$(BIN)/python -m scripts.settings_page
 
 # Each of these makes a temporary environment of its own, without constraints.txt.
 check-install:

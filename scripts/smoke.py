@@ -70,16 +70,17 @@ def write(name: str, lines: list[str]) -> Path:
 
 
 def causal() -> None:
-    run(f"lmp tokenize {PYTHON_SOURCE} --name pieces --vocab-size 400")
+    run(f"lmp tokenize {PYTHON_SOURCE} --name subwords --vocab-size 400")
     # A run falls back to plain torch if the kernels do not build, which would hide a lost header.
     how = "with kernels" if sys.platform == "linux" and shutil.which("c++") else ""
     cpu = "--set train.device=cpu"
-    run(f"lmp train {PYTHON_SOURCE} --name causal --tokenizer pieces {TINY} {cpu}", says=how)
+    run(f"lmp train {PYTHON_SOURCE} --name causal --tokenizer subwords {TINY} {cpu}", says=how)
     run("lmp eval causal")
     run("lmp generate causal 'def read(' --max-tokens 8")
     run("lmp verify causal")
     run(f"lmp train-ddp {PYTHON_SOURCE} --name ddp --nproc 2 --recipe char-quick {TINY}")
     run("lmp runs", says="ddp")
+    run("lmp settings optim.lr", says="learning rate")
     checked = "transformers gives the same ids" if find_spec("transformers") else 'extra "hf"'
     run("lmp export causal --format hf --out causal-hf", says=checked)
     run("lmp generate ./causal-hf 'def read(' --max-tokens 8")
