@@ -1,6 +1,6 @@
 """Measure lmp beside its peers, in one run. The machine must be otherwise idle.
 
-PARTS are rates, plays, novels, clock, saving, bert and translation; by default, all.
+PARTS are rates, plays, novels, clock, saving, overhead, bert and translation; by default, all.
 A peer that is not given is left out.
 """
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import encoders, quality, rates, translation
+from benchmarks import encoders, quality, rates, release, translation
 from benchmarks.processes import python
 from benchmarks.setting import Setting
 
@@ -19,6 +19,7 @@ PARTS = {
     "novels": quality.novels,
     "clock": quality.clock,
     "saving": quality.saving,
+    "overhead": release.overhead,
     "bert": encoders.measure,
     "translation": translation.measure,
 }

@@ -53,12 +53,12 @@ def python(
 class Lmp:
     """The command, with experiments and a cache of its own. The first call finds both empty."""
 
-    def __init__(self, work: Path) -> None:
-        self.folder = Path(tempfile.mkdtemp(dir=work))
+    def __init__(self, work: Path, code: Path = ROOT) -> None:
+        self.folder, self.code = Path(tempfile.mkdtemp(dir=work)), code
         self.env = {"LMP_EXP_DIR": self.folder, "LMP_CACHE_DIR": self.folder / "cache"}
 
     def __call__(self, *arguments: Any) -> Finished:
-        return python("-m", "lmp", *arguments, env=self.env)
+        return python("-m", "lmp", *arguments, cwd=self.code, env=self.env)
 
     def train(self, *arguments: Any) -> Finished:
         return self("train", *arguments, "--name", "run", "--json")
@@ -68,7 +68,7 @@ class Lmp:
         shutil.rmtree(self.folder / "run", ignore_errors=True)
 
     def score(self) -> dict[str, float]:
-        """Of the whole validation text."""
+        """Score the run on the whole validation text."""
         return self("eval", "run", "--json").result
 
     def metric(self, tag: str) -> list[float]:
