@@ -1,1 +1,1 @@
-"""Internal: files become documents, then cached tokens, then examples in a seeded order."""
+"""Internal: turn files into documents, then cached tokens, then examples in a seeded order."""

@@ -1,6 +1,6 @@
-"""What is remembered about data: prepared results, and the checksums of files.
+"""Cache the results of preprocessing, and the checksums of files, on disk.
 
-Each result is kept in a folder that is named after everything that it depends on.
+Each result is kept in a folder that is named by a hash of everything that it depends on.
 """
 
 import json
@@ -14,7 +14,7 @@ from typing import Any
 from lmp import storage
 from lmp.errors import InputError, RunError
 
-# Part of every key: raise it when the same input would be prepared differently.
+# This is part of every key. Raise it when the same input would be preprocessed differently.
 FORMAT = 2
 _ENTRY = "entry.json"
 
@@ -24,7 +24,7 @@ SETTLING_NS = 2 * 10**9
 
 
 def cached(kind: str, key: object, build: Callable[[Path], Metadata]) -> tuple[Path, Metadata]:
-    """The folder that `build` fills for `key`, and the facts that it returns; built only once."""
+    """Return the cache folder for `key` and its metadata. On a miss, `build` makes both."""
     folder = storage.cache_root() / kind / storage.digest(FORMAT, key)[:32]
     if (metadata := _read(folder)) is not None:
         return folder, metadata
@@ -57,7 +57,7 @@ def _sizes(folder: Path) -> dict[str, int]:
 def checksums(spec: str, paths: list[str]) -> list[str]:
     """Return the SHA-256 of each file, without reading one that has not changed.
 
-    A source has one memo, so that 100,000 files cost one read of it.
+    Each source keeps all its checksums in one memo file, so 100,000 files cost a single read.
     """
     memo_path = storage.cache_root() / "checksums" / f"{storage.digest(spec)[:32]}.json"
     known = _read_memo(memo_path)

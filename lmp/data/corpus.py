@@ -1,4 +1,4 @@
-"""One or more sources read as a single stream of documents, and what is known about it."""
+"""Read one or more sources as a single stream of documents, and compute its statistics."""
 
 import hashlib
 import json
@@ -53,7 +53,7 @@ class Corpus:
         return f"{self.label}: {'; '.join(facts)}"
 
     def passages(self, title: str) -> Iterator[Passage]:
-        """Read it all, with a progress bar called `title`."""
+        """Yield the whole corpus as passages, with a progress bar called `title`."""
         total, done = self.stats.characters, 0
         with progress(title, total) as report:
             for passage in self._read_again():
@@ -65,12 +65,12 @@ class Corpus:
             raise InputError(f"{self.label} changed while it was being read. Try again.")
 
     def sample(self, characters: int) -> Iterator[str]:
-        """About this much text, drawn evenly from the whole corpus and the same every time."""
+        """Yield about this many characters, sampled evenly from the corpus with a fixed seed."""
         share, draw = characters / self.stats.characters, random.Random(0).random
         return (text for text, _ in self.passages("Sampling") if draw() < share)
 
     def documents(self) -> Iterator[str]:
-        """Each as one string, so for short ones."""
+        """Yield each document as one string. This is meant for short documents."""
         parts = []
         for text, ends in self._read_again():
             parts.append(text)
@@ -79,7 +79,7 @@ class Corpus:
                 parts = []
 
     def first_documents(self, count: int, characters: int) -> list[str]:
-        """The start of each of the first `count` documents."""
+        """Return the start of each of the first `count` documents."""
         documents = [""]
         for text, ends in self._read_again():
             documents[-1] = (documents[-1] + text)[:characters]
@@ -138,7 +138,7 @@ class Corpus:
 
 
 def _record(stream: Iterator[Passage], path: Path) -> Iterator[Passage]:
-    """Keep a copy of what passes, so that text from the network is fetched only once."""
+    """Copy the stream to `path` as it is read, so that text is downloaded only once."""
     with path.open("w", encoding="utf-8", newline="\n") as file:
         for passage in stream:
             file.write(json.dumps(passage, ensure_ascii=False) + "\n")

@@ -1,4 +1,4 @@
-"""A run's training and validation data, from its settings to tokens."""
+"""Open a run's training and validation data from its settings, and tokenize it."""
 
 import re
 from abc import ABC, abstractmethod
@@ -19,11 +19,11 @@ from lmp.errors import InputError
 from lmp.settings import Draft, Settings, TokenizerSettings, differences
 from lmp.terminal import log
 
-_WORRYING_OVERLAP = 0.25
+_OVERLAP_WARNING_THRESHOLD = 0.25
 
 
 class Prepared(Protocol):
-    """The data as tokens, in a form that its task knows."""
+    """This is the tokenized data, in a form that depends on the task."""
 
     @property
     def train_tokens(self) -> int: ...
@@ -33,18 +33,18 @@ class Prepared(Protocol):
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of the training examples as [examples, sides], or of running text's documents."""
+        """Return the token counts of the training examples or documents, as [examples, sides]."""
 
     @property
     def remarks(self) -> list[str]:
-        """What was dropped or cut."""
+        """Return notes for the user on what was dropped or truncated."""
 
 
 class Dataset(ABC):
     train: list[Corpus]
     valid: list[Corpus]
     vocabulary_factor = 1
-    """How much larger than usual a default vocabulary should be."""
+    """The default vocabulary size is multiplied by this."""
 
     kept_for_scoring: tuple[str, ...] = ("field", "pair_field", "label_field")
     """Other data is scored with the run's values of these data settings."""
@@ -57,14 +57,14 @@ class Dataset(ABC):
 
     @abstractmethod
     def locations(self) -> dict[str, list[str]]:
-        """The settings that find the same data from any working directory."""
+        """Return the settings that find the same data from any working directory."""
 
     @abstractmethod
     def tokenize(self, tokenizer: Tokenizer) -> Prepared: ...
 
     @abstractmethod
     def overlaps(self, prepared: Any) -> Mapping[str, float]:
-        """The share of each validation set that is also trained on."""
+        """Return the fraction of each validation set that is also in the training data."""
 
     def describe(self) -> list[str]:
         return [corpus.describe() for corpus in self.train + self.valid]
@@ -83,7 +83,7 @@ class Dataset(ABC):
 
     def warn_of_overlap(self, prepared: Prepared) -> None:
         for name, share in self.overlaps(prepared).items():
-            if share >= _WORRYING_OVERLAP:
+            if share >= _OVERLAP_WARNING_THRESHOLD:
                 log.warning(
                     f'The validation text "{name}" is also in the training text, wholly or in '
                     "part, so its score will look better than it is."
@@ -91,7 +91,7 @@ class Dataset(ABC):
 
 
 def set_names(corpora: list[Corpus]) -> list[str]:
-    """Short, distinct names that are safe in a tag."""
+    """Return a short, distinct name for each corpus that is safe in the name of a metric."""
     names: list[str] = []
     for corpus in corpora:
         stem = PurePath(corpus.specs[0]).name.partition(".")[0]
@@ -101,7 +101,7 @@ def set_names(corpora: list[Corpus]) -> list[str]:
 
 
 def held_out(count: int, share: float) -> np.ndarray:
-    """Which of `count` examples to validate on: no more than a steady score needs."""
+    """Return the indices of the examples to validate on, no more than a stable score needs."""
     return picked(count, min(2000, max(1, round(share * count))))
 
 
@@ -125,7 +125,7 @@ class Streams:
 
 
 class TextDataset(Dataset):
-    """Running text. The training sources are one corpus, unless they have weights."""
+    """This is unlabelled text. The training sources form one corpus, unless they have weights."""
 
     kept_for_scoring = ("document",)
 

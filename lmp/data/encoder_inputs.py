@@ -1,4 +1,4 @@
-"""An encoder's input: [CLS], one or two segments, and [SEP] after each."""
+"""Build an encoder's input: [CLS], then one or two segments, each followed by [SEP]."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,14 +16,14 @@ Ids = Sequence[int] | np.ndarray
 class EncoderInput:
     ids: np.ndarray
     first: int
-    """How many of them are in the first segment, with [CLS] and its [SEP]."""
+    """This many ids belong to the first segment, counting [CLS] and its [SEP]."""
     cut: bool = False
     positions: Sequence[int] | np.ndarray = field(default_factory=tuple)
-    """The positions at which something is predicted, or an answer's first and last."""
+    """The model predicts at these positions. For a span, they are the answer's first and last."""
     targets: Sequence[int] | Sequence[str] | np.ndarray = field(default_factory=tuple)
-    """What is to be predicted there."""
+    """These are the targets to predict at `positions`."""
     spans: Sequence[tuple[int, int]] = field(default_factory=tuple)
-    """The characters that the tokens of the second segment stand for."""
+    """These are the character offsets of each token of the second segment."""
 
 
 def special_tokens_of(tokenizer: Tokenizer) -> SpecialTokens:
@@ -39,16 +39,16 @@ def frame(tokenizer: Tokenizer, first: Ids, second: Ids | None = None) -> Encode
     return EncoderInput(np.concatenate(parts, dtype=np.int64, casting="unsafe"), len(first) + 2)
 
 
-def pack(rows: Sequence[EncoderInput | None], room: int) -> dict[str, np.ndarray]:
-    """Padded to `room` tokens. None gives a row of one token."""
-    ids, lengths = np.zeros((len(rows), room), np.int64), np.ones(len(rows), np.int64)
+def pack(sequences: Sequence[EncoderInput | None], room: int) -> dict[str, np.ndarray]:
+    """Pad the sequences to `room` tokens and stack them. None gives a sequence of one token."""
+    ids, lengths = np.zeros((len(sequences), room), np.int64), np.ones(len(sequences), np.int64)
     segments = np.zeros_like(ids)
-    for number, row in enumerate(rows):
-        if row is not None:
-            lengths[number] = length = len(row.ids)
-            ids[number, :length], segments[number, row.first : length] = row.ids, 1
+    for number, one in enumerate(sequences):
+        if one is not None:
+            lengths[number] = length = len(one.ids)
+            ids[number, :length], segments[number, one.first : length] = one.ids, 1
     return {"inputs": ids, "segments": segments, "lengths": lengths}
 
 
-def longest(rows: Sequence[EncoderInput | None]) -> int:
-    return max((len(row.ids) for row in rows if row is not None), default=1)
+def longest(sequences: Sequence[EncoderInput | None]) -> int:
+    return max((len(one.ids) for one in sequences if one is not None), default=1)

@@ -1,4 +1,4 @@
-"""Which example comes at which position of a run: a pure function, in constant time and memory."""
+"""Map each position in a run to an example, as a pure function in constant time and memory."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Example(NamedTuple):
 
 
 def shuffled(position: int, size: int, seed: int) -> int:
-    """Where a seeded permutation of range(size) sends `position`, without building it.
+    """Return element `position` of a seeded permutation of range(size), without building it.
 
     A Feistel network permutes the numbers of as many bits; repeating it until the result is in
     range permutes range(size).
@@ -37,14 +37,14 @@ def shuffled(position: int, size: int, seed: int) -> int:
 
 
 def picked(size: int, count: int) -> np.ndarray:
-    """Always the same `count` of range(size). Even steps could fall in with a file's own order."""
+    """Return a fixed random sample of range(size). A stride could match a pattern in the file."""
     return (
         np.arange(size) if count >= size else np.sort([shuffled(n, size, 0) for n in range(count)])
     )
 
 
 class Order:
-    """Sources take turns in proportion to their weights, each going through shuffled epochs."""
+    """This interleaves the sources in proportion to their weights, and reshuffles each epoch."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], seed: int) -> None:
         self._sizes, self._seed = sizes, seed

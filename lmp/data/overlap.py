@@ -1,4 +1,4 @@
-"""Whether validation text is also training text, judged by a few excerpts."""
+"""Estimate from a few excerpts how much validation text is also in the training text."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +9,7 @@ from lmp.data.cache import Metadata, cached
 from lmp.data.tokens import TokenStream
 
 _EXCERPTS = 12
-# Longer than the licence headers and other boilerplate that different documents share.
+# An excerpt is longer than the licence headers and other boilerplate that documents share.
 _EXCERPT_BYTES = 2000
 # A document shorter than this may occur inside another by chance.
 _CHANCE_BYTES = 100
@@ -17,7 +17,7 @@ _WINDOW_TOKENS = 2**21
 
 
 def shared_share(valid: TokenStream, train: TokenStream) -> float:
-    """The share of evenly spaced excerpts of `valid` that stand in `train` too."""
+    """Return the fraction of evenly spaced excerpts of `valid` that also occur in `train`."""
 
     def search(_: Path) -> Metadata:
         middles = np.linspace(0, valid.tokens, 2 * _EXCERPTS + 1, dtype=int)[1::2]
@@ -31,7 +31,7 @@ def shared_share(valid: TokenStream, train: TokenStream) -> float:
 
 
 def _windows(stream: TokenStream, overlap: int) -> Iterator[np.ndarray]:
-    """Read rather than mapped, so that the stream does not count as this process's memory."""
+    """Yield overlapping windows of ids. They are read, not mapped, to keep resident memory low."""
     size = stream.ids.itemsize
     for start in range(0, len(stream.ids), _WINDOW_TOKENS):
         yield np.fromfile(stream.path, stream.dtype, _WINDOW_TOKENS + overlap, offset=start * size)
@@ -49,17 +49,17 @@ def _absent(excerpts: list[np.ndarray], ids: np.ndarray) -> list[np.ndarray]:
 
 
 def _excerpt(stream: TokenStream, middle: int) -> np.ndarray:
-    """Tokens around `middle` that stay within its document, which may stand anywhere in others."""
+    """Return tokens around `middle` from one document, as its neighbours may differ elsewhere."""
     ids, tokens_per_byte = stream.ids, stream.tokens / stream.bytes
-    reach = max(1, int(_EXCERPT_BYTES * tokens_per_byte))
-    first, last = max(0, middle - reach), min(stream.tokens, middle + reach)
+    size = max(1, int(_EXCERPT_BYTES * tokens_per_byte))
+    first, last = max(0, middle - size), min(stream.tokens, middle + size)
     starts = first + np.flatnonzero(ids[first : last + 1] == ids[0])
     first = max(starts[starts <= middle], default=first)
     last = min(starts[starts > middle], default=last)
     if last - first < _CHANCE_BYTES * tokens_per_byte:
-        return ids[first : last + 1]  # With its edges, it matches only a whole document.
+        return ids[first : last + 1]  # With its delimiters, it matches only a whole document.
     # Inside a longer text the words at the edges may be cut into other tokens.
     margin = min(8, (last - first) // 4)
     inner = ids[first + margin : last - margin]
-    start = max(0, min(middle - first - reach // 2, len(inner) - reach))
-    return inner[start : start + reach]
+    start = max(0, min(middle - first - size // 2, len(inner) - size))
+    return inner[start : start + size]

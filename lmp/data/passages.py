@@ -1,16 +1,16 @@
-"""Documents of any size as passages of bounded size, cut where no token would cross.
+"""Split documents of any size into passages of bounded size, at token boundaries.
 
-The cuts depend on the text alone, so the same text in any container gives the same passages.
+The cuts depend on the text alone, so the same text in any file format gives the same passages.
 """
 
 import re
 from collections.abc import Iterable, Iterator
 
-# Some text, and whether it is the end of its document.
+# A passage is some text, and a flag that says whether it ends its document.
 Passage = tuple[str, bool]
 
 PASSAGE_CHARACTERS = 2048
-_REACH = 2048
+_LOOKAHEAD = 2048
 _WORD_END = re.compile(r"\S(?= )")
 
 
@@ -20,7 +20,7 @@ def cut(fragments: Iterable[Passage], size: int = PASSAGE_CHARACTERS) -> Iterato
     for fragment, ends in fragments:
         text, start = rest + fragment, 0
         # In an unfinished document, wait until all the places where a cut could fall have come.
-        while len(text) - start > (size if ends else size + _REACH):
+        while len(text) - start > (size if ends else size + _LOOKAHEAD):
             end = _next_cut(text, start + size)
             if end >= len(text):
                 break
@@ -33,7 +33,7 @@ def cut(fragments: Iterable[Passage], size: int = PASSAGE_CHARACTERS) -> Iterato
 
 
 def _next_cut(text: str, earliest: int) -> int:
-    latest = earliest + _REACH
+    latest = earliest + _LOOKAHEAD
     if word_end := _WORD_END.search(text, earliest, latest):
         return word_end.end()
     return text.find("\n", earliest, latest) + 1 or latest
@@ -54,7 +54,7 @@ def limit(
 
 
 def held_out_size(characters: int) -> int:
-    """5% of a small corpus; of a large one, enough for a steady score and no more."""
+    """Return how many characters to hold out: 5%, but no more than a stable score needs."""
     return max(1, min(characters // 20, max(250_000, characters // 1000), 16_000_000))
 
 
@@ -67,7 +67,7 @@ def hold_out(passages: Iterable[Passage], characters: int) -> Iterator[tuple[boo
         passages = cut(passages, max(1, int(length) // 2))
     position = taken = 0
     for text, ends in passages:
-        # A stretch ends each period. What one takes too much, the next takes less.
+        # One stretch ends each period. If one runs long, the next is shorter by as much.
         due = length * int((position + len(text) + length - 1) / period)
         held = taken < min(due, wanted) and position > 0
         yield held, (text, ends)

@@ -1,4 +1,4 @@
-"""A corpus as one memory-mapped stream of ids: start, document, end, start, document, end, ...
+"""Store a corpus as one memory-mapped stream of ids: start, document, end, start, document, ...
 
 Where one token both starts and ends a document, it stands between two documents only once.
 """
@@ -36,12 +36,12 @@ class TokenStream:
 
     @property
     def tokens(self) -> int:
-        """How many there are to predict: all but the first."""
+        """Return the number of tokens to predict, which is all but the first."""
         return len(self.ids) - 1
 
     @cached_property
     def documents(self) -> np.ndarray:
-        """Where each document's own tokens begin and end, as [documents, 2]."""
+        """Return where each document's own tokens begin and end, as [documents, 2]."""
 
         def index(folder: Path) -> Metadata:
             ids, parts = self.ids, range(0, len(self.ids), _SCANNED_TOKENS)
@@ -62,12 +62,12 @@ def tokenize(corpus: Corpus, tokenizer: Tokenizer) -> TokenStream:
 
 
 def tokenize_holding_out(corpus: Corpus, tokenizer: Tokenizer) -> tuple[TokenStream, TokenStream]:
-    """Training and validation streams."""
+    """Tokenize `corpus`, and return its training and its held-out validation stream."""
     train, valid = _streams(corpus, tokenizer, ["train", "valid"])
     if not valid.bytes:
         raise InputError(
             f"{corpus.label} has too little text ({corpus.stats.characters} characters in one "
-            "piece) to hold some out for validation. Give a few more lines, or --valid."
+            "passage) to hold some out for validation. Give a few more lines, or --valid."
         )
     return train, valid
 
@@ -99,14 +99,14 @@ def _dtype(tokenizer: Tokenizer) -> str:
 
 
 class _Writer:
-    """Collects passages, and writes their ids a batch at a time."""
+    """This collects passages, and writes their ids a batch at a time."""
 
     def __init__(self, file: BinaryIO, tokenizer: Tokenizer, encode: BatchEncoder) -> None:
         self._file, self._encode, self._dtype = file, encode, _dtype(tokenizer)
         self._start, self._end = tokenizer.start_id, tokenizer.end_id
         self._line_ends = tokenizer.settings.line_ends
         self._texts: list[str] = []
-        # Each control token, after the number of texts that come before it.
+        # Each entry is the number of texts before a control token, and that token's id.
         self._controls = [(0, self._start)]
         self._bytes = self._waiting = 0
         self._ended = False

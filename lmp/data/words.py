@@ -1,4 +1,4 @@
-"""Where words and sentences begin in a row of ids, judged by the pieces alone."""
+"""Find where words and sentences begin in a sequence of ids, from the tokens alone."""
 
 import unicodedata
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from lmp.data.tokenizers import Tokenizer
 
-# Thai, Lao, Tibetan, Myanmar, Khmer, and Chinese and Japanese.
+# These ranges cover Thai, Lao, Tibetan, Myanmar, Khmer, Chinese and Japanese.
 _UNSPACED = (
     (0xE00, 0x109F),
     (0x1780, 0x17FF),
@@ -19,7 +19,7 @@ _CLOSERS = "\"')]»”’」』_* \t\n"
 
 
 class Words:
-    """A word is a run of letters and digits. In a script without spaces, each piece is one."""
+    """A word is a run of letters and digits. In a script without spaces, each token is one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -27,7 +27,7 @@ class Words:
         self.is_text[list(tokenizer.control_ids)] = False
         self.text_ids = np.flatnonzero(self.is_text)
         self._continues, self._opens, self._closes, self._stops = np.array(
-            [_traits(piece) for piece in tokenizer.token_bytes]
+            [_traits(utf8) for utf8 in tokenizer.token_bytes]
         ).T
 
     def word_starts(self, ids: np.ndarray) -> np.ndarray:
@@ -37,21 +37,21 @@ class Words:
         return starts
 
     def cuts(self, ids: np.ndarray, sentences: bool) -> np.ndarray:
-        """The positions after the first at which a sentence begins, or else a word."""
+        """Return the positions after 0 at which a word begins or, with `sentences`, a sentence."""
         starts = self.word_starts(ids)[1:]
         if sentences:
             starts &= self._stops[ids[:-1]] & ~self._stops[ids[1:]]
         return 1 + np.flatnonzero(starts)
 
     def unspaced(self, ids: np.ndarray) -> np.ndarray:
-        """Without white space at the start, as a text of its own would be encoded."""
-        pieces = self._tokenizer.token_bytes
-        solid = next((n for n, token in enumerate(ids) if pieces[token].strip()), 0)
+        """Return `ids` without leading white space, as the text would be encoded on its own."""
+        vocab = self._tokenizer.token_bytes
+        solid = next((n for n, token in enumerate(ids) if vocab[token].strip()), 0)
         ids = ids[solid:]
-        if not pieces[ids[0]][:1].isspace():
+        if not vocab[ids[0]][:1].isspace():
             return ids
         end = next(iter(self.cuts(ids, sentences=False)), len(ids))
-        word = b"".join(pieces[token] for token in ids[:end]).decode(errors="ignore").lstrip()
+        word = b"".join(vocab[token] for token in ids[:end]).decode(errors="ignore").lstrip()
         return (
             np.concatenate((self._tokenizer.encode(word), ids[end:])).astype(ids.dtype)
             if word
@@ -59,13 +59,13 @@ class Words:
         )
 
 
-def _traits(piece: bytes) -> tuple[bool, bool, bool, bool]:
-    """Whether it belongs to the piece before, has a letter first, has one last, ends a sentence."""
+def _traits(utf8: bytes) -> tuple[bool, bool, bool, bool]:
+    """Return whether a token continues the last, starts or ends in a letter, or ends a sentence."""
     try:
-        text = piece.decode()
+        text = utf8.decode()
     except UnicodeDecodeError:
-        # Part of a character. The scripts whose characters take two bytes all have spaces.
-        return piece[0] & 0xC0 == 0x80, piece[0] & 0xE0 == 0xC0, True, False
+        # The token is part of a character. Scripts with two-byte characters all have spaces.
+        return utf8[0] & 0xC0 == 0x80, utf8[0] & 0xE0 == 0xC0, True, False
     if not text:
         return False, False, False, False
     is_accent = unicodedata.category(text[0])[0] == "M"

@@ -95,7 +95,7 @@ def test_of_too_many_distinct_words_a_spread_is_learned_from(trained, monkeypatc
 def test_a_vocabulary_too_large_for_the_text_shrinks_with_a_notice(trained, caplog, kind):
     with caplog.at_level(logging.INFO, "lmp"):
         tokenizer = trained(prose(400)[:2000], kind, vocab_size=32_000)
-    assert f"{tokenizer.vocab_size:,} pieces, fewer than 32,000" in caplog.text
+    assert f"{tokenizer.vocab_size:,} tokens, fewer than 32,000" in caplog.text
 
 
 @pytest.mark.parametrize("kind", LOSSLESS)

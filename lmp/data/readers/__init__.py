@@ -1,4 +1,4 @@
-"""From whatever the user names to a stream of documents. See docs/data-formats.md.
+"""Turn any DATA argument into a stream of documents. See docs/data-formats.md.
 
 listing → decoding → plain                            → fragments of documents
                    → json_records, delimited → fields →

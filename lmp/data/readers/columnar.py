@@ -1,4 +1,4 @@
-"""Parquet and Arrow files to records, a few rows at a time."""
+"""Read Parquet and Arrow files as records, a few rows at a time."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,13 +13,13 @@ _BATCH_ROWS = 1024
 
 
 def records(file: File, stats: ReadStats, columns: list[str] | None = None) -> Iterator[Record]:
-    """Every row, with only `columns` if they are given."""
+    """Yield every row, with only `columns` if they are given."""
     import pyarrow
 
     start, number = stats.position, 0
     batches = _parquet_batches if file.format == "parquet" else _arrow_batches
     try:
-        # Opened by Python, since Arrow takes only paths that are valid UTF-8.
+        # Python opens the file, since Arrow takes only paths that are valid UTF-8.
         with open(file.path, "rb") as stored:  # noqa: PTH123
             for batch, share_read in batches(stored, file.size, columns):
                 stats.position = start + int(file.size * share_read)

@@ -1,4 +1,4 @@
-"""Tables from which several columns are wanted: which they are, and their cells as text."""
+"""Choose the text, pair and label columns of a table, and read their cells as text."""
 
 import shlex
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _SIDES = (("source", "src", "input"), ("target", "tgt", "trg", "output"))
 
 
 class Columns:
-    """Nested fields are columns too, with dots in their names."""
+    """This finds a table's columns from its first rows. Nested fields get dotted names."""
 
     def __init__(self, table: Table, settings: DataSettings, stats: ReadStats) -> None:
         self._table, self._settings, self._stats = table, settings, stats
@@ -54,7 +54,7 @@ class Columns:
         raise self._missing("label", "label_field", (repeating or others or [""])[-1])
 
     def texts(self, label: str) -> list[str]:
-        """What is labelled: one column, or two."""
+        """Return the names of the one or two text columns that `label` labels."""
         first, second = self._given(label)
         if first:
             return list(filter(None, (first, second)))
@@ -68,7 +68,7 @@ class Columns:
         raise self._missing_text("field", free)
 
     def sides(self) -> list[str]:
-        """A source and its target."""
+        """Return the names of a translation's source and target columns."""
         source, target = self._given()
         named = [next(filter(None, map(self._find, names)), None) for names in _SIDES]
         if not (source or target):
@@ -93,7 +93,7 @@ class Columns:
         return InputError(f"{self._missing('text', key, (free or [''])[0])}{also}")
 
     def cells(self, names: list[str]) -> Iterator[tuple[str, list[str]]]:
-        """Each row's place, and its cells in those columns. One that is missing is empty."""
+        """Yield each row's location and its cells in these columns. A missing cell is empty."""
         self._stats.fields += [name for name in names if name not in self._stats.fields]
         for number, row in self._rows:
             place = f"{self._table.name}, {self._table.unit} {number}"

@@ -1,4 +1,4 @@
-"""The layout of a CSV or TSV file, from its first lines: separator, title rows and header."""
+"""Detect the delimiter, title rows and header of a CSV or TSV file from its first lines."""
 
 import csv
 import re
@@ -23,16 +23,16 @@ _MOST_NAME_WORDS = 3
 class Dialect:
     delimiter: str
     names: list[str]
-    """One for each column, all different. A column without a name is known by its number."""
+    """Each column has a distinct name. A column without one is named by its number."""
     width: int
-    """The columns up to the last that has a name."""
+    """This counts the columns up to the last one that has a name."""
     start: int
-    """The number of lines before the first record."""
+    """This many lines come before the first record."""
     titles: int = 0
     header: list[str] | None = None
     header_is_quoted: bool = False
     padded: bool = False
-    """Whether a space follows each separator."""
+    """If true, a space follows each delimiter."""
 
     def split(self, line: str) -> list[str]:
         cells = line.split(self.delimiter)
@@ -80,11 +80,11 @@ def find_dialect(head: list[str], usual: str, wanted: str | None) -> Dialect:
 
 
 def _sample(head: list[str], delimiter: str) -> list[_Row]:
-    """The first rows that hold anything."""
+    """Return the first rows that are not blank."""
     reader = split_rows(head, delimiter, padded=True, strict=False)
     rows: list[_Row] = []
     start = 0
-    with suppress(csv.Error):  # Reading in earnest will report it, with its line.
+    with suppress(csv.Error):  # The full read will report it, with its line.
         for cells in reader:
             if any(map(str.strip, cells)):
                 rows.append(_Row(start, reader.line_num, cells))
@@ -95,7 +95,7 @@ def _sample(head: list[str], delimiter: str) -> list[_Row]:
 
 
 def _naming(rows: list[_Row], names: Iterable[str]) -> _Row | None:
-    """The first row with a cell in `names`, unless it comes after the table has begun."""
+    """Return the first row with a cell in `names`, unless it comes after the table has begun."""
     for index, row in enumerate(rows[:_MOST_TITLE_ROWS]):
         if any(len(cell) < 200 and folded(cell) in names for cell in row.cells):
             if row.filled == 1 and _is_title(row, rows[index + 1 :]):
@@ -106,7 +106,7 @@ def _naming(rows: list[_Row], names: Iterable[str]) -> _Row | None:
 
 
 def _is_title(row: _Row, below: list[_Row]) -> bool:
-    """A title such as "Content" has a wider header below it."""
+    """Return whether `row` is a title such as "Content", which has a wider header below it."""
     return (
         bool(below)
         and below[0].filled > 1
@@ -116,7 +116,7 @@ def _is_title(row: _Row, below: list[_Row]) -> bool:
 
 
 def _regularity(rows: list[_Row], delimiter: str, usual: str) -> float:
-    """The share of rows that `delimiter` cuts alike. One column must be beaten to count."""
+    """Score `delimiter` by the fraction of rows of equal width. No delimiter scores 0.5."""
     if delimiter == _NO_DELIMITER:
         return 0.5 if rows else -1
     if not rows or (width := _usual_width(rows)) == 1:
@@ -131,13 +131,13 @@ def _usual_width(rows: list[_Row]) -> int:
 
 
 def _has_index(row: _Row, rows: list[_Row]) -> bool:
-    """pandas leaves the name of its first column empty."""
+    """Return whether `row` starts with the unnamed index column that pandas writes."""
     return not row.cells[0].strip() and len(row.cells) == _usual_width(rows)
 
 
 def _could_be_header(row: _Row) -> bool:
     cells = [cell.strip() for cell in row.cells if cell.strip()]
-    if cells == [str(number) for number in range(len(cells))]:  # pandas again, without names.
+    if cells == [str(number) for number in range(len(cells))]:  # pandas numbers unnamed columns.
         return True
     return not any(
         is_number_or_date(cell) or word_count(cell) > _MOST_NAME_WORDS or cell[-1] in ".!。"
@@ -146,7 +146,7 @@ def _could_be_header(row: _Row) -> bool:
 
 
 def _recurs(first: _Row, rows: list[_Row]) -> bool:
-    """A cell that comes again in its column, as a label does, is a value and not a name."""
+    """Return whether a cell of `first` recurs in its column, as labels do and names do not."""
     others = (row for row in rows if row.start > first.start and row.cells != first.cells)
     pairs = (pair for row in others for pair in zip(first.cells, row.cells, strict=False))
     # pandas numbers the columns that have no name.

@@ -1,4 +1,4 @@
-"""A file's bytes, decompressed, as text with LF line ends. No guess may garble the text."""
+"""Decompress and decode a file into text with LF line ends. No guess may garble the text."""
 
 import bz2
 import codecs
@@ -33,12 +33,12 @@ _BINARY_SIGNATURES = (b"%PDF-", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"\x
 _ISO_2022_JP = b"\x1b$B"
 _SNIFFED_BYTES = 4096
 _OPENING_FENCE = re.compile(r"```\w* *(?=\n)")
-_FENCE_REACH = 100
+_FENCE_LOOKBACK = 100
 _RETURNS = re.compile(r"(?<!\r)\r+\n")
 
 
 def byte_chunks(file: File, stats: ReadStats) -> Iterator[bytes]:
-    """Chunks of about `CHUNK_BYTES`. Only the last is shorter, and none is empty."""
+    """Yield decompressed chunks of about `CHUNK_BYTES`. Only the last is shorter; none is empty."""
     start, compression = stats.position, None
     try:
         with open(file.path, "rb") as stored:  # noqa: PTH123
@@ -70,7 +70,7 @@ def _opened_with(
 
 
 def _zstd(stored: BufferedReader) -> Iterator[bytes]:
-    """Frame by frame, since the library's file reader takes a file cut short for a whole one."""
+    """Decompress frame by frame, since the library's file reader does not notice truncation."""
     import zstandard
 
     decompressor = zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW)
@@ -101,11 +101,11 @@ _DECOMPRESSORS: dict[str | None, Callable[[BufferedReader], Iterator[bytes]]] = 
 
 
 class NotText(InputError):
-    """A binary file."""
+    """The file holds binary data."""
 
 
 def codec_name(encoding: str) -> str:
-    """The one spelling that stands for all names of `encoding`."""
+    """Return the canonical name of `encoding`."""
     try:
         "".encode(encoding)  # Unlike a look-up, this refuses codecs such as base64.
         name = codecs.lookup(encoding).name
@@ -124,13 +124,13 @@ def text_chunks(chunks: Iterator[bytes], file: File, encoding: str | None) -> It
     first = next(texts).lstrip("\ufeff")
     texts = chain([first], texts)
     if _ends_lines_with_cr(first, file):
-        # Classic Mac line ends. In any other file a lone CR is part of its line.
+        # These are classic Mac line ends. In any other file a lone CR is part of its line.
         return (text.replace("\r", "\n") for text in _with_unix_line_ends(texts))
     return _with_unix_line_ends(texts)
 
 
 def unfenced(chunks: Iterator[str]) -> Iterator[str]:
-    """Data without the code fence that it was copied with. Lines keep their numbers."""
+    """Strip a Markdown code fence that was copied with the data. Lines keep their numbers."""
     held = next(chunks, "")
     if not (fence := _OPENING_FENCE.match(held)):
         yield from chain([held], chunks)
@@ -138,8 +138,8 @@ def unfenced(chunks: Iterator[str]) -> Iterator[str]:
     held = held[fence.end() :]
     for chunk in chunks:
         held += chunk
-        yield held[:-_FENCE_REACH]
-        held = held[-_FENCE_REACH:]
+        yield held[:-_FENCE_LOOKBACK]
+        held = held[-_FENCE_LOOKBACK:]
     yield held.rstrip().removesuffix("\n```")
 
 
@@ -152,7 +152,7 @@ def unix_line_ends(text: str) -> str:
 
 
 def lines(chunks: Iterable[str], file: File) -> Iterator[str]:
-    """Whole lines without their ends. Only LF ends one, unlike with `str.splitlines`."""
+    """Yield whole lines without their ends. Only LF ends one, unlike with `str.splitlines`."""
     parts: list[str] = []
     length, number = 0, 1
     for chunk in chunks:
@@ -208,7 +208,7 @@ def _ends_lines_with_cr(head: str, file: File) -> bool:
 
 
 def _is_wide_text(head: bytes, encoding: str) -> bool:
-    """Read in the wrong width or byte order, text loses its spaces and line ends."""
+    """Return whether `head` is text in `encoding`. A wrong one loses the spaces and line ends."""
     text = _prefix(head, encoding)
     if not (" " in text or "\n" in text or (len(text) > 1 and text.isascii())):
         return False
@@ -217,7 +217,7 @@ def _is_wide_text(head: bytes, encoding: str) -> bool:
 
 
 def _prefix(data: bytes, encoding: str) -> str:
-    """The text of `data`, which may end inside a character, or "" if it is not in `encoding`."""
+    """Decode `data`, which may end inside a character. Return "" if it is not in `encoding`."""
     try:
         return codecs.getincrementaldecoder(encoding)().decode(data)
     except UnicodeError:

@@ -1,4 +1,4 @@
-"""CSV and TSV to records. Every cell stays the text it is: no types, no missing-value words."""
+"""Read CSV and TSV as records. Cells stay text: no types or missing values are inferred."""
 
 import csv
 import re
@@ -17,14 +17,14 @@ _WINDOW_CHARACTERS = 2**20
 _TOTALS = {"total", "totals", "grand_total", "sum"}
 _ENCLOSED = re.compile(r'"(?:[^"]++|"")*+"')
 
-# A line number and the cells that begin there.
+# A row is the number of the line where it begins, and its cells.
 Row = tuple[int, list[str]]
 
 
 def records(
     chunks: Iterable[str], file: File, wanted: str | None, stats: ReadStats
 ) -> Iterator[Record]:
-    """Rows by the names in the header. The column name `wanted` helps to find that."""
+    """Yield each row as a dict by column name. The name `wanted` helps to find the header."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
     rest = lines(chunks, file)
     head = _window(rest)
@@ -65,7 +65,7 @@ def _is_totals(name: str, *sums: str) -> bool:
 
 
 def _rows(body: Iterator[str], dialect: Dialect, file: File) -> Iterator[Row]:
-    """The first quotes in a file show whether it uses them to enclose cells or as mere text."""
+    """Yield the rows. A file's first quotes decide whether quotes enclose cells or are text."""
     numbered = enumerate(body, dialect.start + 1)
     for number, line in numbered:
         if '"' in line:
@@ -124,7 +124,7 @@ def _is_valid_csv(window: list[str], dialect: Dialect) -> bool:
 
 
 def _is_well_quoted(text: str, delimiter: str) -> bool:
-    """Whether each line of a single column that opens a quote also ends on the closing one."""
+    """Return whether, in a single column, each cell that opens with a quote ends with its match."""
     openings = re.finditer(r'^"(?:[^"]++|"")*+(?:"(.*)|\Z)', text, re.MULTILINE)
     return not any((match[1] or "").strip(delimiter) for match in openings)
 

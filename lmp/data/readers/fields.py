@@ -1,4 +1,4 @@
-"""Records to documents: find the field that holds the text, and take it from each."""
+"""Turn records into documents: find the field that holds the text, and take it from each."""
 
 import re
 import shlex
@@ -21,7 +21,7 @@ from lmp.data.readers.source import (
 )
 from lmp.errors import InputError
 
-# The keys that lead to a value. A list on the way stands for each of its items.
+# A field is the path of keys to a value. A list on the path stands for each of its items.
 Field = tuple[str, ...]
 
 _SAMPLED_RECORDS = 200
@@ -34,11 +34,11 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class NoText(InputError):
-    """Records with nothing in them that could be text, such as measurements or settings."""
+    """No field of the records could be text, as in a file of measurements or settings."""
 
 
 class Sample:
-    """The first records of a table, from which its text field is chosen."""
+    """This holds the first records of a table, from which its text field is chosen."""
 
     def __init__(self, records: Iterator[Record]) -> None:
         self.count = 0
@@ -56,7 +56,7 @@ class Sample:
         self.records = chain(head, records)
 
     def choose(self, wanted: str | None, name: str, by_name: bool = False) -> Field:
-        """The text field of the table `name`. With `by_name`, prose alone does not make it one."""
+        """Return the text field of the table `name`. With `by_name`, only field names count."""
         fields = [field for field in self._strings if field]
         if not fields:
             return ()  # Bare strings, or no records.
@@ -76,7 +76,7 @@ class Sample:
         raise error(f"{problem} (found: {found}). Choose one with --set data.field={best}.")
 
     def _evident(self, longest_first: list[Field], by_name: bool) -> list[Field]:
-        """The field that holds the most text, if its name or the lack of a rival confirms it."""
+        """Return the field with the most text, if it has a usual name or is the only candidate."""
         texts = [field for field in longest_first if not NOT_TEXT.fullmatch(folded(field[-1]))]
         if texts and folded(texts[0][-1]) in USUAL_NAMES:
             return [field for field in texts if field[-1] == texts[0][-1]]
@@ -103,7 +103,7 @@ class Sample:
 def documents(
     records: Iterable[Record], field: Field, place: str, stats: ReadStats
 ) -> Iterator[Fragment]:
-    """One document for each value of `field`. `place` and a record's number say where it is."""
+    """Yield a document for each value of `field`. Errors name `place` and the record's number."""
     if field and _dotted(field) not in stats.fields:
         stats.fields.append(_dotted(field))
     key = field[0] if len(field) == 1 else None
@@ -130,7 +130,7 @@ def documents(
 
 
 def _texts(value: Any, field: Field) -> Iterator[str]:
-    """The texts at `field`, with "" for one that is missing. ValueError says what else is there."""
+    """Yield the texts at `field`, with "" for a missing one. Raise ValueError for other values."""
     match value:
         case str():
             yield value
@@ -156,7 +156,7 @@ def _texts(value: Any, field: Field) -> Iterator[str]:
 
 
 def encodable(text: str, stats: ReadStats) -> str:
-    """Scraped JSON is often cut in the middle of an emoji, which is no reason to refuse it."""
+    """Replace lone surrogates with U+FFFD. Scraped JSON is often cut in the middle of an emoji."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -166,7 +166,7 @@ def encodable(text: str, stats: ReadStats) -> str:
 
 
 def _named(fields: list[Field], name: str, nested: bool) -> list[Field]:
-    """The fields called `name`: exactly, else loosely, else inside another."""
+    """Return the fields called `name`: exact matches, else loose ones, else nested ones."""
     return (
         [field for field in fields if _dotted(field) == name]
         or [field for field in fields if folded(_dotted(field)) == folded(name)]

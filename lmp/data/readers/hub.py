@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face Hub, streamed at a pinned revision."""
+"""Stream data sets from the Hugging Face Hub at a pinned revision."""
 
 import re
 from collections.abc import Iterator

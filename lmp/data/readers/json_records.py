@@ -1,4 +1,4 @@
-"""JSON Lines and JSON to records, streamed. Either may bear the other's suffix."""
+"""Stream JSON Lines and JSON files as records. Either may have the other's suffix."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from lmp.data.readers.listing import File
 from lmp.data.readers.source import USUAL_NAMES, Record, folded
 from lmp.errors import InputError
 
-# Not strict, so that a tab typed inside a string is taken as it is.
+# The decoder is not strict, so that it accepts a literal tab inside a string.
 _decode = json.JSONDecoder(strict=False).raw_decode
 # Files that were joined end to end have byte-order marks between records.
 _PADDING = " \t\r\n\ufeff\x1e"
@@ -57,7 +57,7 @@ def _line_records(chunks: Iterator[str], file: File) -> Iterator[Record]:
 
 
 class _Parser:
-    """Steps through the outer brackets itself and leaves each record to `json`."""
+    """This streaming parser handles the outer brackets, and leaves each record to `json`."""
 
     def __init__(self, chunks: Iterator[str], file: File) -> None:
         self._chunks, self._file = chunks, file
@@ -76,7 +76,7 @@ class _Parser:
                 yield self._line, self._value()
 
     def _first_object(self) -> Iterator[Record]:
-        """It may be a record like any other, or a wrapper that is as large as the file."""
+        """Yield the records of the first object, which is one record or a wrapper of them all."""
         line, start = self._line, self._consumed
         members: dict[str, Any] = {}
         streamed = None
@@ -108,7 +108,7 @@ class _Parser:
             yield self._line, _with_fields(self._value())
 
     def _items(self, closing: str) -> Iterator[None]:
-        """Stop at each item between the bracket at hand and `closing`."""
+        """Yield once at the start of each item between the current bracket and `closing`."""
         self._advance(self._at + 1)
         while self._peek() != closing:
             yield
@@ -116,8 +116,8 @@ class _Parser:
                 self._take(",")
         self._take(closing)
 
-    def _value(self, patience: int | None = None) -> Any:
-        """The next value; or `_TOO_LONG`, with nothing consumed, if it outlasts `patience`."""
+    def _value(self, max_length: int | None = None) -> Any:
+        """Parse the next value. Past `max_length`, consume nothing and return `_TOO_LONG`."""
         while True:
             length = len(self._text) - self._at
             try:
@@ -130,7 +130,7 @@ class _Parser:
                 line = self._line + self._text.count("\n", self._at, error.pos)
                 if not near_end and not error.msg.startswith("Unterminated"):
                     raise _refusal(error, self._place(line)) from error
-                if patience and length > patience:
+                if max_length and length > max_length:
                     return _TOO_LONG
                 if length > limits.RECORD_CHARACTERS:
                     raise limits.record_too_long(self._place()) from error
@@ -145,7 +145,7 @@ class _Parser:
         return value
 
     def _peek(self) -> str:
-        """The next character after any padding and comments, or "" at the end of the file."""
+        """Skip padding and comments, and return the next character, or "" if there is none."""
         while True:
             if padding := _SKIP_PADDING.match(self._text, self._at):
                 self._advance(padding.end())
@@ -164,7 +164,7 @@ class _Parser:
         self._at = to
 
     def _read(self, wanted: int) -> bool:
-        """Add `wanted` characters or more. At the end of the file, change nothing and say so."""
+        """Buffer at least `wanted` more characters. Return False if the file has none left."""
         parts, added = [], 0
         while added < wanted and (chunk := next(self._chunks, None)) is not None:
             parts.append(chunk)
@@ -182,7 +182,7 @@ class _Parser:
 
 
 def _unwrapped(whole: dict[str, Any]) -> list[Any]:
-    """The records in a file's only object, which may be the one record itself."""
+    """Return the records in a file's only object, which may be the one record itself."""
     match whole:
         case {"columns": list(names), "data": list(rows)} if all(type(r) is list for r in rows):
             return [dict(zip(map(str, names), row, strict=False)) for row in rows]  # pandas "split"
@@ -202,7 +202,7 @@ def _unwrapped(whole: dict[str, Any]) -> list[Any]:
 
 
 def _with_fields(value: Any) -> Any:
-    """An array in the place of a record is a row, whose columns are known by number."""
+    """Turn a record that is an array into a dict whose keys are column numbers."""
     if type(value) is list:
         return {str(number): item for number, item in enumerate(value, 1)}
     return value

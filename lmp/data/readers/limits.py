@@ -1,4 +1,4 @@
-"""The sizes that bound the memory a reading needs, whatever a file holds."""
+"""These limits bound the memory that reading needs, whatever a file holds."""
 
 from lmp.errors import InputError
 

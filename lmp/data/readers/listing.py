@@ -1,4 +1,4 @@
-"""The files that a path or glob stands for, in an order that no file system can change.
+"""List the files of a path or glob, in the same order on every file system.
 
 A file's name decides its format.
 """
@@ -45,12 +45,12 @@ _FORMATS = {
 }
 _HIDDEN = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 _TOOL_FOLDERS = {"__pycache__", "node_modules"}
-# What is left of a glob, one item for each level of folders. Nothing left matches everything.
+# A pattern is the unmatched rest of a glob, one item per folder level. () matches everything.
 Pattern = tuple[str, ...]
 
 
 def format_of(name: str) -> str:
-    """A format, a kind of file that holds no text, or "unknown", which the content decides."""
+    """Return the format, a kind of non-text file, or "unknown" if the content must decide."""
     suffixes = name.lower().split(".")[1:]
     if suffixes and suffixes[-1] in _COMPRESSION:
         suffixes.pop()
@@ -78,7 +78,7 @@ class File:
 
     @property
     def name(self) -> str:
-        """The path as messages show it."""
+        """Return the path as messages show it."""
         return self.path.removeprefix(f"{Path.cwd()}{os.sep}")
 
 
@@ -92,7 +92,7 @@ class Listing:
         self._own = {experiments_root().resolve(), cache_root().resolve()}
         if not spec:
             raise InputError("The path of the data is empty. Give a file, a folder or a glob.")
-        # Unlike the functions of pathlib, these take an unknown user or an overlong name calmly.
+        # Unlike the functions of pathlib, these tolerate an unknown user or an overlong name.
         path = Path(spec if os.path.lexists(spec) else os.path.expanduser(spec)).absolute()  # noqa: PTH111
         self.is_one_file = os.path.isfile(path)  # noqa: PTH113
         try:
@@ -211,7 +211,7 @@ class Listing:
 
 
 def _after(patterns: set[Pattern], name: str) -> set[Pattern]:
-    """What is left to match below `name`. The glob module would follow link loops."""
+    """Return the patterns left to match below `name`. The glob module would follow link loops."""
     rest: set[Pattern] = set()
     for pattern in patterns:
         if not pattern:
@@ -224,7 +224,7 @@ def _after(patterns: set[Pattern], name: str) -> set[Pattern]:
 
 
 def _index(path: Path, key: str) -> list[str]:
-    """The names of the splits or tables that a saved data set lists under `key`."""
+    """Return the names of the splits or tables that a saved data set lists under `key`."""
     try:
         items: list[Any] = json.loads(path.read_bytes())[key]
         return [Path(item["filename"] if isinstance(item, dict) else item).name for item in items]

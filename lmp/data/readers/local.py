@@ -1,4 +1,4 @@
-"""The sources on this machine: the user's files, and the source code of Python's library."""
+"""Read local sources: the user's files, and the code of Python's standard library."""
 
 import os
 import sysconfig

@@ -1,4 +1,4 @@
-"""Plain text to documents: one for the file, for each paragraph or for each line."""
+"""Split plain text into documents: one for the file, for each paragraph or for each line."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +16,7 @@ _SPLITTERS: dict[str, Callable[[str], list[str]]] = {
 
 
 def documents(chunks: Iterable[str], file: File, unit: str, stats: ReadStats) -> Iterator[Fragment]:
-    """Paragraphs and lines come without their last line end; a file comes as it is."""
+    """Yield the documents. Paragraphs and lines lose their last line end; a file is unchanged."""
     split = _SPLITTERS[unit]
     is_open = False
     # White space waits for the text after it, which shows whether it is a separator, a blank
@@ -24,23 +24,23 @@ def documents(chunks: Iterable[str], file: File, unit: str, stats: ReadStats) ->
     waiting: list[str] = []
     waiting_length = 0
     for chunk in chunks:
-        if solid := chunk.rstrip():
-            text = "".join([*waiting, solid])
+        if stripped := chunk.rstrip():
+            text = "".join([*waiting, stripped])
             waiting, waiting_length = [], 0
             if unit == "paragraph" and not is_open:
                 text = text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
             *ended, last = split(text)
-            for piece in ended:
-                if not is_open and (not piece or piece.isspace()):
+            for part in ended:
+                if not is_open and (not part or part.isspace()):
                     stats.empty += 1
-                elif len(piece) <= limits.FRAGMENT_CHARACTERS:
-                    yield piece, True
+                elif len(part) <= limits.FRAGMENT_CHARACTERS:
+                    yield part, True
                 else:
-                    yield from fragments(piece, True)
+                    yield from fragments(part, True)
                 is_open = False
             yield from fragments(last, False)
             is_open = True
-        waiting.append(chunk[len(solid) :])
+        waiting.append(chunk[len(stripped) :])
         waiting_length += len(waiting[-1])
         if waiting_length > limits.RECORD_CHARACTERS:
             raise InputError(

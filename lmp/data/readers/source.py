@@ -1,4 +1,4 @@
-"""What every source of data offers, and the records and counts that its readers yield."""
+"""Define the interface of a data source, and the records and counts that readers produce."""
 
 import os
 import re
@@ -12,9 +12,9 @@ from lmp.errors import InputError
 from lmp.settings import DataSettings
 from lmp.storage import digest
 
-# A line or row number, and what it holds: a dict of fields, a bare string, or None if blank.
+# A record is a line or row number with a dict of fields, a bare string, or None if it is blank.
 Record = tuple[int, Any]
-# After "text" itself, the names that corpora most often give their text.
+# These are the names that corpora most often give their text field.
 USUAL_NAMES = frozenset(
     {"text", "texts", "content", "contents", "raw_content", "body", "document", "documents"}
     | {"article", "story", "sentence", "passage", "code"}
@@ -22,19 +22,19 @@ USUAL_NAMES = frozenset(
 _NUMBER_OR_DATE = re.compile(r"[-+$€£]?\d[\d\s.,:/+\-TZeE%]*(?:[AP]M)?")
 # Raise this whenever the same files would give other documents, so that caches are rebuilt.
 READER_VERSION = 1
-# Some text, and whether it ends its document.
+# A fragment is some text, and a flag that says whether it ends its document.
 Fragment = tuple[str, bool]
 
 
 class Table(NamedTuple):
     name: str
     unit: str
-    """What the numbers of its records count: "line" or "row"."""
+    """The records are numbered by this unit: "line" or "row"."""
     records: Iterator[Record]
 
 
 def folded(name: str) -> str:
-    """`name` without what people vary when they type it: case, padding and word separators."""
+    """Normalise the case, padding and word separators of `name`, for loose matching."""
     return "_".join(name.strip("\ufeff").casefold().replace("-", " ").split())
 
 
@@ -43,7 +43,7 @@ def is_number_or_date(value: str) -> bool:
 
 
 def word_count(value: str) -> float:
-    """Roughly, from its start. Scripts from Thai onwards may have no spaces between words."""
+    """Estimate the words in the first 200 characters. Scripts from Thai on may have no spaces."""
     start = value[:200]
     unspaced = 0 if start.isascii() else sum(character >= "\u0e00" for character in start)
     return len(start.split()) + unspaced / 2
@@ -53,14 +53,14 @@ def word_count(value: str) -> float:
 class ReadStats:
     files: int = 0
     position: int = 0
-    """Stored bytes consumed, out of `Source.size`."""
+    """This many bytes on disk have been read, out of `Source.size`."""
     empty: int = 0
     repaired: int = 0
-    """Halves of surrogate pairs, which UTF-8 cannot hold, that became U+FFFD."""
+    """This many lone surrogates, which UTF-8 cannot hold, were replaced with U+FFFD."""
     titles: int = 0
-    """Rows above the header of a table."""
+    """This many rows were skipped above the header of a table."""
     skipped: dict[str, int] = field(default_factory=dict)
-    """How many files or folders of each kind, which is named in the singular."""
+    """This counts the skipped files or folders by kind, which is named in the singular."""
     fields: list[str] = field(default_factory=list)
 
     def skip(self, kind: str, count: int = 1) -> None:
@@ -89,18 +89,18 @@ def _counted(count: int, noun: str) -> str:
 
 class Source(ABC):
     spec: str
-    """Opens the same data again, from any working directory."""
+    """This DATA argument opens the same data again, from any working directory."""
     size: int = 0
-    """Stored bytes, or 0 if unknown."""
+    """This is the size on disk in bytes, or 0 if it is unknown."""
     settings: DataSettings
 
     @property
     def label(self) -> str:
-        """What messages call it."""
+        """Return the name of the source as messages show it."""
         return self.spec.removeprefix(f"{Path.cwd()}{os.sep}")
 
     def tables(self, stats: ReadStats, column: str | None) -> Iterator[Table]:
-        """Its records with all their fields. The name of a `column` helps to find a header."""
+        """Yield the tables with all their fields. The name of a `column` helps to find a header."""
         raise InputError(f"{self.label} is not a table. Give CSV, TSV, JSON Lines or Parquet.")
 
     @abstractmethod
@@ -109,9 +109,9 @@ class Source(ABC):
 
     @abstractmethod
     def content(self) -> Any:
-        """A JSON value that differs whenever the stored data does."""
+        """Return a JSON value that differs whenever the stored data does."""
 
     def fingerprint(self) -> str:
-        """Equal fingerprints mean equal documents, wherever the data is kept."""
+        """Return a hash that is equal only for equal documents, wherever the data is kept."""
         reading = self.settings.field, self.settings.encoding, self.settings.document
         return digest(READER_VERSION, reading, self.content())

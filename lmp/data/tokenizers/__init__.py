@@ -1,4 +1,4 @@
-"""Training, saving and loading tokenizers."""
+"""Train, save and load tokenizers."""
 
 import hashlib
 import math
@@ -32,7 +32,7 @@ _DESCRIPTION = "description.json"
 def default_vocab_size(
     kind: str, corpora: Sequence[Corpus], most: int = MAX_VOCAB_SIZE, factor: int = 1
 ) -> int:
-    """About the square root of the text's size, and room besides for a large alphabet."""
+    """Return about the square root of the text's size in bytes, plus room for a large alphabet."""
     if kind in ("char", "whitespace"):
         return 65536
     size = sum(corpus.stats.bytes for corpus in corpora)
@@ -60,7 +60,7 @@ def train_tokenizer(corpora: Sequence[Corpus], settings: TokenizerSettings) -> T
     folder, _ = cached("tokenizers", key, learn)
     tokenizer = kind(limited, (folder / kind.filename).read_bytes())
     if settings.vocab_size and tokenizer.vocab_size < limit:
-        log.info(f"The text yields {tokenizer.vocab_size:,} pieces, fewer than {limit:,}.")
+        log.info(f"The text yields {tokenizer.vocab_size:,} tokens, fewer than {limit:,}.")
     return tokenizer
 
 

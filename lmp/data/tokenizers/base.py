@@ -1,4 +1,4 @@
-"""What every tokenizer offers."""
+"""Define the interface of a tokenizer."""
 
 import re
 import unicodedata
@@ -15,26 +15,26 @@ from lmp.errors import InputError
 from lmp.settings import TokenizerSettings
 from lmp.storage import digest
 
-# The first ids of every trained tokenizer. No text encodes to one, even text that spells it.
+# These are the first ids of every trained tokenizer. No text encodes to one, even its own name.
 CONTROL = ("<unk>", "<s>", "</s>", "<pad>", "[MASK]")
 UNKNOWN_ID, END_ID = CONTROL.index("<unk>"), CONTROL.index("</s>")
-# The lossless tokenizers follow them with one piece for each byte, to spell what has no piece.
-BYTE_PIECES = [bytes([byte]) for byte in range(256)]
-RESERVED = len(CONTROL) + len(BYTE_PIECES)
+# In a lossless tokenizer, one token per byte comes next, as a fallback for unknown characters.
+BYTE_TOKENS = [bytes([byte]) for byte in range(256)]
+RESERVED = len(CONTROL) + len(BYTE_TOKENS)
 
 WORD = r" *[^ ]+| +"
 words = re.compile(WORD).findall
 
 
 class Encoded(NamedTuple):
-    """The ids of several texts in a row, and where those of each text end."""
+    """This holds the concatenated ids of several texts, and the offset at which each text ends."""
 
     ids: np.ndarray
     ends: np.ndarray
 
 
 class SpecialTokens(NamedTuple):
-    """The ids that BERT calls [CLS], [SEP], [PAD] and [MASK]."""
+    """These are the ids that BERT calls [CLS], [SEP], [PAD] and [MASK]."""
 
     cls: int
     sep: int
@@ -49,12 +49,12 @@ class Tokenizer(ABC):
     filename: ClassVar[str]
     # One token both ends a document and starts the next.
     start_id = end_id = END_ID
-    # An encoder's row opens with one token, and another closes each of its segments.
+    # An encoder's input opens with one token, and another closes each of its segments.
     special_tokens: SpecialTokens | None = SpecialTokens(
         CONTROL.index("<s>"), END_ID, *map(CONTROL.index, CONTROL[3:])
     )
     control_ids: Sequence[int] = range(len(CONTROL))
-    # The UTF-8 that each id stands for; empty for control tokens.
+    # This holds the UTF-8 bytes of each id, which are empty for control tokens.
     token_bytes: list[bytes]
     # Some published models read a prompt without the start token.
     starts_prompts = True
@@ -65,10 +65,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _encode(self, text: str) -> list[int]:
-        """The ids of a normalised text."""
+        """Return the ids of a normalised text."""
 
     def _batch_encoder(self) -> BatchEncoder:
-        """`_encode` for many texts. Subclasses have faster ways to the same ids."""
+        """Return a batched `_encode`. Subclasses have faster ways to get the same ids."""
 
         def encode_each(texts: list[str]) -> Encoded:
             encoded = [self._encode(text) for text in texts]
@@ -85,13 +85,13 @@ class Tokenizer(ABC):
         return self._encode(normalise(text, self.settings))
 
     def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids, and the characters of `text` that each stands for."""
+        """Return the ids, and the character offsets in `text` of each one."""
         ids, spans = list[int](), list[tuple[int, int]]()
         for word in re.finditer(WORD, text):
             ids += (own := self.encode(word[0]))
             # Each byte but those that continue a character begins one.
             sizes = [sum(byte & 0xC0 != 0x80 for byte in self.token_bytes[token]) for token in own]
-            # Where in `text` each character of the normalised word comes from.
+            # Map each character of the normalised word to its offset in `text`.
             origins = [at for at in range(*word.span()) for _ in normalise(text[at], self.settings)]
             if sum(sizes) == len(origins):
                 edges = pairwise(accumulate(sizes, initial=0))
@@ -101,12 +101,12 @@ class Tokenizer(ABC):
         return ids, spans
 
     def encode_prompt(self, text: str) -> list[int]:
-        """What a model reads before it continues `text`, which is never nothing."""
+        """Return the ids that a model reads before it continues `text`. They are never empty."""
         ids = self.encode(text)
         return [self.start_id, *ids] if self.starts_prompts or not ids else ids
 
     def batch_encoder(self) -> BatchEncoder:
-        """`encode` for a corpus, a batch at a time. What it remembers is freed along with it."""
+        """Return a batched `encode` for a corpus. Its cache is freed along with it."""
         encode = self._batch_encoder()
         return lambda texts: encode([normalise(text, self.settings) for text in texts])
 
@@ -119,12 +119,12 @@ class Tokenizer(ABC):
 
     @property
     def source_side(self) -> "Tokenizer":
-        """What encodes the text to be translated."""
+        """Return the tokenizer for the source text of a translation."""
         return self
 
     @property
     def suppressed_ids(self) -> list[int]:
-        """What a model must never write."""
+        """Return the ids that a model must never generate."""
         return [token for token in self.control_ids if token != self.end_id]
 
     @cached_property
@@ -137,12 +137,12 @@ class Trainable(Tokenizer):
     @classmethod
     @abstractmethod
     def sample_size(cls, vocab_size: int) -> int:
-        """How many characters of a corpus are worth learning from."""
+        """Return how many characters of a corpus to sample for training."""
 
     @classmethod
     @abstractmethod
     def learn(cls, texts: Iterable[str], vocab_size: int, settings: TokenizerSettings) -> bytes:
-        """A model of at most `vocab_size` pieces, as it is stored."""
+        """Train a vocabulary of at most `vocab_size` tokens, and return the serialised model."""
 
 
 def normalise(text: str, settings: TokenizerSettings) -> str:
@@ -152,16 +152,16 @@ def normalise(text: str, settings: TokenizerSettings) -> str:
 
 
 def most_frequent(counts: Counter[str], most: int, min_count: int) -> list[str]:
-    """By falling count, with ties in alphabetical order so that the result is repeatable."""
+    """Return the most frequent items first. Ties are alphabetical, so the result is repeatable."""
     ranked = sorted(counts, key=lambda item: (-counts[item], item))
     return [item for item in ranked[:most] if counts[item] >= min_count]
 
 
 def room(vocab_size: int, reserved: int, minimum: int) -> int:
-    """How many pieces are left to learn."""
+    """Return how many tokens are left to learn after the reserved ones."""
     if vocab_size < minimum:
         raise InputError(
-            f"A vocabulary of {vocab_size} is too small: {reserved} pieces are reserved, "
+            f"A vocabulary of {vocab_size} is too small: {reserved} tokens are reserved, "
             f"so the minimum is {minimum}."
         )
     return vocab_size - reserved

@@ -1,4 +1,4 @@
-"""Tokenizers whose pieces are simply the most frequent characters or words."""
+"""Define the tokenizers whose vocabulary is simply the most frequent characters or words."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from lmp.data.tokenizers.base import (
-    BYTE_PIECES,
+    BYTE_TOKENS,
     CONTROL,
     RESERVED,
     UNKNOWN_ID,
@@ -34,12 +34,12 @@ class _Counted(Trainable):
 
 
 class CharTokenizer(_Counted):
-    """One token for each character. ASCII needs no pieces beyond the bytes."""
+    """Each character is one token. ASCII characters use the byte tokens."""
 
     def __init__(self, settings: TokenizerSettings, model: bytes) -> None:
         super().__init__(settings, model)
         characters: list[str] = json.loads(model)
-        self.token_bytes = [b""] * len(CONTROL) + BYTE_PIECES + [c.encode() for c in characters]
+        self.token_bytes = [b""] * len(CONTROL) + BYTE_TOKENS + [c.encode() for c in characters]
         self._ids = {character: RESERVED + i for i, character in enumerate(characters)}
 
     @classmethod
@@ -55,17 +55,17 @@ class CharTokenizer(_Counted):
         return [token for c in text for token in ([known[c]] if c in known else _spell(c))]
 
     def _batch_encoder(self) -> BatchEncoder:
-        table = np.zeros(sys.maxunicode + 1, np.uint32)
-        table[[*map(ord, self._ids)]] = [*self._ids.values()]
+        id_of_character = np.zeros(sys.maxunicode + 1, np.uint32)
+        id_of_character[[*map(ord, self._ids)]] = [*self._ids.values()]
 
         def encode(texts: list[str]) -> Encoded:
-            """Spell everything in bytes, then put in the pieces of the characters that have one."""
+            """Encode everything as bytes, then substitute the characters that have a token."""
             text = "".join(texts)
             utf8 = np.frombuffer(text.encode(), np.uint8)
             ids, ends = utf8 + np.uint32(len(CONTROL)), np.cumsum([len(one) for one in texts])
             if text.isascii():
                 return Encoded(ids, ends)
-            own = table[np.frombuffer(text.encode("utf-32-le"), "<u4")]
+            own = id_of_character[np.frombuffer(text.encode("utf-32-le"), "<u4")]
             is_first = utf8 & 0xC0 != 0x80
             own = own[is_first.cumsum() - 1]
             kept = is_first | (own == 0)
@@ -76,7 +76,7 @@ class CharTokenizer(_Counted):
 
 
 class WhitespaceTokenizer(_Counted):
-    """One token for each word. It loses the spacing, and words beyond the vocabulary.
+    """Each word is one token. The spacing, and words outside the vocabulary, are lost.
 
     With `line_ends`, each line end is a word too.
     """

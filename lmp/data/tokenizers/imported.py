@@ -1,4 +1,4 @@
-"""A published model's own tokenizer, run by the `tokenizers` library."""
+"""Run a published model's own tokenizer with the `tokenizers` library."""
 
 import json
 import re
@@ -27,7 +27,7 @@ _PREPEND_THEN_REPLACE = [
 
 
 def stages(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """The steps of one stage of a `tokenizer.json`, which may be a sequence of them."""
+    """Return the steps of one stage of a `tokenizer.json`, which may be a sequence of them."""
     if stage and stage["type"] == "Sequence":
         parts = next((value for value in stage.values() if isinstance(value, list)), [])
         return [step for part in parts for step in stages(part)]
@@ -48,8 +48,8 @@ class ImportedTokenizer(Tokenizer):
         except Exception as error:  # The library raises nothing narrower.
             raise ValueError(str(error)) from error
         self._library.encode_special_tokens = True
-        self.token_bytes = self._pieces(stored["vocab_size"])
-        self.control_ids = [token for token, piece in enumerate(self.token_bytes) if not piece]
+        self.token_bytes = self._token_bytes(stored["vocab_size"])
+        self.control_ids = [token for token, utf8 in enumerate(self.token_bytes) if not utf8]
         self.starts_prompts = self._library.encode("").ids[:1] == [self.start_id]
         self.adds_space = super().decode(self._encode("a")) == " a"
 
@@ -62,7 +62,7 @@ class ImportedTokenizer(Tokenizer):
         end_id: int,
         special_tokens: SpecialTokens | None = None,
     ) -> Self:
-        """From a `tokenizer.json`, for a model with `vocab_size` rows."""
+        """Build one from a `tokenizer.json`, for a model with `vocab_size` embeddings."""
         description = description | {"truncation": None, "padding": None}
         if stages(description.get("normalizer")) == _PREPEND_THEN_REPLACE:
             # The older form adds a space even before a space, which a text cut into passages
@@ -74,32 +74,32 @@ class ImportedTokenizer(Tokenizer):
         model = json.dumps(stored | {"tokenizer": description})
         return cls(TokenizerSettings(kind="imported", vocab_size=vocab_size), model.encode())
 
-    def _pieces(self, vocab_size: int) -> list[bytes]:
-        """Rows beyond the tokenizer's own pieces stand for nothing, like control tokens."""
+    def _token_bytes(self, vocab_size: int) -> list[bytes]:
+        """Return the bytes of each id. Control tokens and ids beyond the tokenizer's get none."""
         decoders = stages(self.description.get("decoder"))
         kinds = {decoder["type"] for decoder in decoders}
-        # An encoder writes no text, so it can do with BERT's word pieces.
+        # An encoder generates no text, so BERT's lossy WordPiece is good enough for it.
         usable = {"ByteLevel", "ByteFallback", *(["WordPiece"] if self.special_tokens else [])}
         if not kinds & usable:
-            raise ValueError("it has no pieces for bytes, so it would lose text")
+            raise ValueError("it has no tokens for bytes, so it would lose text")
         marks_spaces = bool(kinds & {"Replace", "Metaspace"})
         added = self._library.get_added_tokens_decoder()
-        pieces = [b""] * vocab_size
+        vocab = [b""] * vocab_size
         for name, token in self._library.get_vocab().items():
             if token >= vocab_size:
-                raise ValueError(f"it has id {token}, and the model only {vocab_size} rows")
+                raise ValueError(f"it has id {token}, and the model only {vocab_size} embeddings")
             if token in added:
-                pieces[token] = b"" if added[token].special else name.encode()
+                vocab[token] = b"" if added[token].special else name.encode()
             elif "WordPiece" in kinds:
-                pieces[token] = (name[2:] if name[:2] == "##" and name[2:] else f" {name}").encode()
+                vocab[token] = (name[2:] if name[:2] == "##" and name[2:] else f" {name}").encode()
             elif "ByteLevel" in kinds:
                 spelled = all(character in _BYTES for character in name)
-                pieces[token] = bytes(map(_BYTES.__getitem__, name)) if spelled else name.encode()
+                vocab[token] = bytes(map(_BYTES.__getitem__, name)) if spelled else name.encode()
             elif byte := BYTE_NAME.fullmatch(name):
-                pieces[token] = bytes.fromhex(byte[1])
+                vocab[token] = bytes.fromhex(byte[1])
             else:
-                pieces[token] = (name.replace(SPACE, " ") if marks_spaces else name).encode()
-        return pieces
+                vocab[token] = (name.replace(SPACE, " ") if marks_spaces else name).encode()
+        return vocab
 
     def _encode(self, text: str) -> list[int]:
         return self._library.encode(text, add_special_tokens=False).ids

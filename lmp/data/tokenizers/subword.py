@@ -1,4 +1,4 @@
-"""BPE and unigram tokenizers, by sentencepiece with everything that loses text turned off."""
+"""Train and run BPE and unigram tokenizers with sentencepiece, with its lossy options off."""
 
 import io
 import random
@@ -94,7 +94,7 @@ class SubwordTokenizer(Trainable):
         return [token for ids in self._encode_words(words(text)) for token in ids]
 
     def _batch_encoder(self) -> BatchEncoder:
-        # No piece crosses the end of a word, so a word has the same ids wherever it stands.
+        # No token crosses the end of a word, so a word has the same ids wherever it occurs.
         return WordMemo(self._encode_words)
 
     def _encode_words(self, batch: list[str]) -> list[list[int]]:
@@ -110,7 +110,7 @@ class SubwordTokenizer(Trainable):
 
 
 def _affordable(counts: Counter[str]) -> Counter[str]:
-    """As many words as fit, the frequent first. Where spaces are rare, nearly all are distinct."""
+    """Keep the most frequent words that fit in memory. Without spaces, nearly all are distinct."""
     if sum(map(len, counts)) <= _DISTINCT_CHARACTERS:
         return counts
     draw = random.Random(0).random
@@ -120,14 +120,14 @@ def _affordable(counts: Counter[str]) -> Counter[str]:
 
 
 def _learnable(counts: Counter[str], alphabet_size: int, min_count: int) -> Counter[str]:
-    """The words cut to a length that the trainer takes, and around the characters left to bytes."""
+    """Split the words at characters left to byte fallback, and at the trainer's length limit."""
     characters = Counter[str]()
     for word, count in counts.items():
         for character in word:
             characters[character] += count
     kept = set(most_frequent(characters, alphabet_size, min_count)) - _UNLEARNABLE | {" "}
     breaks = dict.fromkeys(map(ord, characters.keys() - kept), "\t")
-    # A space must have a piece: sentencepiece would spell it with the bytes of U+2581.
+    # A space must have a token: sentencepiece would spell it with the bytes of U+2581.
     learnable = Counter({" ": 1 + characters.total() // 1000})
     for word, count in counts.items():
         for part in word.translate(breaks).split("\t"):
@@ -173,12 +173,12 @@ class WordMemo:
 
 
 def _joined(parts: list[bytes]) -> tuple[bytes, np.ndarray]:
-    """The parts as one, and where each ends."""
+    """Return the concatenated parts, and the offset at which each ends."""
     return b"".join(parts), np.fromiter(map(len, parts), np.int64, len(parts)).cumsum()
 
 
 def _slices(data: bytes, edges: np.ndarray) -> Any:
-    """An Arrow array of what lies between the edges, without a copy."""
+    """Return an Arrow array of the slices of `data` between the edges, without a copy."""
     import pyarrow
 
     buffers = [None, pyarrow.py_buffer(edges), pyarrow.py_buffer(data)]

@@ -1,4 +1,4 @@
-"""A vocabulary for each side of a translation. Used as one tokenizer, it is the target's."""
+"""Give each side of a translation its own vocabulary. `encode` and `decode` use the target's."""
 
 import json
 from base64 import b64decode, b64encode
@@ -21,7 +21,7 @@ class TwoSidedTokenizer(Tokenizer):
         kind: type[Tokenizer] = resolve_name(KINDS[settings.kind])
         one_side, stored = settings.model_copy(update={"separate": False}), json.loads(model)
         self._source, self._target = (kind(one_side, b64decode(stored[side])) for side in _SIDES)
-        # Both tables of a model have as many rows, so the smaller side gets some unused ones.
+        # A model's two embeddings have the same size, so the smaller vocabulary gets unused ids.
         unused = max(0, self._source.vocab_size - self._target.vocab_size)
         self.token_bytes = self._target.token_bytes + [b""] * unused
         spare = range(self._target.vocab_size, self.vocab_size)
