@@ -1,4 +1,4 @@
-"""Internal: the commands. Each parses, calls the public functions, and prints."""
+"""Internal: each command parses its arguments, calls the public API and prints the result."""
 
 import gc
 import io
@@ -20,7 +20,7 @@ from lmp.terminal import Notices, log, printable
 
 
 class Commands(click.Group):
-    """Ends an expected error with its message and exit status, and no traceback."""
+    """This group reports an `LmpError` with its message and exit status, and no traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
         notices = Notices()
@@ -37,7 +37,7 @@ class Commands(click.Group):
             click.echo("Interrupted.", err=True)
             ctx.exit(128 + signal.SIGINT)
         except BrokenPipeError:
-            # The reader has seen enough. Python would complain again when it flushes at exit.
+            # The reader closed the pipe. Python would raise again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         finally:
             log.removeHandler(notices)
@@ -63,7 +63,7 @@ def lmp() -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Importing torch makes a million objects that never die, and each collection visits them all.
+    # Importing torch creates a million long-lived objects, which each garbage collection visits.
     gc.set_threshold(200_000)
     try:
         lmp(prog_name="lmp")

@@ -1,4 +1,4 @@
-"""The commands that use a trained model: `lmp eval`, `lmp generate` and `lmp export`."""
+"""Define the commands that use a trained model: `lmp eval`, `lmp generate` and `lmp export`."""
 
 import codecs
 import re
@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import click
 
 from lmp.cli import options
-from lmp.cli.output import show, show_facts, show_json, show_table
+from lmp.cli.output import show, show_json, show_key_values, show_table
 from lmp.errors import InputError
 from lmp.terminal import human, printable
 
@@ -18,7 +18,7 @@ from lmp.terminal import human, printable
 @click.argument("data", nargs=-1, type=click.Path(readable=False))
 @options.checkpoint
 @click.option("--text", metavar="STRING", help="Score this string.")
-@click.option("--stride", type=int, metavar="S", help="Tokens between windows. Default: context.")
+@click.option("--stride", type=int, metavar="S", help="Sliding-window stride. Default: context.")
 @click.option("--carry", is_flag=True, help="Carry a recurrent state through each document.")
 @click.option(
     "--benchmark",
@@ -62,7 +62,7 @@ def evaluate(
         ]
         show_table([["group", "examples", "accuracy", "standard_error"], *rows], text_columns=1)
         show("")
-    return show_facts(result)
+    return show_key_values(result)
 
 
 @click.command(context_settings={"show_default": True})
@@ -74,15 +74,15 @@ def evaluate(
     "--max-tokens",
     type=click.IntRange(0),
     metavar="K",
-    help="Default: 200; for a translation, by its source.",
+    help="Most tokens to generate. Default: 200; a translation's depends on its source.",
 )
 @click.option("--temperature", type=float, metavar="T", help="0 is greedy. Default: 0.8.")
-@click.option("--top-k", type=int, metavar="K", help="Draw from the K likeliest tokens.")
-@click.option("--top-p", type=float, metavar="P", help="Draw from this much mass.")
+@click.option("--top-k", type=int, metavar="K", help="Sample from the K likeliest tokens.")
+@click.option("--top-p", type=float, metavar="P", help="Nucleus sampling: keep probability P.")
 @options.beam_search
 @click.option("--stop", multiple=True, metavar="STRING", help="End before this text; repeatable.")
-@click.option("--samples", type=click.IntRange(1), default=1, metavar="K", help="For each prompt.")
-@click.option("--seed", type=int, default=0, metavar="S", help="Another seed gives other texts.")
+@click.option("--samples", type=click.IntRange(1), default=1, metavar="K", help="Texts per prompt.")
+@click.option("--seed", type=int, default=0, metavar="S", help="Random seed for sampling.")
 @options.device
 @options.as_json
 def generate(
@@ -114,7 +114,7 @@ def generate(
         results = api.generate(model, prompts, **sampling)
         show("\n".join(" ".join(result["text"].splitlines()) for result in results))
     elif len(prompts) * sampling["samples"] == 1:
-        unshown = prompts.copy()  # the prompt waits, so that notices and errors come before it
+        unshown = prompts.copy()  # printed with the first chunk, after any notice or error
 
         def stream(_: int, chunk: str) -> None:
             show((unshown.pop() if unshown else "") + chunk, end="")
@@ -132,7 +132,7 @@ def _lines(file: BinaryIO) -> list[str]:
     try:
         text = raw.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
-        raise InputError(f"{file.name} is not UTF-8 at byte {error.start}. Save it so.") from None
+        raise InputError(f"{file.name} is not UTF-8 at byte {error.start}. Convert it.") from None
     if not text:
         raise InputError(f"{file.name} holds no prompt. Give one on each line.")
     return re.split("\r?\n", re.sub(r"\r?\n\Z", "", text))

@@ -1,6 +1,6 @@
-"""Options that several commands share, and what the shell offers for a half-typed word.
+"""Define the options that several commands share, and their shell completions.
 
-Completion must answer at once, so it reads no run.
+Completion must be fast, so it only lists folders and never opens a run.
 """
 
 from collections.abc import Callable
@@ -12,47 +12,47 @@ from click.shell_completion import CompletionItem
 from lmp.storage import experiments_root
 
 
-def run_names(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
-    return _holding("manifest.json", begun)
+def run_names(ctx: click.Context, param: click.Parameter, prefix: str) -> list[str]:
+    return _experiments_with("manifest.json", prefix)
 
 
-def tokenizer_names(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
-    return _holding("tokenizer", begun)
+def tokenizer_names(ctx: click.Context, param: click.Parameter, prefix: str) -> list[str]:
+    return _experiments_with("tokenizer", prefix)
 
 
 def sources(
-    ctx: click.Context, param: click.Parameter, begun: str
+    ctx: click.Context, param: click.Parameter, prefix: str
 ) -> list[str] | list[CompletionItem]:
-    if "/" in begun or begun.startswith((".", "~")):
-        return [CompletionItem(begun, type="dir")]
-    return run_names(ctx, param, begun)
+    if "/" in prefix or prefix.startswith((".", "~")):
+        return [CompletionItem(prefix, type="dir")]
+    return run_names(ctx, param, prefix)
 
 
-def checkpoints(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+def checkpoints(ctx: click.Context, param: click.Parameter, prefix: str) -> list[str]:
     # While an option waits for its value, click may leave the arguments before it unassigned.
     name = ctx.params.get("name") or next(iter(ctx.args), "")
     kept = sorted((experiments_root() / name / "checkpoints").glob("step-*"))
     steps = [path.name.removeprefix("step-").lstrip("0") for path in kept]
     words = ("last", "best", "average", *filter(str.isdecimal, steps))
-    return [word for word in words if word.startswith(begun)]
+    return [word for word in words if word.startswith(prefix)]
 
 
-def recipes(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+def recipes(ctx: click.Context, param: click.Parameter, prefix: str) -> list[str]:
     from lmp.config.overrides import recipe_names
 
-    return [name for name in recipe_names() if name.startswith(begun)]
+    return [name for name in recipe_names() if name.startswith(prefix)]
 
 
-def settings(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+def settings(ctx: click.Context, param: click.Parameter, prefix: str) -> list[str]:
     from lmp.config.catalog import all_keys
 
-    return [key for key in all_keys() if key.startswith(begun)]
+    return [key for key in all_keys() if key.startswith(prefix)]
 
 
-def _holding(entry: str, begun: str) -> list[str]:
+def _experiments_with(entry: str, prefix: str) -> list[str]:
     names = (path.parent.name for path in experiments_root().glob(f"[!.]*/{entry}"))
     # Bash puts a suggestion on the command line unquoted, so only harmless names are offered.
-    return sorted(name for name in names if name.startswith(begun) and _is_plain(name))
+    return sorted(name for name in names if name.startswith(prefix) and _is_plain(name))
 
 
 def _is_plain(name: str) -> bool:
@@ -66,7 +66,7 @@ assignments = click.option(
     multiple=True,
     metavar="KEY=VALUE",
     shell_complete=settings,
-    help="Give a setting; repeatable.",
+    help="Override a setting; repeatable.",
 )
 checkpoint = click.option(
     "--checkpoint",
@@ -81,7 +81,7 @@ model_source = click.argument("name", shell_complete=sources)
 
 
 class SettingFlag(click.Option):
-    """A flag that is another way to give the setting `key`. `lmp settings` lists it there."""
+    """This flag is a shorthand for the setting `key`, and `lmp settings` lists it beside that."""
 
     def __init__(self, *names: Any, key: str, **options: Any) -> None:
         super().__init__(*names, **options)
@@ -104,7 +104,7 @@ def beam_search(command: Callable[..., Any]) -> Callable[..., Any]:
             "--coverage-penalty",
             type=float,
             metavar="B",
-            help="Punish a translation that skips source tokens.",
+            help="Penalise a translation that skips source tokens.",
         ),
         click.option(
             "--length-penalty", type=float, metavar="A", help="A higher value favours longer texts."

@@ -1,4 +1,4 @@
-"""Results on standard output."""
+"""Print results on standard output."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from lmp.terminal import printable
 
 
 def show(text: str, end: str = "\n") -> None:
-    """A file or pipe gets the text exactly; a terminal gets nothing that it would obey."""
+    """Print `text`, escaping control characters if standard output is a terminal."""
     print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
@@ -17,15 +17,15 @@ def show_json(value: Any) -> None:
     show(json.dumps(value))
 
 
-def show_facts(facts: dict[str, Any]) -> None:
-    width = max(map(len, facts))
-    for key, value in facts.items():
+def show_key_values(values: dict[str, Any]) -> None:
+    width = max(map(len, values))
+    for key, value in values.items():
         spelled = {float: "{:.4f}", int: "{:,}"}.get(type(value), "{}").format(value)
         show(printable(f"{key:<{width}}  {spelled}"))
 
 
 def show_table(rows: list[list[str]], text_columns: int) -> None:
-    """The first `text_columns` are aligned to the left, and the numbers after them to the right."""
+    """Print a table with the first `text_columns` aligned left and the rest aligned right."""
     from rich.cells import cell_len
 
     rows = [[printable(re.sub("[\t\n]", " ", cell)) for cell in row] for row in rows]

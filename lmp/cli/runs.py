@@ -1,4 +1,4 @@
-"""The commands that inspect runs: `lmp runs` and `lmp verify`."""
+"""Define the commands that inspect runs: `lmp runs` and `lmp verify`."""
 
 import json
 import shutil
@@ -71,11 +71,11 @@ def _best_score(run: dict[str, Any]) -> str:
 
 
 def _show_settings(results: list[dict[str, Any]]) -> None:
-    """A column for each run, in as many tables as the terminal's width calls for."""
+    """Print the runs' settings, one column per run, split into tables that fit the terminal."""
     if not (keys := list(results[0]["settings"])):
         return
     rows = [["setting", *(run["name"] for run in results)]]
-    rows += [[key, *_spelled([run["settings"][key] for run in results])] for key in keys]
+    rows += [[key, *_abbreviated([run["settings"][key] for run in results])] for key in keys]
     first, *widths = (2 + max(map(len, column)) for column in zip(*rows, strict=True))
     room = shutil.get_terminal_size().columns - first if sys.stdout.isatty() else sum(widths)
     count = max(1, room // max(widths)) if sum(widths) > room else len(results)
@@ -84,8 +84,8 @@ def _show_settings(results: list[dict[str, Any]]) -> None:
         show_table([[row[0], *row[start : start + count]] for row in rows], text_columns=count + 1)
 
 
-def _spelled(values: list[Any]) -> list[str]:
-    """Each value in short. Paths lose the folders that they all begin with."""
+def _abbreviated(values: list[Any]) -> list[str]:
+    """Format each value briefly, without the leading folders that all the paths share."""
     lists = [[] if v is None else v if isinstance(v, list) else [v] for v in values]
     paths = [item for items in lists for item in items if str(item).startswith("/")]
     folder = commonprefix(paths).rpartition("/")[0]  # noqa: RUF071

@@ -1,4 +1,4 @@
-"""`lmp settings`."""
+"""Define `lmp settings`."""
 
 import textwrap
 from typing import Any
@@ -27,7 +27,7 @@ def settings(ctx: click.Context, key: str, as_json: bool) -> None:
     if wanted:
         entries = [entry for entry in entries if wanted in _names(entry)]
     if not entries:
-        catalog.declaration(wanted)  # This refuses it, and names the nearest setting.
+        catalog.declaration(wanted)  # This raises an error that suggests the closest setting.
     if as_json:
         show_json(entries)
     elif wanted:

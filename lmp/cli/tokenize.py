@@ -1,4 +1,4 @@
-"""`lmp tokenize`."""
+"""Define `lmp tokenize`."""
 
 import json
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from lmp.cli import options
-from lmp.cli.output import show, show_facts, show_json
+from lmp.cli.output import show, show_json, show_key_values
 from lmp.errors import InputError
 from lmp.terminal import printable
 
@@ -19,26 +19,26 @@ from lmp.terminal import printable
     required=True,
     metavar="N",
     shell_complete=options.tokenizer_names,
-    help="Where the tokenizer is kept.",
+    help="The name to save or load the tokenizer under.",
 )
 @options.flag(
     "--kind",
     "tokenizer.kind",
     type=click.Choice(["bpe", "unigram", "char", "whitespace"]),
-    help="Default: bpe.",
+    help="The type of tokenizer. Default: bpe.",
 )
 @options.flag(
     "--vocab-size",
     "tokenizer.vocab_size",
     metavar="V",
-    help="The most tokens. Default: follows the text.",
+    help="Maximum vocabulary size. Default: chosen from the text.",
 )
 @options.assignments
 @click.option(
     "--show", "shown", type=click.IntRange(0), metavar="K", help="Print the start of K documents."
 )
 @click.option("--encode", is_flag=True, help="Turn standard input into a JSON list of ids.")
-@click.option("--decode", is_flag=True, help="Turn such a list back into text.")
+@click.option("--decode", is_flag=True, help="Turn a JSON list of ids back into text.")
 @options.as_json
 def tokenize(
     data: tuple[str, ...],
@@ -63,9 +63,9 @@ def tokenize(
     result = api.tokenize(data, name=name, settings=settings, show=shown or 0)
     if as_json:
         return show_json(result)
-    for number, pieces in enumerate(result.pop("shown", []), 1):
-        show(printable(f"Document {number}:\n{''.join(pieces)}\nAs tokens:\n{'|'.join(pieces)}\n"))
-    return show_facts(result)
+    for number, tokens in enumerate(result.pop("shown", []), 1):
+        show(printable(f"Document {number}:\n{''.join(tokens)}\nAs tokens:\n{'|'.join(tokens)}\n"))
+    return show_key_values(result)
 
 
 def _encode(name: str) -> None:

@@ -1,4 +1,4 @@
-"""`lmp train` and `lmp train-ddp`."""
+"""Define `lmp train` and `lmp train-ddp`."""
 
 import shlex
 from collections.abc import Callable, Iterable
@@ -29,20 +29,20 @@ def _choices(names: Iterable[str]) -> str:
     "--name",
     metavar="N",
     shell_complete=options.run_names,
-    help="The run to start or resume. Default: after its data.",
+    help="The run to start or resume. Default: named after its data.",
 )
 @click.option("--valid", multiple=True, metavar="DATA", help="Validation text. Default: held out.")
-@click.option("--time", metavar="10m", help="Choose the best model for this much time.")
-@options.flag("--steps", "train.steps", metavar="N", help="Train for this many updates.")
+@click.option("--time", metavar="10m", help="Size the model and the run for this much time.")
+@options.flag("--steps", "train.steps", metavar="N", help="Train for this many steps.")
 @options.flag(
-    "--epochs", "train.epochs", type=float, metavar="N", help="Train for this many passes."
+    "--epochs", "train.epochs", type=float, metavar="N", help="Train for this many epochs."
 )
 @options.flag("--tokens", "train.tokens", metavar="2B", help="Train on this many tokens.")
 @click.option(
     "--recipe",
     metavar="R",
     shell_complete=options.recipes,
-    help="Shipped settings, such as char-quick or bert-laptop.",
+    help="Built-in settings, such as char-quick or bert-laptop.",
 )
 @click.option("--config", type=click.Path(readable=False), metavar="FILE", help="TOML settings.")
 @options.assignments
@@ -72,20 +72,20 @@ def _choices(names: Iterable[str]) -> str:
     "train.branch_from",
     metavar="N[:C]",
     shell_complete=options.run_names,
-    help="Also keep its optimizer and data position.",
+    help="Like --init-from, with the run's optimizer state and data position.",
 )
 @options.flag(
-    "--seed", "train.seed", type=int, metavar="S", help="Decides the first weights and the order."
+    "--seed", "train.seed", type=int, metavar="S", help="Seed for the weights and the data order."
 )
 @click.option("--dry-run", is_flag=True, help="Print the settings and the budget, and stop.")
-@click.option("--profile", type=click.Path(), metavar="FILE", help="Write a trace of a few steps.")
+@click.option("--profile", type=click.Path(), metavar="FILE", help="Trace a few steps to FILE.")
 @options.as_json
 def train(**arguments: Any) -> None:
     """Train a model on DATA, or resume a run.
 
     DATA is a file, a folder, a glob, hf:NAME[:CONFIG[:SPLIT]] or builtin:python. For translate it
     is two aligned files or a table, for classify a table, for tag CoNLL and for span SQuAD's JSON.
-    The same command again, or --name alone, goes on from the newest checkpoint.
+    The same command again, or --name alone, resumes from the newest checkpoint.
     """
     from lmp import api
 
@@ -98,7 +98,7 @@ def _run_training(
     from lmp.config import overrides
 
     flags = options.pop_flags(arguments)
-    overrides.merge(flags | {"--time": arguments["time"]})  # refuses two budgets
+    overrides.merge(flags | {"--time": arguments["time"]})  # rejects conflicting budgets
     settings = overrides.merge(flags, overrides.from_assignments(assignments))
     result = function(settings=settings, **arguments)
     if result is None or not is_main_process():
@@ -109,7 +109,7 @@ def _run_training(
         show(f"# {result['parameters']:,} parameters, {result['token_budget']:,} tokens")
         show(overrides.as_toml(result["settings"]), end="")
     else:
-        show(printable(_closing(result)))
+        show(printable(_final_summary(result)))
     if result["finished"] and result["target_reached"] is False:
         train = result["settings"]["train"]
         raise RunError(
@@ -118,7 +118,7 @@ def _run_training(
         )
 
 
-def _closing(result: dict[str, Any]) -> str:
+def _final_summary(result: dict[str, Any]) -> str:
     from lmp.tasks.spec import task_spec
 
     name, scores = shlex.quote(result["name"]), result["scores"]
@@ -153,25 +153,23 @@ def _closing(result: dict[str, Any]) -> str:
     "--strategy",
     type=click.Choice(list(STRATEGIES)),
     default="ddp",
-    help="Copy the model (default), shard it, or cut it into stages.",
+    help="Replicate the model (default), shard it, or split it into pipeline stages.",
 )
 @click.option(
-    "--stages", type=_POSITIVE, metavar="S", help="Of a pipeline. Default: all processes."
+    "--stages", type=_POSITIVE, metavar="S", help="Pipeline stages. Default: one per process."
 )
 @click.option("--nnodes", type=_POSITIVE, metavar="K", help="How many hosts take part.")
-@click.option(
-    "--node-rank", type=click.IntRange(0), metavar="R", help="This host's number, from 0."
-)
+@click.option("--node-rank", type=click.IntRange(0), metavar="R", help="This host's rank, from 0.")
 @click.option("--rendezvous", metavar="HOST:PORT", help="Where host 0 waits for the others.")
 @click.option("--timeout", metavar="60s", help="How long a host may be missing or silent.")
 @click.option(
-    "--restarts", type=click.IntRange(0), metavar="N", help="Resume this often after a crash."
+    "--restarts", type=click.IntRange(0), metavar="N", help="Most restarts after a crash."
 )
 def train_ddp(strategy: str, stages: int | None, **arguments: Any) -> None:
     """Train on several processes or hosts.
 
-    It takes all that train does, and sees the same batches. A run that was stopped under one
-    strategy and number of processes goes on under any other. Under torchrun, leave out --nproc.
+    It takes every option of train, and trains on the same batches. A stopped run can resume with
+    any other strategy and number of processes. Under torchrun, leave out --nproc.
     """
     from lmp import api
     from lmp.distributed.job import Job
