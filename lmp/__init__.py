@@ -19,7 +19,7 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that `lmp --help` answers at once."""
+    """Import `lmp.api` on first use, so that `lmp --help` starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'lmp' has no attribute {name!r}")
     from lmp import api

@@ -1,4 +1,4 @@
-"""The public functions, which `lmp` exports. Each imports torch only once it needs it."""
+"""These are the public functions that `lmp` exports. Each imports torch only when it needs it."""
 
 import copy
 import inspect
@@ -45,7 +45,7 @@ def tokenize(
     """Train the tokenizer `name` on `data`, and return what `lmp tokenize --json` prints.
 
     `settings` holds dotted keys of the `data` and `tokenizer` sections. With `show`, the result
-    also has the start of that many documents, cut into pieces.
+    also has the start of that many documents, split into tokens.
     """
     given = normalise(merge({"data.train": _sources(data)}, flatten(settings or {})))
     for key in given:
@@ -81,16 +81,16 @@ def tokenize(
 
 
 def _shown_tokens(tokenizer: Tokenizer, text: str) -> list[str]:
-    """The text of each of the first tokens, with the bytes that spell one character joined."""
-    pieces, waiting = list[str](), b""
+    """Return the first tokens as strings. Byte tokens that spell one character are joined."""
+    shown, pending = list[str](), b""
     for token in tokenizer.encode(text):
-        waiting += tokenizer.token_bytes[token]
-        if waiting.decode(errors="ignore").encode() == waiting:
-            pieces.append(waiting.decode())
-            waiting = b""
-            if sum(map(len, pieces)) >= _SHOWN_CHARACTERS:
+        pending += tokenizer.token_bytes[token]
+        if pending.decode(errors="ignore").encode() == pending:
+            shown.append(pending.decode())
+            pending = b""
+            if sum(map(len, shown)) >= _SHOWN_CHARACTERS:
                 break
-    return pieces
+    return shown
 
 
 def train(
@@ -113,22 +113,22 @@ def train(
     Under torchrun, the processes that call it train together.
     """
     request = _request(data, name, valid, recipe, config, settings, time, dry_run, profile)
-    _refuse_hopeless(request, name)
+    _check_new_run(request, name)
     return _work(request, Method())
 
 
 def train_in_parallel(job: "Job | None", method: Method, **arguments: Any) -> dict[str, Any] | None:
-    """`train` in the processes of `job`, or else of torchrun. Only the first host has a result."""
+    """Run `train` in the processes of `job`, or of torchrun. Only node 0 returns a result."""
     request = _request(**arguments)
     if job is None or job.node_rank == 0:
-        _refuse_hopeless(request, arguments["name"])
+        _check_new_run(request, arguments["name"])
     if job is None:
         return _work(request, method)
 
     from lmp.distributed.launch import launch
 
     if job.nnodes == 1:
-        method.layout(job.nproc, job.nproc)  # to refuse it before anything starts
+        method.layout(job.nproc, job.nproc)  # rejects a bad layout before any process starts
     result = launch(job, partial(_work, request, method), "lmp.training.run")
     return None if job.node_rank else result
 
@@ -157,8 +157,8 @@ def _request(
     return Request(experiment.name, given, began, dry_run, trace)
 
 
-def _refuse_hopeless(request: Request, name: str | None) -> None:
-    """Find what is wrong with a new run before torch is imported, or anything is written."""
+def _check_new_run(request: Request, name: str | None) -> None:
+    """Reject a bad request for a new run before torch is imported or anything is written."""
     given = request.given
     if not is_main_process() or Experiment(request.name).has_run() or "train.branch_from" in given:
         return
@@ -170,9 +170,9 @@ def _refuse_hopeless(request: Request, name: str | None) -> None:
 
 
 def _work(request: Request, method: Method) -> dict[str, Any]:
-    """Do this process's share of the run."""
+    """Run the training in this process, as one rank of the job."""
     if request.given.get("train.kernels") is not False:
-        kernels.start_build()  # They compile on another core, while torch is imported.
+        kernels.start_build()  # The kernels compile on another core while torch is imported.
 
     from lmp.distributed.group import run_in_group
     from lmp.training.run import run
@@ -181,7 +181,7 @@ def _work(request: Request, method: Method) -> dict[str, Any]:
 
 
 class Model:
-    """A trained model with its tokenizer. Get one from `load`."""
+    """This holds a trained model and its tokenizer. Get one from `load`."""
 
     def __init__(self, stored: "StoredModel", device: str) -> None:
         import torch
@@ -195,7 +195,7 @@ class Model:
 
     @property
     def step(self) -> int:
-        """How many updates these weights have had here; 0 for an imported model."""
+        """Return the number of training steps behind these weights, or 0 for an imported model."""
         return self._stored.step
 
     def encode(self, text: str) -> list[int]:
@@ -204,10 +204,11 @@ class Model:
     def decode(self, ids: Sequence[int]) -> str:
         return self._stored.tokenizer.decode(ids)
 
-    def _call(self, method: str, argument: Any, harmless: Container[str], **options: Any) -> Any:
-        """Call a method of the model's task. An option that it lacks is refused, unless `harmless`.
+    def _call(self, method: str, argument: Any, ignorable: Container[str], **options: Any) -> Any:
+        """Call a method of the model's task, and reject options that it does not take.
 
-        An option of beam search may instead replace the task's setting of the same name.
+        Options in `ignorable` are dropped instead. A beam search option overrides the task's
+        setting of the same name, if there is one.
         """
         from lmp.tasks.base import no_effect
 
@@ -215,7 +216,7 @@ class Model:
         task = task_spec(settings.task.kind).task(settings, tokenizer, None, self._network)
         taken, given = inspect.signature(getattr(task, method)).parameters, without_none(options)
         search = normalise({f"task.{name}": given.get(name) for name in _SEARCH})
-        for name in (name for name in given if name not in taken and name not in harmless):
+        for name in (name for name in given if name not in taken and name not in ignorable):
             if f"task.{name}" not in search.keys() & settings.select().keys():
                 raise no_effect(name, settings)
             setattr(settings.task, name, search[f"task.{name}"])
@@ -297,9 +298,9 @@ def generate(
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     ends = {"max_tokens": max_tokens, "stop": stops or None}
     # A task that does not sample is greedy anyway, and gives one result for any seed.
-    harmless = {"seed", "on_text", *([] if temperature else ["temperature"])}
+    ignorable = {"seed", "on_text", *([] if temperature else ["temperature"])}
     others = {"samples": samples if samples > 1 else None, "on_text": on_text}
-    results = model._call("generate", texts, harmless, **search, **sampling, **ends, **others)
+    results = model._call("generate", texts, ignorable, **search, **sampling, **ends, **others)
     if on_text and not task_spec(model._stored.settings.task.kind).continues_prompts:
         for index, result in enumerate(results):
             on_text(index, result["text"])
@@ -325,7 +326,7 @@ def export(
 
 
 def _model_source(source: Place, checkpoint: str | int | None) -> tuple[str, str | None]:
-    """A path always means a folder, even one whose name could be that of a run."""
+    """Return both as strings. A path object always means a folder, never the name of a run."""
     spelled = source if isinstance(source, str) else str(Path(source).absolute())
     return spelled, None if checkpoint is None else str(checkpoint)
 

@@ -1,28 +1,28 @@
-"""The errors that users are expected to meet. Each message names the cause and the remedy."""
+"""These are the errors that users can meet. Each message names the cause and the remedy."""
 
 
 class LmpError(Exception):
-    """An expected error, which the commands print without a traceback."""
+    """This is the base of all expected errors, which the commands print without a traceback."""
 
     exit_status = 1
 
 
 class InputError(LmpError):
-    """Bad usage, setting or input. Nothing that existed before has been changed."""
+    """An argument, setting or input is invalid. Nothing that existed before has been changed."""
 
     exit_status = 2
 
 
 class NewerFormat(InputError):
-    """Stored by a later release: sound, so never to be treated as damage and replaced."""
+    """A later release wrote this file. It is intact, so it must never be replaced as damaged."""
 
 
 class RunError(LmpError):
-    """A failure while running, such as a full disk or a loss that is not finite."""
+    """Something failed while running, such as a write to a full disk or a non-finite loss."""
 
 
 class LostContact(RunError):
-    """Another process of the job has gone. Whoever started it knows why."""
+    """Another process of the job has exited. Its launcher reports the cause."""
 
 
 class Interrupted(LmpError):

@@ -1,4 +1,4 @@
-"""Heavy packages that only some commands need, and so are installed on request."""
+"""Check for the optional dependencies, which are large and which only some commands need."""
 
 from importlib.util import find_spec
 
@@ -8,7 +8,7 @@ _EXTRAS = {"gguf": "gguf", "matplotlib": "plot", "transformers": "hf"}
 
 
 def missing(package: str) -> str | None:
-    """How to install `package`, or None if it is there."""
+    """Return instructions to install `package`, or None if it is installed."""
     if find_spec(package):
         return None
     return f'Install it with: pip install {package} (it is lmp\'s extra "{_EXTRAS[package]}")'

@@ -1,4 +1,4 @@
-"""The settings that every run has, and the means to declare one.
+"""Declare the settings that every run has, and the helpers to declare more.
 
 A setting is a field of a `Section`. Its type gives the allowed values, its docstring the meaning,
 and `setting` or `automatic` any `Rules`. Validation, resuming, `lmp settings` and docs/settings.md
@@ -16,32 +16,32 @@ from typing_extensions import TypeVar
 from lmp.errors import InputError
 
 Overrides = dict[str, Any]
-"""Values by dotted key, as a recipe, a file or `--set` gives them: {"optim.lr": 0.01}."""
+"""Overrides map dotted keys to values, from a recipe, a file or `--set`: {"optim.lr": 0.01}."""
 
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
 @dataclass(frozen=True)
 class Rules:
-    """How a setting behaves in the life of a run."""
+    """These rules say how a setting is chosen, inherited and allowed to change."""
 
     automatic: bool = False
     """Unless it is given, it is chosen from the budget, the data or the hardware."""
     on_resume: Literal["fixed", "free", "rounding", "moved"] = "fixed"
-    """A "free" one may change, a "rounding" one at the cost of the last bits, and a "moved" one
-    if it still names the same text."""
+    """On resume, a "free" setting may change, a "rounding" one at the cost of bit-exactness, and
+    a "moved" one if it still names the same text."""
     on_branch: Literal["kept", "inherited", "reset"] = "inherited"
-    """With --branch-from, the parent's value is binding, is the default, or is forgotten."""
+    """With --branch-from, the parent's value is required, is the default, or is ignored."""
     on_init_from: Literal["kept", "inherited", "reset"] = "reset"
-    """The same, with --init-from. A value is inherited only from a run of the same task."""
+    """This is `on_branch` for --init-from. Only a run of the same task passes a value on."""
     on_eval: bool = False
-    """Whether `lmp eval` takes it, to say how other data is to be read."""
+    """If true, `lmp eval` accepts the setting, which says how to read the data to score."""
     group: str | None = None
-    """The settings of one group are ways to say one thing, so a later one replaces the others."""
+    """The settings of one group are alternatives, so a later one replaces the others."""
     only_with: tuple[str, Any] | None = None
     """A later override that gives this key another value removes the setting."""
     opt_in: bool = False
-    """It has an effect only on the tasks whose spec lists it."""
+    """The setting has an effect only on the tasks whose spec lists it."""
 
 
 def setting(default: Any = None, **rules: Any) -> Any:
@@ -85,11 +85,11 @@ Sources = Annotated[list[str], BeforeValidator(lambda x: [x] if isinstance(x, st
 
 
 class Section(BaseModel):
-    """One table of config.toml."""
+    """A section holds the settings of one table of config.toml."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
     usual_rules: ClassVar[dict[str, Any]] = {}
-    """These hold for each setting of the section that does not say otherwise."""
+    """These rules apply to each setting of the section that does not override them."""
 
     @field_validator("kind", "document", "device", "precision", mode="before", check_fields=False)
     @classmethod
@@ -145,7 +145,7 @@ class DataSettings(Section):
 
 class TokenizerSettings(Section):
     kind: Literal["bpe", "unigram", "char", "whitespace", "imported"] = "bpe"
-    """This chooses how text is cut into tokens. An `imported` one comes with a published model."""
+    """This chooses the tokenizer. An `imported` one comes with a published model."""
     vocab_size: Annotated[int, Field(ge=1, le=2**24), WHOLE] | None = automatic()
     """The vocabulary has at most this many tokens, counting the special tokens and the bytes."""
     min_count: Positive = 1
@@ -185,7 +185,7 @@ class ModelSettings(Section):
     kind: str = setting()
     """This chooses the architecture. The task decides whether `transformer` is a decoder, an
     encoder or an encoder-decoder."""
-    # A model is built on the meta device to learn its size, which must not take for ever.
+    # Parameters are counted by building the model on the meta device. The limit keeps that fast.
     layers: Annotated[int, Field(ge=1, le=1000), WHOLE] = automatic()
     """The model has this many layers. A translation model has as many on each side."""
     width: Positive = automatic()
@@ -331,7 +331,7 @@ OwnModel = TypeVar("OwnModel", bound=ModelSettings, default=ModelSettings, covar
 
 @dataclass(frozen=True)
 class Settings(Generic[OwnTask, OwnModel]):
-    """All the settings of a run. Its task and its model decide the types of their sections."""
+    """This holds all the settings of a run. The task and the model type their own sections."""
 
     data: DataSettings
     tokenizer: TokenizerSettings

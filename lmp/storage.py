@@ -1,4 +1,4 @@
-"""Writing that survives a crash: write aside, flush, rename. Also where things are kept."""
+"""Write files atomically (temporary file, fsync, rename), and locate the runs and the cache."""
 
 import hashlib
 import json
@@ -36,24 +36,24 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Yield a place to build a file or folder, which becomes `path` only when it is complete."""
-    aside = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
+    """Yield a temporary path for a file or folder, and rename it to `path` once it is complete."""
+    temporary = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            remove(aside)
-            yield aside
-            for part in (*aside.rglob("*"), aside) if aside.is_dir() else (aside,):
+            remove(temporary)
+            yield temporary
+            for part in (*temporary.rglob("*"), temporary) if temporary.is_dir() else (temporary,):
                 flush(part)
-            aside.replace(path)
+            temporary.replace(path)
             flush(path.parent)
     finally:
         with suppress(OSError):
-            remove(aside)
+            remove(temporary)
 
 
 def remove(path: Path) -> None:
-    """Delete a file or folder. A folder first loses its name, so no half of it is ever found."""
+    """Delete a file or folder. A folder is renamed first, so it is never found half deleted."""
     if path.is_dir() and not path.is_symlink():
         if not path.name.startswith(PARTIAL):
             path = path.replace(path.with_name(f"{PARTIAL}{os.getpid()}-old-{path.name}"))
@@ -63,8 +63,8 @@ def remove(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    with staged(path) as aside:
-        aside.write_bytes(text.encode())
+    with staged(path) as temporary:
+        temporary.write_bytes(text.encode())
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -101,7 +101,7 @@ def read_sealed(path: Path, newest: int) -> dict[str, Any]:
 
 @contextmanager
 def lock(path: Path, wait: bool) -> Iterator[None]:
-    """Hold the right to write `path`. The system takes it back when its holder dies."""
+    """Hold an exclusive lock on `path`. The operating system releases it if the holder dies."""
     from filelock import FileLock, Timeout
 
     held = FileLock(path.parent / ".locks" / path.name, timeout=-1 if wait else 0)
@@ -125,7 +125,7 @@ def file_sha256(path: Path) -> str:
 
 
 def digest(*parts: Any) -> str:
-    """A SHA-256 of anything that JSON can hold."""
+    """Return a SHA-256 of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 

@@ -1,7 +1,7 @@
-"""Reading and writing safetensors files one tensor at a time.
+"""Read and write safetensors files one tensor at a time.
 
-The library does the reading. To write, it wants all the tensors at once, which would take a second
-copy of the model in memory.
+The safetensors library does the reading. Its writer needs all the tensors at once, which would
+take a second copy of the model in memory.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ Fetch = Callable[[str, tuple[int, ...]], Any]
 
 @dataclass(frozen=True)
 class Tensors:
-    """Named fp32 tensors that are fetched only as they are written, in the order of their names."""
+    """These named fp32 tensors are fetched one at a time as they are written, sorted by name."""
 
     shapes: Mapping[str, tuple[int, ...]]
     fetch: Callable[[str], np.ndarray]
@@ -51,7 +51,7 @@ def write_tensors(path: Path, tensors: Tensors) -> str:
 
 @contextmanager
 def open_tensors(path: Path, framework: str = "pt") -> Iterator[Any]:
-    """Open it anew for each tensor, so that the mapped pages of the others do not pile up."""
+    """Open a safetensors file. Reopen it for each tensor, so that mapped pages do not pile up."""
     try:
         with safe_open(path, framework) as file:
             yield file

@@ -1,4 +1,4 @@
-"""Notices and progress on standard error. Users' text is shown as text, never obeyed."""
+"""Print log messages and progress bars on standard error, with control characters escaped."""
 
 import re
 import sys
@@ -11,18 +11,19 @@ from lmp.errors import InputError
 
 log = getLogger("lmp")
 
-# Control characters but tab and newline, direction overrides, and undecodable bytes of file names.
+# This matches control characters other than tab and newline, bidirectional overrides, and the
+# undecodable bytes of file names.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PLAIN_LINE_SECONDS = 10
 
 
 def printable(text: str) -> str:
-    """`text` with whatever a terminal would act on spelled out as an escape."""
+    """Return `text` with the characters that a terminal would act on written as escapes."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def human(number: float, unit: str = "") -> str:
-    """1234567 as 1.23M, or as 1.23 MB."""
+    """Format 1234567 as 1.23M or, with the unit "B", as 1.23 MB."""
     for prefix in ("", "k", "M", "G" if unit else "B", "T"):
         if abs(number) < 999.5 or prefix == "T":
             break
@@ -50,11 +51,11 @@ def parse_time(text: str, flag: str = "--time") -> float:
 
 
 class Notices(Handler):
-    """Prints the log for people, to whatever standard error is at the moment."""
+    """This handler prints log messages to the current `sys.stderr`."""
 
     def emit(self, record: LogRecord) -> None:
         prefix = "Warning: " if record.levelname == "WARNING" else ""
-        with suppress(OSError):  # a closed terminal or pipe must not cost a run
+        with suppress(OSError):  # a closed terminal or pipe must not end a run
             print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
@@ -64,7 +65,7 @@ def shows_notices() -> bool:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Show no notices or progress. Log files still get them."""
+    """Hide log messages and progress bars from the terminal. Log files are still written."""
     shown = [handler for handler in log.handlers if isinstance(handler, Notices)]
     # With no handler at all, Python would print the warnings itself.
     nowhere = NullHandler()
@@ -76,7 +77,7 @@ def quiet() -> Iterator[None]:
 
 
 def erase_bar() -> None:
-    """Clear the line and show the cursor, as a killed process could not."""
+    """Erase the progress bar of a killed process, and show the cursor again."""
     if shows_notices() and sys.stderr.isatty():
         with suppress(OSError):
             print("\r\x1b[2K\x1b[?25h", end="", file=sys.stderr, flush=True)
@@ -84,7 +85,7 @@ def erase_bar() -> None:
 
 @contextmanager
 def progress(title: str, total: float, done: float = 0) -> Iterator[Callable[[float, str], None]]:
-    """Yield `report(done, detail)`: a live bar on a terminal, else a plain line now and then."""
+    """Yield `report(done, detail)`, which updates a bar on a terminal, or logs periodic lines."""
     if not shows_notices():
         yield lambda done, detail: None
     elif sys.stderr.isatty():

@@ -1,1 +1,1 @@
-"""Internal: from what the user gives to the typed settings of one task and one model."""
+"""Internal: turn the user's overrides into the typed settings of one task and one model."""

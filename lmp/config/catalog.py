@@ -1,4 +1,4 @@
-"""Finding each setting's declaration, and checking values against it."""
+"""Find each setting's declaration, and check values against it."""
 
 import difflib
 import math
@@ -35,7 +35,7 @@ SHARED: dict[str, type[Section]] = {
     "train": TrainSettings,
 }
 TIME = "--time"
-"""This key is a request and not a setting: the run stores the settings that it led to."""
+"""The time budget is not a setting: the run stores the settings that were derived from it."""
 Kind = TypeVar("Kind", bound=Section)
 
 
@@ -66,7 +66,7 @@ def declaration(key: str) -> tuple[type[Section], str]:
 
 
 def draft(given: Overrides) -> Draft:
-    """Put `given` over the defaults of its task and model. A setting without effect is refused."""
+    """Apply `given` to its task's and model's defaults, and reject settings without effect."""
     tables: dict[str, dict[str, Any]] = {table: {} for table in SHARED}
     for key, value in without_none(given).items():
         if key != TIME:
@@ -97,7 +97,7 @@ def draft(given: Overrides) -> Draft:
 
 
 def takes(spec: TaskSpec, key: str) -> bool:
-    """Say whether a setting that the task's sections have also has an effect on it."""
+    """Return whether the setting `key` affects the task. An opt-in one must be in its spec."""
     section, name = declaration(key)
     return not section.rules(name).opt_in or key in spec.opt_in
 
@@ -125,7 +125,7 @@ def _refuse_model(task: str, model: str) -> NoReturn:
 
 
 def complete(settings: Draft) -> Settings:
-    """Return the draft as settings, once it is sure that each one has a value of its type."""
+    """Validate a draft whose automatic settings have been filled in, and return its settings."""
     built = {t: validate(type(own), t, dict(own)) for t, own in vars(settings).items()}
     return Settings(**built)
 

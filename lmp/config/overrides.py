@@ -1,4 +1,4 @@
-"""Reading overrides from recipes, TOML files and `--set`, and merging them in that order."""
+"""Read overrides from recipes, TOML files and `--set`, and merge them in that order."""
 
 import codecs
 import re
@@ -48,7 +48,7 @@ def from_file(path: Path) -> Overrides:
 
 
 def _line_at(error: Exception, text: str) -> str:
-    """The line that `error` names, spelled so that a no-break space shows."""
+    """Return the line that `error` names, quoted with `repr` so that a no-break space shows."""
     place = re.search(r"at line (\d+)", str(error))
     return ", in " + repr(text.split("\n")[int(place[1]) - 1][:200]) if place else ""
 
@@ -71,7 +71,7 @@ def from_assignments(assignments: Iterable[str]) -> Overrides:
 
 def _parse(text: str) -> Any:
     spelled = text.lower() if text.lower() in ("true", "false") else text
-    # Beyond TOML, as people type them: True, .5, and a list without its brackets.
+    # Also accept what people type but TOML rejects: True, .5, and a list without its brackets.
     for candidate in (spelled, f"0{text}" if text.startswith(".") else f"[{text}]"):
         try:
             return tomllib.loads(f"value = {candidate}")["value"] if text else text
@@ -96,7 +96,7 @@ def rules_of(key: str) -> Rules:
 
 
 def merge(*sources: Overrides) -> Overrides:
-    """Put later overrides over earlier ones. A value of None counts as not given."""
+    """Merge overrides so that later ones win. A value of None counts as not given."""
     merged: Overrides = {}
     for given in map(without_none, sources):
         groups: dict[str | None, str] = {}
@@ -114,7 +114,7 @@ def merge(*sources: Overrides) -> Overrides:
 
 
 def normalise(given: Overrides) -> Overrides:
-    """Check each value by itself, and spell it as it is stored: "2k" as 2000."""
+    """Validate each value by itself, and convert it to its stored form, such as "2k" to 2000."""
     spelled = without_none(given)
     for key in [key for key in spelled if key != TIME]:
         section, name = declaration(key)

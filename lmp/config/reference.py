@@ -1,4 +1,4 @@
-"""Describing every setting from its declaration, for `lmp settings` and docs/settings.md."""
+"""Describe every setting from its declaration, for `lmp settings` and docs/settings.md."""
 
 import ast
 import inspect
@@ -22,11 +22,11 @@ _ON_RESUME = {
     "moved": "It may change on resume, if it still names the same text.",
 }
 Run = tuple[str, str]
-"""This is a task, and a model."""
+"""A kind of run is a pair of a task name and a model name."""
 
 
 def describe(flags: Mapping[str, str]) -> list[dict[str, Any]]:
-    """Return what `lmp settings --json` prints. `flags` has the flag of each key that has one."""
+    """Return what `lmp settings --json` prints. `flags` maps setting keys to their flags."""
     runs = tasks_and_models()
     blanks = {run: draft({"task.kind": run[0], "model.kind": run[1]}).select() for run in runs}
     kinds = {"task.kind": [*TASKS], "model.kind": [*dict.fromkeys(model for _, model in runs)]}
@@ -60,7 +60,7 @@ def describe(flags: Mapping[str, str]) -> list[dict[str, Any]]:
 
 
 def _named(some: list[Run], among: list[Run]) -> str:
-    """Name a task alone where all its models are meant."""
+    """List the tasks in `some`, with their models unless those are all that `among` has."""
     names = []
     for task in dict.fromkeys(task for task, _ in some):
         models, every = ([model for own, model in runs if own == task] for runs in (some, among))
