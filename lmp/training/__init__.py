@@ -1,4 +1,4 @@
-"""Internal: from a request to a finished run. Start reading at run.py, loop.py and trainer.py."""
+"""Internal: turn a request into a finished run. Start at run.py, loop.py and trainer.py."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,6 @@ class Request:
     name: str
     given: Overrides
     began: float
-    """When `--time` started to count, by `time.monotonic`."""
+    """`--time` counts from this `time.monotonic` value."""
     dry_run: bool = False
     trace: Path | None = None

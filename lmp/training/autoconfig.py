@@ -1,4 +1,4 @@
-"""Giving a value to every setting that the user left open."""
+"""Choose a value for every setting that the user left unset."""
 
 import copy
 import math
@@ -19,21 +19,21 @@ from lmp.terminal import human
 
 _SECONDS_TO_REPAY_COMPILING = 300
 _USABLE = 0.85
-# More at once only pushes the activations out of a CPU's caches.
+# A larger micro-batch only pushes the activations out of a CPU's caches.
 _CPU_TOKENS = 8192
-# With so many, a stage idles for less than a fifth of each step.
+# With this many, a pipeline stage idles for less than a fifth of each step.
 _MICRO_BATCHES_PER_STAGE = 4
 
 
 def resolve(draft: Draft, stats: DataStats, layout: Layout = Layout()) -> Settings:  # noqa: B008
-    """Return complete settings. The draft stays as it is."""
+    """Return complete settings, without changing `draft`."""
     settings = copy.deepcopy(draft)
     sizing, train, schedule = sizing_for(settings, stats), settings.train, settings.schedule
     shape = sizing.fill()
     _fill_schedule(settings, stats.train_tokens / shape.tokens)
     settings.check()
     refuse_contradictions(settings)
-    # A run stores each of these as the one setting that it led to.
+    # These are shorthands. A run stores only the setting that each one determined.
     train.epochs = train.tokens = schedule.warmup_ratio = schedule.warmup_epochs = None
     train.batch_tokens = None if train.batch_size else train.batch_tokens
     choose_execution(settings, stats, layout)
@@ -61,7 +61,7 @@ def _floor(product: float) -> int:
 
 
 def refuse_contradictions(draft: Draft) -> None:
-    """Check the settings that a draft has so far, so that an error need not wait for the text."""
+    """Check the settings known so far, so that an error need not wait for the data to load."""
     train, schedule, context = draft.train, draft.schedule, draft.model.context
     if (train.batch_tokens or 0) % (context or 1) and task_spec(draft.task.kind).running_text:
         raise InputError(
@@ -81,7 +81,10 @@ def refuse_contradictions(draft: Draft) -> None:
 
 
 def choose_execution(settings: Draft, stats: DataStats, layout: Layout) -> None:
-    """Fit the way of computing to this machine. The batches do not depend on any of it."""
+    """Choose the device, precision, kernels, compilation and micro-batch size for this machine.
+
+    None of these changes which sequences are in a batch.
+    """
     train, shape = settings.train, sizing_for(settings, stats).batch_shape()
     train.device = devices.choose_device(train.device)
     device = torch.device(train.device)
@@ -99,7 +102,7 @@ def choose_execution(settings: Draft, stats: DataStats, layout: Layout) -> None:
 
 
 def forget_execution(settings: Settings) -> None:
-    """Reopen the choices that were made for a device that this machine lacks."""
+    """Reset the settings that were chosen for a device that this machine lacks."""
     train: Any = settings.train
     train.device = train.precision = train.compile = train.kernels = "auto"
     train.micro_batch_size = None
@@ -110,7 +113,7 @@ def scored_tokens(settings: Settings, stats: DataStats) -> int:
 
 
 def _fill_intervals(draft: Draft, sizing: Sizing, shape: BatchShape, layout: Layout) -> None:
-    """Validating takes about 3% of a run and saving 1%, or less."""
+    """Choose intervals so that validation takes at most about 3% of a run, and saving 1%."""
     train, stats, steps = draft.train, sizing.stats, draft.train.steps
     tokens = round(steps * shape.tokens)
     train.fill(log_every=min(50, _tidy(steps / 50)), eval_tokens=max(2**17, tokens // 200))
@@ -134,32 +137,36 @@ def _typical_step_seconds(
 
 
 def _tidy(steps: float) -> int:
-    """Rounded up to one significant digit."""
+    """Round up to one significant digit."""
     unit = 10 ** max(0, math.floor(math.log10(steps)))
     return math.ceil(steps / unit) * unit
 
 
 def micro_batch_size(settings: Settings, vocab_size: int, layout: Layout, shape: BatchShape) -> int:
-    """The user's choice if it fits, else the largest even split of this rank's rows that does."""
+    """Return the micro-batch size, or raise if it cannot fit in memory.
+
+    It is the user's choice, or else the largest even split of this rank's sequences that fits.
+    """
     train, device = settings.train, torch.device(settings.train.device)
-    rows = math.ceil(shape.max_sequences / layout.replicas)
+    sequences = math.ceil(shape.max_sequences / layout.replicas)
     token = activation_bytes(settings, vocab_size)
     fixed, each = state_bytes(settings, vocab_size, layout), shape.max_length * token
     sharing = layout.local_processes if device.type == "cpu" else 1
     available = _USABLE * devices.memory(device) / sharing
-    least = min(rows, train.micro_batch_size or 1)
+    least = min(sequences, train.micro_batch_size or 1)
     if train.batch_tokens and layout.stages == 1:
-        # A batch has many rows only if they are short. A bucket's may go over its budget.
+        # A batch has many sequences only if they are short. A batch from a length bucket may exceed
+        # its token budget.
         whole = 1.5 * train.batch_tokens / layout.replicas
         if fixed + whole * token <= available and (device.type != "cpu" or whole <= _CPU_TOKENS):
-            return train.micro_batch_size or rows
+            return train.micro_batch_size or sequences
     if fixed + least * each > available:
         remedy = "train.micro_batch_size" if least > 1 else "model.context, or set train.recompute"
         smaller = "model.layers or model.width, or divide the model with train-ddp --strategy fsdp"
         raise InputError(
             f"Training needs about {human(fixed + least * each, 'B')} of memory "
-            f"({human(fixed, 'B')} for the model and optimizer, {human(each, 'B')} for each row "
-            f"at once), and {train.device} has {human(available, 'B')} to use"
+            f"({human(fixed, 'B')} for the model and optimizer, {human(each, 'B')} for each "
+            f"sequence of a micro-batch), and {train.device} has {human(available, 'B')} to use"
             f"{' for each process' * (layout.processes > 1)}. "
             f"Lower {remedy if fixed < available else smaller}."
         )
@@ -169,19 +176,22 @@ def micro_batch_size(settings: Settings, vocab_size: int, layout: Layout, shape:
     if device.type == "cpu":
         most = min(most, max(1, _CPU_TOKENS // shape.max_length))
     if layout.stages > 1:
-        most = min(most, max(1, rows // (_MICRO_BATCHES_PER_STAGE * layout.stages)))
-    return math.ceil(rows / math.ceil(rows / most))
+        most = min(most, max(1, sequences // (_MICRO_BATCHES_PER_STAGE * layout.stages)))
+    return math.ceil(sequences / math.ceil(sequences / most))
 
 
 def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
-    """Weights, gradients, their 16-bit copies, the optimizer's state, the average and logits."""
+    """Estimate the memory per process that does not grow with the micro-batch.
+
+    It holds the weights, gradients, 16-bit copies, optimizer state, weight average and logits.
+    """
     model = outline(settings, vocab_size)
     parameters = model.parameter_count()
     moments = parameters * (1 if settings.optim.kind == "sgd" else 2)
     if settings.optim.kind == "muon":
         moments -= model.parameter_count("matrix")
     divided = (2.5 + bool(settings.train.average_ratio)) * parameters + moments
-    # Under FSDP, whole gradients gather until the last micro-batch.
+    # Under FSDP, gradients accumulate unsharded until the last micro-batch.
     whole = parameters if layout.strategy == "fsdp" and layout.shards > 1 else 0
     if layout.shards > 1 and settings.train.precision != "fp32":
         # Autocast's copies wait for the backward pass: under FSDP those of every block, and in a
@@ -193,7 +203,7 @@ def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
 
 
 def activation_bytes(settings: Settings, vocab_size: int) -> int:
-    """What one token's forward pass keeps for its backward pass."""
+    """Estimate the bytes per token that the forward pass keeps for the backward pass."""
     model, train = outline(settings, vocab_size), settings.train
     fused = bool(train.kernels or train.compile)
     block = model.block_bytes(4 if train.precision == "fp32" else 2, fused)

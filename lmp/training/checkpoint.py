@@ -1,4 +1,4 @@
-"""Moving a trainer's tensors to and from checkpoints."""
+"""Save a trainer's tensors to checkpoints, and load them back."""
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
@@ -17,18 +17,18 @@ from lmp.training.trainer import Trainer
 
 
 def load(trainer: Trainer, own: Checkpoint | None, parent: StoredModel | None) -> None:
-    """Give a new trainer its state: that of the run's `own` checkpoint, or else its first one."""
+    """Load a new trainer's state from the run's `own` checkpoint, or else its initial state."""
     train, strategy = trainer.settings.train, trainer.strategy
 
     def parents_checkpoint() -> Checkpoint:
-        """It is opened anew, so that the optimizer's state is checked too."""
+        """Open the parent's checkpoint again, to verify the optimizer state's checksum too."""
         assert parent and parent.checkpoint
         return Checkpoint.open(parent.checkpoint.path)
 
     if own:
         _restore(trainer, own)
     elif train.branch_from:
-        # The parent's scores, average and metrics are its own.
+        # A branch does not inherit the parent's scores, weight average or metrics.
         kept = {"step", "tokens", "earlier_updates", "loss_scale", "steps_at_scale"}
         source = strategy.run_on_main(parents_checkpoint)
         state = TrainState(**source.state.model_dump(include=kept))
@@ -55,7 +55,10 @@ def _load_buffers(trainer: Trainer, fetch: Fetch, names: Container[str]) -> None
 
 
 def _take_over_optimizer(trainer: Trainer, parent: Checkpoint, weights: Container[str]) -> None:
-    """For the `weights` that came from `parent`. Adam's correction must know how old it is."""
+    """Load the optimizer state of the `weights` that came from `parent`.
+
+    The parent's update count comes along, since Adam's bias correction depends on it.
+    """
 
     def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
         inherited = name.rpartition(".")[0] in weights
@@ -75,7 +78,7 @@ def _restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
 
 
 def save(trainer: Trainer, checkpoints: Checkpoints) -> None:
-    """The leader writes, and the other processes hand it their parts as it asks for them."""
+    """Save a checkpoint. The main process writes it, gathering one tensor at a time."""
     strategy = trainer.strategy
     parts = {part: _whole(trainer, tensors) for part, tensors in tensors_by_part(trainer).items()}
     if strategy.is_main:
@@ -105,12 +108,12 @@ def _whole(trainer: Trainer, tensors: Mapping[str, Tensor]) -> Tensors:
 def diverged(step: int, what: str) -> RunError:
     return RunError(
         f"Training diverged at step {step}: {what} is not finite. Any earlier checkpoints are "
-        "intact. Lower optim.lr under a new --name; --branch-from goes on from a checkpoint."
+        "intact. Lower optim.lr under a new --name; --branch-from starts from a checkpoint."
     )
 
 
 def tensors_by_part(trainer: Trainer) -> dict[str, Mapping[str, Tensor]]:
-    """All that a checkpoint holds of a trainer."""
+    """Return the trainer's tensors, grouped by the checkpoint file that holds them."""
     parts = {
         "model": trainer.weights,
         "optimizer": trainer.optimizer.state,

@@ -1,4 +1,4 @@
-"""What a new run takes over from its parent, the stored model that it starts or branches from."""
+"""Decide what a new run inherits from its parent, the model that it starts or branches from."""
 
 from torch import Tensor
 
@@ -19,8 +19,8 @@ from lmp.terminal import log
 
 # Trained weights would not survive the learning rate that suits random ones.
 _CONTINUED_LR = 0.25
-# A published model names no learning rate. This is Adam's times the model's width, and then the
-# other optimizers' relative to Adam's.
+# A published model names no learning rate. Adam's is this constant divided by the model's width,
+# and the other optimizers use these multiples of Adam's.
 _IMPORTED_LR_TIMES_WIDTH = 0.015
 _IMPORTED_LR_FACTORS = {"muon": 5, "sgd": 20}
 
@@ -42,7 +42,7 @@ def inherit(given: Overrides, parent: StoredModel) -> Overrides:
             raise InputError(f"{parent.source} has no optimizer state. {remedy}")
         if task != old.task.kind and not branches:
             raise InputError(
-                "An optimizer's state serves one task. Leave out train.keep_optimizer."
+                "Optimizer state cannot carry over to another task. Leave out train.keep_optimizer."
             )
         kept["optim.kind"] = old.optim.kind
     if branches:
@@ -64,7 +64,7 @@ def _task(given: Overrides, parent: StoredModel) -> str:
         possible = (name for name in TASKS if task_spec(name).architecture == architecture)
         raise InputError(
             f"{parent.source} is a model for --task {own}, so --task {task} cannot start from it. "
-            f"It serves: {', '.join(possible)}."
+            f"These tasks can: {', '.join(possible)}."
         )
     return task
 
@@ -87,10 +87,10 @@ def _new_run_defaults(given: Overrides, task: str, parent: StoredModel) -> Overr
         defaults["model.context"] = old.model.context
     if fine_tunes and not given.get("train.keep_optimizer"):
         return defaults  # Its sizing rule has the learning rates.
-    return defaults | (_continued_rates if continues else _imported_defaults)(given, old)
+    return defaults | (_continued_lrs if continues else _imported_defaults)(given, old)
 
 
-def _continued_rates(given: Overrides, old: Settings) -> Overrides:
+def _continued_lrs(given: Overrides, old: Settings) -> Overrides:
     if given.get("optim.kind", old.optim.kind) != old.optim.kind:
         return {}
     optim = flatten(dict(old.optim), "optim.")
@@ -115,12 +115,12 @@ def _imported_defaults(given: Overrides, old: Settings) -> Overrides:
 
 
 def first_weights(parent: StoredModel | None, task: Task) -> tuple[Fetch, set[str]]:
-    """Return a way to fetch each first weight, and the names of those that come from `parent`."""
+    """Return a function that fetches each initial weight, and the names that `parent` supplies."""
     if parent is None:
         return task.initial_value, set()
     inherited = {name for name in parent.names if task.inherits(name, parent.settings)}
     if new := {name.partition(".")[0] for name in task.model.declarations.keys() - inherited}:
-        log.info(f"New beside the weights of {parent.source}: {', '.join(sorted(new))}.")
+        log.info(f"Newly initialised, not from {parent.source}: {', '.join(sorted(new))}.")
 
     def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
         return (parent.fetch if name in inherited else task.initial_value)(name, shape)

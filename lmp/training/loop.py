@@ -1,4 +1,4 @@
-"""The one training loop: update, then log, validate and save whenever those are due."""
+"""Run the training loop: update, then log, validate and save whenever those are due."""
 
 import math
 import signal
@@ -25,10 +25,10 @@ from lmp.training.trainer import Trainer
 def train(
     trainer: Trainer, experiment: Experiment, events: Events, after_step: Callable[[], None]
 ) -> None:
-    """Go on from where `trainer` stands until the run is finished or a signal stops it."""
+    """Train from the trainer's current step until the run is finished or a signal stops it."""
     settings, state, strategy = trainer.settings.train, trainer.state, trainer.strategy
     steps, first = settings.steps, state.step + 1
-    # Only the leader keeps records.
+    # Only the main process logs metrics.
     logger = MetricsLogger(experiment.path, state) if strategy.is_main else None
     if logger and not state.record_sizes:
         logger.settings(state.step, trainer.settings)
@@ -80,7 +80,7 @@ def _validate(trainer: Trainer, logger: MetricsLogger | None, events: Events) ->
     name = trainer.settings.train.best_by
     state.scores, score = scores, scores[name]
     state.stale_evaluations += 1
-    # The loss settles ties, such as a BLEU that is still 0.
+    # The loss breaks ties, such as a BLEU that is still 0.
     best, shortfall = state.best_score, best_metric(trainer.settings).shortfall
     if best is None or (shortfall(score, best), loss) < (0, state.best_loss):
         state.best_step, state.best_loss, state.best_score = state.step, loss, score
@@ -107,7 +107,7 @@ def _stops_early(settings: Settings, state: TrainState) -> bool:
 
 
 class StopRequest:
-    """This turns Ctrl-C and its kin into a request to stop at the end of the step."""
+    """This handler turns Ctrl-C, SIGTERM and SIGHUP into a request to stop after the step."""
 
     signal = 0
 

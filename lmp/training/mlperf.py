@@ -1,4 +1,4 @@
-"""A run's events in MLPerf's format, if `train.mlperf_log` asks for them."""
+"""Log a run's events in MLPerf's format, if `train.mlperf_log` is set."""
 
 import json
 import math
@@ -15,7 +15,10 @@ _TYPES = {"start": "INTERVAL_START", "stop": "INTERVAL_END"}
 
 
 class Events:
-    """A block is the training between two scores, with the second. Epochs count from 1."""
+    """This writes the MLPerf log.
+
+    A block is the training since the last evaluation, plus the next one. Epochs count from 1.
+    """
 
     def __init__(self, plan: Plan, trainer: Trainer, folder: Path, began: float) -> None:
         self._settings, self._state = plan.settings, trainer.state
@@ -25,7 +28,7 @@ class Events:
         self._epoch_steps = plan.data.train_tokens / plan.step_tokens if self._wanted else math.inf
 
     def start(self) -> None:
-        """The model is sized from the data, so both are prepared with the clock running."""
+        """Log the start. The clock includes preparing the data and the model sized from it."""
         settings, train = self._settings, self._settings.train
         for key in ("init_start", "init_stop", "run_start"):
             self._write(key, at=self._began)
@@ -51,7 +54,7 @@ class Events:
         self._write("eval_stop", epoch_num=epoch)
 
     def go_on(self, scored: bool, success: bool) -> None:
-        """After everything else of a step, and before its checkpoint."""
+        """Close and open blocks and epochs. Call this last in a step, before the checkpoint."""
         step, finished = self._state.step, self._state.finished
         if finished and not self._ends_epoch():  # The score has just stopped the run.
             self._write("epoch_stop", epoch_num=self._epoch(step))

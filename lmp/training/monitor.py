@@ -1,4 +1,4 @@
-"""Measuring a run as it goes: its throughput, its losses, and on request a profiler trace."""
+"""Measure a run's throughput and losses, and record a profiler trace on request."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -14,12 +14,12 @@ from lmp.terminal import human, log
 from lmp.training.checkpoint import diverged
 from lmp.training.trainer import Trainer, Update
 
-# The first steps compile and allocate, and are like no others.
+# The trace skips the first steps, which compile and allocate and so are not typical.
 _SCHEDULE = {"wait": 2, "warmup": 1, "active": 5, "repeat": 1}
 
 
 class Monitor:
-    """Values wait on the device until something is due, so that most steps never stall it."""
+    """This keeps losses on the device until they are needed, so most steps never synchronize."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._flops_per_token = trainer.model.flops_per_token()
@@ -40,7 +40,7 @@ class Monitor:
             self.resume()
 
     def settle(self) -> None:
-        """Wait for the noted updates, stop the clock, and raise if any of them diverged."""
+        """Wait for the pending updates, stop the clock, and raise if any of them diverged."""
         if not self._waiting:
             return
         values = [value for u in self._waiting for value in (u.loss, u.grad_norm)]
@@ -57,7 +57,7 @@ class Monitor:
         self._waiting.clear()
 
     def take_metrics(self) -> dict[str, float]:
-        """The last settled step's values, and the speed since this was last called."""
+        """Return the metrics of the last settled step, and the throughput since the last call."""
         self._tokens, self._seconds = 0, 0.0
         speeds = {
             "tokens_per_second": self._speed,
@@ -71,7 +71,7 @@ class Monitor:
 
 @contextmanager
 def tracing(path: Path | None) -> Iterator[Callable[[], None]]:
-    """Yield what to call after each step. Without a path, that does nothing."""
+    """Yield a function to call after each step. Without a path, it does nothing."""
     if path is None:
         yield lambda: None
         return
@@ -83,7 +83,7 @@ def tracing(path: Path | None) -> Iterator[Callable[[], None]]:
         try:
             with storage.staged(path) as aside:
                 profile.export_chrome_trace(str(aside))
-        except RunError as error:  # a trace is not worth the run
+        except RunError as error:  # a failed trace must not end the run
             log.warning(f"Could not write a trace to {path}: {error.__cause__}.")
         else:
             log.info(f"Wrote a trace of a few steps to {path}. Open it with ui.perfetto.dev.")

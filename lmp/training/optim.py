@@ -1,4 +1,4 @@
-"""Muon, AdamW, Adam and SGD over named parameters, and the learning rate schedules.
+"""Implement Muon, AdamW, Adam and SGD over named parameters, and the learning rate schedules.
 
 The optimizers are built on torch's functions, not its `Optimizer` classes, whose first use imports
 the compiler and so takes longer than a short run's start. Their state is plain named tensors.
@@ -22,7 +22,8 @@ from lmp.settings import OptimSettings, Settings
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
-# Stacking saves calls, which stops mattering long before its copies would strain the memory.
+# Muon stacks matrices to save calls. That stops paying off at about this size, long before the
+# copies would strain the memory.
 _STACK_ELEMENTS = 2**25
 # These schedules have no end point that `min_lr` could set.
 WITHOUT_MIN_LR = ("constant", "linear", "inverse-sqrt", "multistep")
@@ -43,7 +44,7 @@ def orthogonalize(stack: Tensor, dtype: torch.dtype, kernels: bool = False) -> T
 
 
 class Group(ABC):
-    """Parameters that share a rule, a rate and a decay."""
+    """A group's parameters share an update rule, a learning rate and a weight decay."""
 
     slots: ClassVar[tuple[str, ...]]
 
@@ -66,7 +67,7 @@ class Adam(Group):
 
     def step(self, update: int, lr: float, decay: float) -> None:
         settings, device = self.settings, self.weights[0].device
-        # After endless updates the correction is 1.
+        # A huge step count makes the bias correction 1, which turns it off.
         done = update - 1 if settings.bias_correction else 2**40
         counts = torch.full((len(self.weights),), done, dtype=torch.float32, device=device)
         adam(
@@ -99,7 +100,7 @@ class Sgd(Group):
 
 
 class Muon(Group):
-    """For matrices of one shape, which are orthogonalized together.
+    """This group updates matrices of one shape, which are orthogonalized together.
 
     They have `rows` rows, of which this process may hold only some.
     """
@@ -178,7 +179,8 @@ class Optimizer:
         }
         for role, group in self._groups:
             if scale := scales[role]:
-                # Every table and matrix shrinks by the same share, whatever its own rate.
+                # Embeddings and matrices all decay by the same fraction, whatever their learning
+                # rate scale.
                 decay = 0.0 if role == "vector" else settings.weight_decay / scale
                 group.step(update, lr * scale, decay)
 
@@ -186,7 +188,7 @@ class Optimizer:
 def _stacks(
     matrices: Mapping[str, Tensor], shapes: Mapping[str, Size], processes: int
 ) -> Sequence[tuple[Size, dict[str, Tensor]]]:
-    """Where there are enough matrices, the `processes` that share a stack get equally many."""
+    """Group matrices by shape into stacks that divide evenly among `processes` where possible."""
     stacks: dict[Size, list[dict[str, Tensor]]] = defaultdict(lambda: [{}])
     for name, matrix in matrices.items():
         same_shape = stacks[shapes[name]]
@@ -225,7 +227,7 @@ def learning_rate(settings: Settings, step: int) -> float:
 
 
 def _multistep(settings: Settings, update: int) -> float:
-    """GNMT's fraction of the peak: an exponential warmup, then cuts at even intervals."""
+    """Return GNMT's learning rate factor: an exponential warmup, then cuts at even intervals."""
     schedule, peak = settings.schedule, settings.optim.lr
     first_cut, interval = schedule.decay_start or 0, schedule.decay_interval or 1
     warmup = min(schedule.warmup_steps, first_cut)

@@ -1,4 +1,4 @@
-"""Deciding everything about a run before anything is written, so that bad input costs nothing.
+"""Decide everything about a run before anything is written, so that bad input costs nothing.
 
 The main process makes every choice. Each host reads the text for itself, and nothing else.
 """
@@ -35,7 +35,7 @@ class Plan:
     dataset: Dataset
     data: Prepared
     parent: StoredModel | None = None
-    """The first weights come from this, unless they are new. Only the main process has it."""
+    """The initial weights come from this model, if any. Only the main process has it."""
     checkpoint: Checkpoint | None = None
     """This is the run's own newest checkpoint, if it has one."""
 
@@ -59,7 +59,7 @@ def plan_new_run(
     seconds, settings = given.get(TIME), draft(given)
     autoconfig.refuse_contradictions(settings)
     _refuse_layout(settings, strategy.layout)
-    devices.choose_device(settings.train.device)  # This refuses one that is missing.
+    devices.choose_device(settings.train.device)  # This raises if the device is missing.
 
     dataset = _open_on_each_host(settings, places, strategy)
     for line in dataset.describe():
@@ -71,7 +71,8 @@ def plan_new_run(
 
     budget = TimeBudget(settings, seconds, request.began, strategy) if seconds else None
     if needs_tokenizer:
-        wanted = _tokenizer_settings(settings, dataset, budget)  # Every process asks the clock.
+        # Every process must make this call, since the time budget broadcasts the time left.
+        wanted = _tokenizer_settings(settings, dataset, budget)
         tokenizer = dataset.train_tokenizer(wanted) if strategy.is_main else None
     tokenizer = _broadcast_tokenizer(tokenizer, strategy)
     settings.tokenizer.vocab_size = tokenizer.settings.vocab_size
@@ -139,11 +140,11 @@ def _broadcast_tokenizer(tokenizer: Tokenizer | None, strategy: Strategy) -> Tok
 
 
 def continued_settings(given: Overrides, experiment: Experiment) -> Settings:
-    """Return the stored settings, with those of `given` that may change. What is left out stays."""
+    """Return the stored settings, updated with those in `given` that may change on resume."""
     settings, first = experiment.settings(), experiment.manifest().request
     stored = without_none(settings.select())
     fixed = {key for key in given if rules_of(key).on_resume == "fixed"} | {*settings.defining()}
-    # These led to the stored settings, though they may be spelled differently there.
+    # The first request led to the stored settings, though it may have spelled them differently.
     same = {key: value for key, value in first.items() if key in fixed}
     if task_spec(settings.task.kind).running_text:
         same["train.batch_tokens"] = stored["train.batch_size"] * settings.model.context
@@ -154,7 +155,7 @@ def continued_settings(given: Overrides, experiment: Experiment) -> Settings:
 
 
 def refuse_changed_text(dataset: Dataset, settings: Settings, experiment: Experiment) -> None:
-    """The text may have moved, and the settings then note where it is."""
+    """Raise if the text has changed. If it has only moved, record its location in `settings`."""
     if lines := text_differences(experiment.manifest().data, dataset.fingerprints()):
         sources = ", ".join(settings.data.train + settings.data.valid)
         raise _another_run(experiment, f"other text than is now in {sources}", lines)

@@ -1,4 +1,4 @@
-"""Telling the user what was chosen, and what came of it."""
+"""Report the settings that were chosen for a run, and its results."""
 
 from typing import Any
 
@@ -59,7 +59,7 @@ def announce(plan: Plan, given: Overrides, layout: Layout) -> None:
 
 
 def conditions(settings: Settings, layout: Layout) -> Overrides:
-    """All that can change the rounding, and so the last bits of the result."""
+    """Return everything that can change the rounding, and so the last bits of the result."""
     environment = devices.environment(torch.device(settings.train.device))
     execution = settings.select(on_resume="rounding")
     return {**environment, "processes": layout.processes, **execution, "strategy": str(layout)}
@@ -83,6 +83,6 @@ def summary(
 
 
 def target_reached(settings: Settings, state: TrainState) -> bool | None:
-    """None if there is no target."""
+    """Return whether the best score meets `train.target`, or None if there is no target."""
     metric, target, best = best_metric(settings), settings.train.target, state.best_score
     return None if target is None else best is not None and metric.shortfall(best, target) <= 0

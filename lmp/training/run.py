@@ -1,4 +1,4 @@
-"""One `train` command from end to end: plan, write the folder, load the state, loop."""
+"""Run one `train` command: plan, load the state, write the experiment folder, and train."""
 
 import sys
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ from lmp.training.trainer import Trainer
 
 
 def run(own: Request, strategy: Strategy) -> dict[str, Any]:
-    # The leader's request rules. Another host can only say where it keeps the same text.
+    # Every process uses rank 0's request. Another host may only give its own paths to the text.
     places = _places(own.given) if strategy.rank else {}
     request = replace(strategy.broadcast(own), began=own.began)
     experiment, given = Experiment(request.name), request.given
@@ -101,7 +101,7 @@ def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
     if experiment.has_run():
         experiment.describe(settings, experiment.manifest())
         return
-    as_toml(settings.tables())  # refuse a path that it cannot hold before anything is written
+    as_toml(settings.tables())  # refuse a path that TOML cannot hold before anything is written
     if not experiment.tokenizer.exists():
         save_tokenizer(plan.tokenizer, experiment.tokenizer)
     manifest = Manifest(
@@ -117,7 +117,7 @@ def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
 
 @contextmanager
 def _memory_errors() -> Iterator[None]:
-    """The estimate can be wrong, and other programs take memory too."""
+    """Explain an out-of-memory error. The estimate can be wrong, and other programs use memory."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:

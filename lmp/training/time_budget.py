@@ -1,4 +1,4 @@
-"""`--time`: measure this machine briefly, and choose the settings that fill the time."""
+"""Implement `--time`: measure this machine briefly, and choose settings that fill the time."""
 
 import copy
 import math
@@ -17,11 +17,12 @@ from lmp.training import checkpoint
 from lmp.training.autoconfig import resolve, scored_tokens
 from lmp.training.trainer import Trainer
 
-# Of the matrix-multiply rate: only the first guess, before a real step has been timed.
+# Until a real step has been timed, training is assumed to reach this share of the matmul FLOP/s.
 _GUESSED_EFFICIENCY = 0.6
 _PROBES = 3
-# Of the time: a glance chooses the model, and a longer look its steps, since speed wanders.
-_GLANCE_SHARE, _LOOK_SHARE, _LONGEST_LOOK = 0.004, 0.03, 60
+# These are shares of the time budget. A short timing chooses the model, and a longer one the number
+# of steps, since throughput varies. The last value caps either, in seconds.
+_SHORT_SHARE, _LONG_SHARE, _MAX_SECONDS = 0.004, 0.03, 60
 _SAVING_SHARE = 0.015
 
 
@@ -40,9 +41,9 @@ class TimeBudget:
     def fill(
         self, draft: Draft, stats: DataStats, done: int, build: Callable[[Settings], Trainer]
     ) -> Draft:
-        """Return a draft that uses up the time, for a run that has `done` steps behind it."""
+        """Return a draft that uses up the time, for a run that has already taken `done` steps."""
         probe, timed = copy.deepcopy(draft), None
-        # A probe has no use for a schedule, and its guessed length might not suit the user's.
+        # A timing run needs no warmup, and the user's might be longer than its guessed length.
         probe.schedule.warmup_steps = 0
         for _ in range(_PROBES):
             probe.train.tokens = self._affordable_tokens(probe, stats)
@@ -52,12 +53,12 @@ class TimeBudget:
             timed, settings = shaped, candidate
             trainer = None  # Otherwise two models would be in memory at once.
             trainer = _warmed_up(build(copy.deepcopy(settings)))
-            step_seconds = self._step_seconds(trainer, _GLANCE_SHARE)
+            step_seconds = self._step_seconds(trainer, _SHORT_SHARE)
             batch = (sizing := sizing_for(settings, stats)).batch_shape().tokens
             self._flops = batch * trainer.model.flops_per_token() / step_seconds
 
         assert trainer
-        step_seconds = self._step_seconds(trainer, _LOOK_SHARE)
+        step_seconds = self._step_seconds(trainer, _LONG_SHARE)
         evaluations = math.ceil(settings.train.steps / settings.train.eval_every)
         scoring_steps = evaluations * scored_tokens(settings, stats) * sizing.scoring_cost / batch
         steps = self._left() * (1 - _SAVING_SHARE) / step_seconds - scoring_steps
@@ -74,7 +75,7 @@ class TimeBudget:
         return self._strategy.broadcast(max(self._end - time.monotonic(), self._seconds / 4))
 
     def _affordable_tokens(self, draft: Draft, stats: DataStats) -> int:
-        """Return the largest budget whose own choice of model gets through it in time."""
+        """Return the largest token budget that the model sized for it can finish in time."""
         flops, epochs = self._flops * self._left(), sizing_for(draft, stats).max_epochs
         low, high = 1e3, min(1e15, epochs * stats.train_tokens)
         while high > 1.02 * low:
@@ -87,7 +88,7 @@ class TimeBudget:
         return round(low)
 
     def _step_seconds(self, trainer: Trainer, share: float) -> float:
-        wanted, began, steps = min(share * self._seconds, _LONGEST_LOOK), time.perf_counter(), 0
+        wanted, began, steps = min(share * self._seconds, _MAX_SECONDS), time.perf_counter(), 0
         while self._strategy.broadcast(steps < 2 or time.perf_counter() - began < wanted):
             trainer.update()
             devices.synchronize(trainer.strategy.device)

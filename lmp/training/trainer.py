@@ -1,4 +1,4 @@
-"""One update of a model: forward, backward, clip and step."""
+"""Perform one update of a model: forward, backward, clip and step."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,14 +28,14 @@ _LENGTH_MULTIPLE = 8
 
 @dataclass(frozen=True)
 class Update:
-    """What a step measured. The tensors stay on the device, so that the host need not wait."""
+    """This holds a step's measurements. Tensors stay on the device, so the host need not wait."""
 
     step: int
     tokens: int
     lr: float
     loss: Tensor
     losses: dict[str, Tensor]
-    """Its terms, before their weights."""
+    """These are the terms of the loss, before they are weighted."""
     grad_norm: Tensor
     batch_metrics: dict[str, float]
 
@@ -112,7 +112,7 @@ class Trainer:
     def _forward_backward_with_loss_scale(
         self, examples: Sequence[Any], scales: Mapping[str, float]
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """Lift small gradients into fp16's range, and repeat the step if that overflows."""
+        """Scale the loss to keep small gradients in fp16's range. Redo a step that overflows."""
         state = self.state
         factor = state.loss_scale or _LARGEST_LOSS_SCALE
         while True:
@@ -167,7 +167,7 @@ class Trainer:
 
     @torch.no_grad()
     def _whole_model(self) -> Network | None:
-        """For the leader: the model itself, or a copy made of every process's parts."""
+        """Return the whole model on the main process, gathering a copy if it is sharded."""
         strategy = self.strategy
         if strategy.holds_whole_model:
             return self.model

@@ -1,6 +1,6 @@
-"""`lmp verify`: check a run's files, and train again to see whether the same bits come out.
+"""Implement `lmp verify`: check a run's files, and replay steps to compare them bit for bit.
 
-Each check returns what it found, or raises what is wrong.
+Each check returns a sentence on what it found, or raises an `InputError` that says what is wrong.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -40,12 +40,12 @@ The recorded versions, hardware and settings are those of this replay.
 So the run was altered, or something differs that it does not record:
   lmp's source code under the same version number, or the compiler of its kernels
   the conditions before a resume whose checkpoint is no longer kept"""
-# How many processes, or threads, one core is asked to stand in for.
+# A replay runs at most this many processes, or threads, per core.
 _MOST_PER_CORE = 8
 
 
 def verify(name: str, data: Sequence[str], valid: Sequence[str], whole: bool) -> Iterator[Check]:
-    """The outcome of each check as it is made. One that needs what has failed is left out."""
+    """Yield the outcome of each check. A check that depends on a failed one is skipped."""
     experiment = Experiment.existing(name)
     if is_running(experiment):
         raise InputError(f'"{name}" is being trained. Verify it once it has stopped.')
@@ -89,7 +89,7 @@ def _tokenizer(experiment: Experiment) -> str:
 
 def _checkpoints(experiment: Experiment) -> str:
     if not (steps := experiment.checkpoints.steps()):
-        raise InputError("There is none yet. Train the run further.")
+        raise InputError("There is no checkpoint yet. Train the run further.")
     for step in steps:
         experiment.checkpoints.at(step)
     return f"The checksums match at step {', '.join(map(str, steps))}."
@@ -126,7 +126,7 @@ def _check_replay(
     else:
         lines.append(_UNEXPLAINED)
         if result.conditions["train.device"] != "cpu":
-            lines.append("  the order in which a GPU adds")
+            lines.append("  the order in which a GPU adds numbers")
     raise InputError("\n".join(lines))
 
 
@@ -134,15 +134,15 @@ def _check_replay(
 class Result:
     first_step: int
     differences: dict[str, float]
-    """The largest difference in each tensor that has one."""
+    """This maps each tensor that differs to its largest difference."""
     conditions: Overrides
-    """Those of the replay, which are the run's own as far as this machine allows."""
+    """The replay ran under these, which match the run's as far as this machine allows."""
 
 
 def _replay_as_recorded(
     name: str, settings: Settings, start: Checkpoint | None, end: Checkpoint
 ) -> Result:
-    """Repeat the steps after `start`, or all of them, as the run took them. It writes nothing."""
+    """Replay the steps after `start`, or all of them, as the run took them. Write nothing."""
     recorded = end.state.conditions
     execution = {k: v for k, v in recorded.items() if k in settings.select(on_resume="rounding")}
     settings = draft(settings.select() | execution)
@@ -160,9 +160,9 @@ def _replay_as_recorded(
 
 
 def _arrangement(recorded: Overrides, device: str) -> tuple[int, Method | None]:
-    """The run's processes, all on this host; or only this one, if they do not fit.
+    """Return the run's process count and strategy, or one process if this host cannot fit them.
 
-    A group of one stays a group, since a strategy may add in another order even then.
+    A process group of one stays a group, since a strategy may sum in another order even then.
     """
     strategy, *more = str(recorded.get("strategy", "single")).split()
     processes = _count(recorded, "processes")
@@ -213,7 +213,7 @@ def _differences(
 
 @contextmanager
 def _threads(count: int) -> Iterator[None]:
-    """Their number decides the order of sums, and does not have to follow the cores."""
+    """Use `count` threads, even with fewer cores, since the count decides the order of sums."""
     before = torch.get_num_threads()
     if 0 < count <= _MOST_PER_CORE * host.cores():
         torch.set_num_threads(count)
