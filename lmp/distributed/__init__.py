@@ -1,1 +1,1 @@
-"""Internal: ways to spread an update over processes. Only this package calls collectives."""
+"""Internal: spread an update over processes. Only this package calls collectives."""

@@ -36,7 +36,7 @@ class Ddp(Distributed):
 
 
 class GradientSum:
-    """Adds up the copies' gradients, a bucket at a time.
+    """This all-reduces the replicas' gradients, one bucket at a time.
 
     Torch's DistributedDataParallel regroups its buckets after its first step. That changes the
     order of the additions, so a resumed run would not match an unbroken one. These never change.
@@ -55,7 +55,7 @@ class GradientSum:
         self._ready: set[Tensor] | None = None
 
     def overlap(self) -> None:
-        """The next backward pass is the last, so a bucket may leave as soon as it is complete."""
+        """Mark the next backward pass as the last, so each bucket is sent once it is complete."""
         self._ready = set()
 
     def wait(self) -> None:
@@ -83,7 +83,7 @@ class GradientSum:
 
 
 def map_in_shares(function: Callable[[Tensor], Tensor], stack: Tensor, group: Any = None) -> Tensor:
-    """Replace a stack of matrices that all have by `function` of it, each computing a share."""
+    """Apply `function` to a stack of matrices that every rank has, each computing a share."""
     ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
     if len(ranks) == 1:
         return function(stack)

@@ -32,7 +32,7 @@ class Fsdp(Distributed):
     def map_matrices(
         self, function: Callable[[Tensor], Tensor], stack: Tensor, rows: int
     ) -> Tensor:
-        """Trade some rows of all the matrices for all the rows of some, and then trade back."""
+        """Exchange shards so that each rank has a few whole matrices, apply, and exchange back."""
         count, own_rows, columns = stack.shape
         share, height = self._share(count), self._share(rows)
         outgoing = stack.new_zeros(self.processes * share, height, columns)
@@ -68,7 +68,7 @@ class Fsdp(Distributed):
     def _place(self) -> dict[str, Tensor]:
         host.return_freed_memory()
         mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
-        # Until they are filled, the module's weights are address space and take no memory.
+        # Until they are loaded, the module's weights are only address space and take no memory.
         for unit in (*self.objective.model.all_blocks(), self.objective):
             fully_shard(unit, mesh=mesh)
             # The losses are divided by global counts already, so their gradients are added.
@@ -82,7 +82,7 @@ class Fsdp(Distributed):
 
     def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> Totals:
         sums = super()._evaluate_own(examples, collate)
-        self.objective.reshard()  # the outermost weights wait for a backward pass that never comes
+        self.objective.reshard()  # FSDP keeps the root's weights gathered for a backward pass
         return sums
 
     def _own_part(self, whole: Tensor) -> Tensor:
@@ -90,5 +90,5 @@ class Fsdp(Distributed):
         return whole[self.rank * height :][:height]
 
     def _share(self, count: int) -> int:
-        """As FSDP2 divides rows: this many each, and fewer or none for the last processes."""
+        """Return the rows per rank as FSDP2 shards them. The last ranks may get fewer, or none."""
         return math.ceil(count / self.processes)

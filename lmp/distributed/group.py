@@ -1,4 +1,4 @@
-"""Joining the other processes of a job that `lmp train-ddp` or torchrun has started."""
+"""Join the process group of a job that `lmp train-ddp` or torchrun has started."""
 
 import json
 import os
@@ -25,9 +25,9 @@ from lmp.errors import InputError, LostContact
 from lmp.hardware import host
 from lmp.settings import differences
 
-# The launcher notices a dead process or host long before this. It is for one that lives but hangs.
+# This timeout is for a process that hangs. The launcher notices a dead process or host far sooner.
 _STEP_LIMIT = timedelta(minutes=30)
-# Preparing data or writing a checkpoint takes as long as it takes.
+# Preparing data or writing a checkpoint can take any length of time.
 _NO_LIMIT = timedelta(days=20)
 _PEER_GONE = re.compile(
     "closed by peer|reset by peer|Broken pipe|pair closure|Timed out waiting|connectFullMesh"
@@ -63,7 +63,7 @@ def run_in_group(work: Callable[[Strategy], Value], method: Method) -> Value:
         strategy = resolve_name(STRATEGIES[layout.strategy])(rank, layout, hosts, slow_group)
         result = work(strategy)
         strategy.barrier()
-        # Not after a failure, since this could wait for processes that are gone.
+        # This is skipped after a failure, since it could wait for processes that are gone.
         dist.destroy_process_group()
     return result
 
@@ -82,7 +82,10 @@ def _open_store() -> dist.Store:
 
 
 def _introduce(store: dist.Store, rank: Rank, method: Method) -> tuple[list[str], Method]:
-    """The host of each rank, and the leader's method. It must work between any two versions."""
+    """Check that all ranks run the same versions. Return each one's host, and rank 0's method.
+
+    This exchange must work between any two versions of lmp.
+    """
     versions = {package: version(package) for package in ("lmp", "torch")}
     versions["python"] = ".".join(platform.python_version_tuple()[:2])
     name = host_label(rank.host, socket.gethostname())
@@ -101,7 +104,7 @@ def _naming_lost_contact(rank: Rank) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # gloo raises plain RuntimeErrors, which only their text tells from a bug's.
+        # gloo raises plain RuntimeErrors, so only the text tells a lost connection from a bug.
         if not (isinstance(error, dist.DistError) or _PEER_GONE.search(str(error))):
             raise
         cause = re.sub(r"^\[\S+\] ", "", str(error)).splitlines()[0].partition(". ")[0]

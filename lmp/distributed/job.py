@@ -1,4 +1,4 @@
-"""What `lmp train-ddp` is asked to start, where its hosts meet, and how it can end."""
+"""Describe a job of `lmp train-ddp`: its processes, its rendezvous address and its outcome."""
 
 import errno
 import ipaddress
@@ -64,9 +64,9 @@ def listen(address: Address, *, alone: bool) -> socket.socket:
 
 
 def interface_settings(number: str) -> dict[str, str]:
-    """The environment that makes gloo and NCCL use the interface that has this address.
+    """Return the variables that make gloo and NCCL use the interface with this IP address.
 
-    They would go by the machine's name, which may lead to loopback or to another network.
+    By default they go by the host name, which may lead to loopback or to another network.
     """
     wanted = LOOPBACK if ipaddress.ip_address(number).is_loopback else number
     for name, addresses in psutil.net_if_addrs().items():
@@ -78,7 +78,7 @@ def interface_settings(number: str) -> dict[str, str]:
 @dataclass(frozen=True)
 class Job:
     nproc: int
-    """This host starts so many processes. Other hosts may start other numbers."""
+    """This host starts this many processes. Other hosts may start a different number."""
     nnodes: int = 1
     node_rank: int = 0
     rendezvous: Address = Address(LOOPBACK, 0)  # noqa: RUF009
@@ -87,7 +87,7 @@ class Job:
 
     @classmethod
     def parse(cls, **given: Any) -> "Job":
-        """From the values as they are typed."""
+        """Build a job from the values as they are typed on the command line."""
         if "rendezvous" in given:
             given["rendezvous"] = Address.parse(given["rendezvous"])
         if "timeout" in given:
@@ -112,7 +112,7 @@ class Outcome:
     status: int = 0
     message: str = ""
     accident: bool = False
-    """Whether a process or host was lost, so that another attempt might fare better."""
+    """This is true if a process or host was lost, so that a restart might succeed."""
 
     @classmethod
     def of(cls, error: LmpError) -> "Outcome":

@@ -1,4 +1,4 @@
-"""Starting this host's processes, and seeing to it that they all end together.
+"""Start this host's processes, and make sure that they all end together.
 
 torchrun's agent would do most of this, but it listens on every interface, and cannot tell one
 host why another has failed.
@@ -23,12 +23,12 @@ if TYPE_CHECKING:
     from lmp.distributed.rendezvous import Rendezvous
 
 _BEAT_SECONDS = 0.2
-# How long the cause of a broken connection has to show itself.
+# After a broken connection, wait this long for the failure that caused it to be reported.
 _GRACE_SECONDS = 3
 
 
 def launch(job: Job, work: Callable[[], Any], module: str) -> Any:
-    """Call `work`, which needs `module`, in every process. Return the first one's result."""
+    """Call `work` in every process, with `module` preloaded. Return local rank 0's result."""
     # A broken connection is explained in one line, which torch's stack traces would bury.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     workers.preload([module])
@@ -113,7 +113,7 @@ class _Attempt:
                 raise
 
     def _located(self, outcome: Outcome, rendezvous: "Rendezvous") -> Outcome:
-        """An error that every host will print must say where it happened."""
+        """Add this host's name to an error, since every host will print it."""
         if self._job.node_rank == 0 or outcome.status > 128 or rendezvous.label in outcome.message:
             return outcome
         return replace(outcome, message=f"On {rendezvous.label}: {outcome.message}")

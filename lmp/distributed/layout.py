@@ -1,4 +1,4 @@
-"""How a job's processes are arranged, and which of them this one is. Nothing here needs torch."""
+"""Describe how a job's processes are arranged, and this one's rank. Nothing here needs torch."""
 
 import os
 import shlex
@@ -15,7 +15,7 @@ STRATEGIES = {
 
 @dataclass(frozen=True)
 class Method:
-    """What the user asks for, before the processes are counted."""
+    """This is the strategy that the user asks for, before the number of processes is known."""
 
     strategy: str = "ddp"
     stages: int | None = None
@@ -43,12 +43,12 @@ class Layout:
 
     @property
     def replicas(self) -> int:
-        """Into how many parts a batch is divided."""
+        """Return the number of data-parallel replicas, among which a batch is divided."""
         return self.processes // self.stages
 
     @property
     def shards(self) -> int:
-        """Into how many parts the weights and the optimizer's state are divided."""
+        """Return the number of parts into which the weights and optimizer state are divided."""
         return self.processes if self.strategy == "fsdp" else self.stages
 
     def how_to_resume(self, name: str) -> str:
@@ -67,7 +67,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Rank:
-    """This process's place in a job, as torchrun and `lmp train-ddp` both announce it."""
+    """This is a process's place in a job, from the variables that torchrun or lmp sets."""
 
     number: int
     processes: int
@@ -83,7 +83,7 @@ class Rank:
 
 
 def is_main_process() -> bool:
-    """Whether this process is rank 0, or works alone."""
+    """Return whether this process is rank 0, or runs alone."""
     rank = Rank.from_environment()
     return rank is None or rank.number == 0
 

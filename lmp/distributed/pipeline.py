@@ -23,13 +23,13 @@ from lmp.distributed.strategy import Batch, Collate, Distributed, Size, Totals, 
 from lmp.errors import InputError
 from lmp.hardware import devices
 
-# A schedule keeps a buffer for each of its micro-batches, so scoring goes in rounds.
+# A schedule keeps a buffer for each of its micro-batches, so evaluation runs in rounds.
 _SCORED_PER_STAGE = 4
 _KEPT_SCHEDULES = 32
 
 
 class Pipeline(Distributed):
-    """Copies of a stage have neighbouring ranks, and so share a host, since they send the most."""
+    """A stage's replicas communicate the most, so they get adjacent ranks and share a host."""
 
     holds_whole_model = False
 
@@ -94,7 +94,7 @@ class Pipeline(Distributed):
             [range(first, self.processes, replicas) for first in range(replicas)]
         )
         self._copies = subgroup([self._ranks([stage]) for stage in range(stages)])
-        # A tied table is in the first stage and the last, and its gradient is the sum of both.
+        # A tied embedding is in the first stage and the last, and its gradient is the sum of both.
         self._gradients: list[GradientSum] = []
         for using in sorted(set(users.values())):
             group = subgroup([self._ranks(using)]) if len(using) > 1 else self._copies
@@ -119,25 +119,25 @@ class Pipeline(Distributed):
         most = _SCORED_PER_STAGE * self.layout.stages * self.micro_batch_size
         rounds, totals = math.ceil(len(own) / most), Totals()
         for number in range(rounds):
-            rows = part(own, number, rounds)
-            batch, count = self._padded(rows, math.ceil(len(own) / rounds), collate)
+            sequences = part(own, number, rounds)
+            batch, count = self._padded(sequences, math.ceil(len(own) / rounds), collate)
             sums = self._run(batch, count, training=False)
             add_to(totals, {key: float(value) for key, value in sums.items()})
         return totals
 
-    def _padded(self, rows: Sequence[Any], room: int, collate: Collate) -> tuple[Batch, int]:
-        """At least `room` rows, and into how many equal micro-batches they divide."""
+    def _padded(self, sequences: Sequence[Any], room: int, collate: Collate) -> tuple[Batch, int]:
+        """Pad the batch to at least `room` sequences. Return it and its micro-batch count."""
         count = max(self.layout.stages, math.ceil(room / self.micro_batch_size))
         each = max(1, math.ceil(room / count))
         # A few sizes serve every batch, so that their schedules are reused.
         if self.objective.ragged:
             step = 2 ** max(0, each.bit_length() - 3)
             each = min(self.micro_batch_size, math.ceil(each / step) * step)
-        fillers = count * each - len(rows)
-        return self.to_device(collate([*rows, *[None] * fillers])), count
+        fillers = count * each - len(sequences)
+        return self.to_device(collate([*sequences, *[None] * fillers])), count
 
     def _run(self, batch: Batch, count: int, *, training: bool) -> dict[str, Tensor]:
-        """The module's sums over the batch, on the last stage. The others get none."""
+        """Run the batch. Return the objective's sums on the last stage, and nothing elsewhere."""
         # A schedule serves only the shapes that it first saw.
         shapes = training, count, *(value.shape for value in batch.values())
         schedule = self._schedules.pop(shapes, None)
@@ -175,7 +175,7 @@ class Pipeline(Distributed):
 
 
 def cut(layers: Sequence[Sequence[Tensor]], stages: int) -> list[range]:
-    """Which layers each stage runs: the embedding, the blocks, and last the heads with the loss.
+    """Return each stage's range of layers: the embedding, the blocks, then the heads and loss.
 
     Every stage gets a block, and about as many weights to multiply by as the others. Looking up
     embeddings counts as no work. A module without blocks has only one place to cut.
@@ -198,7 +198,7 @@ def cut(layers: Sequence[Sequence[Tensor]], stages: int) -> list[range]:
 
 
 class Stage(nn.Module):
-    """Every stage builds the batch for itself, so that only the hidden state has to travel."""
+    """This is one stage. Each builds the batch for itself, so only the hidden state is sent."""
 
     def __init__(
         self, objective: Any, layers: range, autocast: Callable[[], AbstractContextManager[Any]]
@@ -210,7 +210,7 @@ class Stage(nn.Module):
         self.terms: list[str] = []
 
     def forward(self, hidden: Tensor, **batch: Tensor) -> Tensor:
-        """The next stage's input. From the last stage, one row of sums in the order of `terms`."""
+        """Return the next stage's input, or on the last stage a row of the sums of `terms`."""
         with self._autocast():
             if self.is_first:
                 hidden = self.objective.embed(batch)

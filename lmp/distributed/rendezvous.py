@@ -1,4 +1,4 @@
-"""How the launchers of a job find each other, watch each other, and learn how the job ended.
+"""Let the launchers of a job find each other, exchange heartbeats, and learn how the job ended.
 
 They talk through torch's TCPStore, which the first host serves and the workers use as well.
 """
@@ -29,7 +29,7 @@ _ANSWER_SECONDS = 9
 
 @dataclass(frozen=True)
 class HostInfo:
-    """What a host tells the others about itself."""
+    """Each host publishes this about itself."""
 
     label: str
     hosts: int
@@ -39,7 +39,7 @@ class HostInfo:
 
 
 class Rendezvous:
-    """One attempt at a job. Its methods raise `Ended` once that is over for all."""
+    """This connects the hosts for one attempt at a job. Methods raise `Ended` once it is over."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._address = job, job.rendezvous
@@ -49,7 +49,7 @@ class Rendezvous:
         self._beats: dict[int, tuple[int, float]] = {}
 
     def gather(self) -> None:
-        """Wait until every host is there."""
+        """Wait until every host has joined."""
         job = self._job
         deadline = time.monotonic() + job.timeout
         addresses = self._connect(deadline) if job.node_rank else self._serve()
@@ -69,7 +69,7 @@ class Rendezvous:
         self._hosts = [HostInfo(**json.loads(text)) for text in found]
 
     def environments(self) -> list[dict[str, str]]:
-        """For each of this host's workers, what torchrun would have told it."""
+        """Return the environment variables that torchrun would give each of this host's workers."""
         job, hosts = self._job, self._hosts
         # The first host is reached on the interface that the others see it on.
         own = hosts[job.node_rank].own_address if job.node_rank else hosts[-1].main_address
@@ -89,7 +89,7 @@ class Rendezvous:
         ]
 
     def check(self, patience: float) -> None:
-        """Show that this host lives. Another that is silent for `patience` seconds is lost."""
+        """Send a heartbeat. A host that is silent for `patience` seconds counts as lost."""
         if self._job.nnodes == 1:
             return
         self._ask(lambda: self._store.add(f"beat/{self._job.node_rank}", 1), patience)
@@ -104,7 +104,7 @@ class Rendezvous:
                     raise self._lost(self._hosts[host].label)
 
     def close(self, outcome: Outcome) -> Outcome:
-        """Tell the others how the job ended. If one of them has said so first, that stands."""
+        """Tell the other hosts how the job ended, and return the outcome that was told first."""
         if self._store is not None and self._job.nnodes > 1:
             with suppress(Ended):
                 outcome = self._ask(lambda: self._announce(outcome), _FAREWELL_SECONDS)
@@ -136,7 +136,7 @@ class Rendezvous:
         log.info(f"Joining the first host at {self._address}, which shows the progress.")
 
         def attempt() -> tuple[Any, str]:
-            # Torch would retry for long and at length, so it is called only once the port is open.
+            # Torch retries slowly and noisily, so it is called only once the port is open.
             with socket.create_connection(target, _FAREWELL_SECONDS) as probe:
                 own = probe.getsockname()[0]
             store = TCPStore(*target, timeout=timedelta(seconds=_FAREWELL_SECONDS))
@@ -200,15 +200,15 @@ class Rendezvous:
             return _within(patience, question)
         except (TimeoutError, DistError):
             self._store = None
-            leader = self._hosts[0].label if self._hosts else f"the first host ({self._address})"
-            raise self._lost(leader) from None
+            first = self._hosts[0].label if self._hosts else f"the first host ({self._address})"
+            raise self._lost(first) from None
 
     def _lost(self, label: str) -> Ended:
         return Ended.by_accident(f"Lost {label}: it has died, or the link to it is cut.")
 
 
 def _within(seconds: float, call: Callable[[], Value]) -> Value:
-    """Over a cut link the store can wait for many minutes, whatever time limit it was given."""
+    """Call with a time limit. Over a cut link the store can ignore its own for many minutes."""
     future: Future[Value] = Future()
 
     def attempt() -> None:

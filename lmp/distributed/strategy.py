@@ -1,4 +1,4 @@
-"""How an update is spread over processes: over just one, and what all the other ways share."""
+"""Define the single-process `Strategy`, and the base class of the distributed strategies."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -27,12 +27,15 @@ def add_to(totals: Totals, more: Totals) -> None:
         totals[key] += value
 
 
-def _off_device(value: Tensor, rows: int) -> Any:
-    return list(value[:rows].cpu().numpy().copy()) if value.ndim else value.item()
+def _off_device(value: Tensor, count: int) -> Any:
+    return list(value[:count].cpu().numpy().copy()) if value.ndim else value.item()
 
 
 class Strategy:
-    """Every process of a job must call the same methods in the same order."""
+    """This strategy runs in one process, and its subclasses spread the same work over several.
+
+    Every process of a job must call the same methods in the same order.
+    """
 
     rank = local_rank = 0
     layout = Layout()
@@ -44,13 +47,13 @@ class Strategy:
 
     @property
     def is_main(self) -> bool:
-        """The leader makes every choice, and alone reads and writes the experiment folder."""
+        """The main process makes every choice, and alone reads and writes the experiment folder."""
         return self.rank == 0
 
     # Computing
 
     def prepare(self, objective: Any, settings: TrainSettings) -> None:
-        """Take charge of a task's module, whose weights are loaded afterwards."""
+        """Place a task's module on the device and compile it if asked. Weights are loaded later."""
         self.device = self._own_device(settings.device)
         devices.configure(self.device, settings.precision)
         self.precision = settings.precision
@@ -64,7 +67,7 @@ class Strategy:
     def count(
         self, examples: Sequence[Any], counts: Callable[[Sequence[Any]], dict[str, int]]
     ) -> dict[str, int]:
-        """`counts` of all the examples, of which each process looks only at its own."""
+        """Return `counts` over the global batch. Each process counts only its own examples."""
         return counts(examples)
 
     def zero_grad(self) -> None:
@@ -77,7 +80,7 @@ class Strategy:
         return [examples[start : start + size] for start in range(0, len(examples), size)]
 
     def begin_micro_batch(self, *, last: bool) -> None:
-        """Gradients are reduced across processes after the last one only."""
+        """Start a micro-batch. Gradients are reduced across processes only after the last."""
 
     def to_device(self, batch: Batch) -> Batch:
         if self.device.type == "cuda":
@@ -105,52 +108,53 @@ class Strategy:
     def map_matrices(
         self, function: Callable[[Tensor], Tensor], stack: Tensor, rows: int
     ) -> Tensor:
-        """This process's part of `function` of whole matrices, from its part of their `rows`.
+        """Apply `function` to whole matrices of `rows` rows, and return this process's shard.
 
-        `stack` may be overwritten.
+        `stack` holds this process's shard of each matrix, and may be overwritten.
         """
         return function(stack)
 
     @torch.no_grad()
     def evaluate(self, examples: Sequence[Any], collate: Collate) -> Totals:
-        """The module's sums over `examples`, and what it says of each one as lists of arrays."""
+        """Return the objective's sums over `examples`, and per-example outputs as array lists."""
         totals: Totals = {}
-        for rows in self.micro_batches(examples):
+        for micro_batch in self.micro_batches(examples):
             with devices.autocast(self.device, self.precision):
-                sums = self.objective(self.to_device(collate(rows)))
-            # As numbers: each tensor kept would stop glibc from reusing the freed logits before it.
-            count = sum(row is not None for row in rows)
+                sums = self.objective(self.to_device(collate(micro_batch)))
+            # Keep no tensors: each would stop glibc from reusing the freed logits before it.
+            count = sum(example is not None for example in micro_batch)
             add_to(totals, {key: _off_device(value, count) for key, value in sums.items()})
         return totals
 
-    # Loading and saving. `tensors` is what this process holds of the weights, or of their like.
+    # Loading and saving. `tensors` is this process's part of the weights, the optimizer state or
+    # the weight average.
 
     def whole_shapes(self, tensors: Mapping[str, Tensor]) -> dict[str, Size]:
-        """Of every tensor that any process has a part of."""
+        """Return the unsharded shape of every tensor that any process has a part of."""
         return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
     def whole(self, tensors: Mapping[str, Tensor], name: str, shape: Size) -> Tensor:
-        """One tensor, put together for the leader. What the others get has no meaning."""
+        """Gather one tensor on the main process. Other processes must ignore the result."""
         return tensors[name]
 
     @torch.no_grad()
     def fill(self, tensors: Mapping[str, Tensor], fetch: Callable[[str, Size], Tensor]) -> None:
-        """Set the tensors from whole values, which the leader alone fetches, one at a time."""
+        """Set the tensors from whole values, which the main process fetches one at a time."""
         for name, tensor in tensors.items():
             tensor.copy_(fetch(name, tuple(tensor.shape)))
 
-    # Talking
+    # Communication
 
     def broadcast(self, value: Value) -> Value:
-        """The leader's value."""
+        """Return the main process's value on every process."""
         return value
 
     def run_on_main(self, choose: Callable[[], Value]) -> Value:
-        """What `choose` returns, though only the leader calls it."""
+        """Call `choose` on the main process only, and return its result on every process."""
         return self.broadcast(choose() if self.is_main else None)  # type: ignore[return-value]
 
     def by_host(self, value: Value) -> dict[str, Value]:
-        """The value of each host's first process, by the host's name, in order."""
+        """Return the value of each host's first process, keyed by host name, in rank order."""
         return {"this host": value}
 
     def all_reduce_max(self, number: int) -> int:
@@ -160,7 +164,7 @@ class Strategy:
         """Return once every process has come this far, however long that takes."""
 
     def first_on_each_host(self, work: Callable[[], Value]) -> Value:
-        """One process of each host does `work` and fills the cache, which serves the others."""
+        """Run `work` on each host's first process, then on the others, which reuse its cache."""
         if self.local_rank:
             self.barrier()
             return work()
@@ -168,7 +172,7 @@ class Strategy:
         self.barrier()
         return result
 
-    # The steps of the above that other strategies take differently
+    # Hooks that other strategies override
 
     def _own_device(self, name: str) -> torch.device:
         return torch.device(name)
@@ -182,7 +186,7 @@ class Strategy:
 
 
 def part(items: Sequence[Value], number: int, parts: int) -> Sequence[Value]:
-    """One of `parts` runs of `items`, whose lengths differ by one at most."""
+    """Split `items` into `parts` slices of nearly equal length, and return slice `number`."""
     return items[len(items) * number // parts : len(items) * (number + 1) // parts]
 
 
@@ -202,7 +206,7 @@ class Distributed(Strategy):
         return dict(zip(own, (totals // self.layout.stages).tolist(), strict=True))
 
     def micro_batches(self, examples: Sequence[Any]) -> list[Sequence[Any]]:
-        """As many on every process, since each takes part in collectives. None is a filler."""
+        """Give every process equally many, as each joins the collectives. None marks padding."""
         replicas = self.layout.replicas
         count = math.ceil(len(examples) / (replicas * self.micro_batch_size))
         own = part(examples, self._replica, replicas)
@@ -245,7 +249,7 @@ class Distributed(Strategy):
         return values
 
     def all_reduce_max(self, number: int) -> int:
-        # On the CPU, so that no process has to wait for its GPU.
+        # The tensor is on the CPU, so that no process has to wait for its GPU.
         box = torch.tensor([number])
         dist.all_reduce(box, dist.ReduceOp.MAX)
         return int(box)
@@ -275,7 +279,8 @@ class Distributed(Strategy):
         return torch.device("cuda", self.local_rank)
 
     def _compile(self) -> None:
-        # In one graph, nothing could be sent until all of the backward pass was done.
+        # Compile each block separately. With one graph, no gradient could be sent until the whole
+        # backward pass was done.
         for block in self.objective.model.all_blocks():
             block.compile(dynamic=self._dynamic)
         if hasattr(self.objective, "finish"):
@@ -288,7 +293,7 @@ class Distributed(Strategy):
         return whole
 
     def _joint_norm(self, parameters: Sequence[Tensor]) -> Tensor:
-        """Of all processes' gradients, when no two processes name the same ones."""
+        """Return the global gradient norm. No two processes may pass the same parameters."""
         gradients = [p.grad for p in parameters if p.grad is not None]
         square = torch.zeros(1, device=self.device)
         if gradients:

@@ -1,4 +1,4 @@
-"""The processes that one launcher starts, from the outside and from the inside."""
+"""Start and watch a launcher's worker processes, and define what runs inside each."""
 
 import atexit
 import logging
@@ -46,7 +46,7 @@ def preload(modules: Sequence[str]) -> None:
 
 @contextmanager
 def _same_import_path() -> Iterator[None]:
-    """Python would give its helpers the working folder, where a `tokenize.py` hides its own."""
+    """Keep the working folder off helpers' import path, where a `tokenize.py` hides Python's."""
     wanted = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     before = {name: os.environ[name] for name in wanted if name in os.environ}
     os.environ.update(wanted)
@@ -65,12 +65,12 @@ def _end(process: psutil.Process) -> None:
 
 @dataclass(frozen=True)
 class Report:
-    """A worker's last word."""
+    """A worker sends this to its launcher when it finishes or fails."""
 
     outcome: Outcome
     result: Any = None
     second_hand: bool = False
-    """It failed only because another process had, whose report says more."""
+    """This is true if the worker failed only because another did, whose report says more."""
 
 
 class Workers:
@@ -89,7 +89,7 @@ class Workers:
         except (EOFError, OSError) as error:
             raise RunError(f"The processes{place} could not be started: {error}") from error
         self._processes = context.processes
-        # multiprocessing takes them for dead, and kills none, if the process they came from dies.
+        # If the fork server dies, multiprocessing takes the workers for dead and kills none.
         self._handles: list[psutil.Process] = []
         for process in self._processes:
             with suppress(psutil.Error):
@@ -104,7 +104,7 @@ class Workers:
         return len(self.reports) == len(self._processes)
 
     def watch(self, seconds: float, patience: float) -> None:
-        """Wait that long for news. A worker that stays suspended for `patience` has failed."""
+        """Wait up to `seconds` for reports. A worker suspended for `patience` seconds fails."""
         running = [n for n in range(len(self._processes)) if n not in self.reports]
         signs = [sign for n in running for sign in (self._pipes[n], self._processes[n].sentinel)]
         connection.wait(signs, seconds)

@@ -1,1 +1,1 @@
-"""Internal: what this machine has, and how to use it well."""
+"""Internal: detect this machine's hardware, and configure it for training."""

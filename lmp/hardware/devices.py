@@ -1,4 +1,4 @@
-"""The choice of device and precision."""
+"""Choose and configure the device and the precision."""
 
 import os
 import platform
@@ -16,7 +16,7 @@ from lmp.errors import InputError
 from lmp.hardware import host
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Training FLOP/s of a typical device, for the choices that must not consult a clock.
+# These typical training FLOP/s are for the choices that must not depend on a timing.
 TYPICAL_FLOPS = {"cpu": 2e11, "mps": 1e12, "cuda": 5e13}
 
 
@@ -36,7 +36,7 @@ def choose_device(name: str) -> str:
 
 
 def choose_precision(name: str, device: torch.device) -> str:
-    """bf16 where the hardware has it, since emulating it is slower than fp32."""
+    """Resolve "auto". Choose bf16 only with hardware support, as emulation is slower than fp32."""
     if name != "auto":
         return name
     if device.type == "cuda":
@@ -51,12 +51,13 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
 
 
 def configure(device: torch.device, precision: str) -> None:
-    """Set the switches of this process that training wants."""
+    """Set this process's allocator, TF32 and determinism options for training."""
     host.keep_freed_memory()
     if device.type == "cuda":
         if device.index is not None:
             torch.cuda.set_device(device)
-        # Whoever asks for fp32 wants its accuracy; the others gain speed in what autocast leaves.
+        # An fp32 run wants full accuracy. In the others, TF32 speeds up what autocast leaves in
+        # fp32.
         torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
         # Without these, atomic additions make two equal runs differ in their last bits.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -77,14 +78,14 @@ def synchronize(device: torch.device) -> None:
 
 
 def can_compile(device: torch.device) -> bool:
-    """Whether the tools that torch.compile calls are installed."""
+    """Return whether the tools that torch.compile calls are installed."""
     if device.type == "cuda":
         return bool(find_spec("triton") and shutil.which(os.environ.get("CC") or "gcc"))
     return bool(shutil.which(shlex.split(os.environ.get("CXX") or "c++")[0]))
 
 
 def matmul_rate(device: torch.device, precision: str, size: int, seconds: float) -> float:
-    """The best FLOP/s seen while multiplying square matrices for about that long."""
+    """Multiply square matrices for about `seconds`, and return the best FLOP/s seen."""
     a, b = torch.ones(2, size, size, dtype=DTYPES[precision], device=device)
     best, end = 0.0, time.perf_counter() + seconds
     while (began := time.perf_counter()) < end or not best:
@@ -101,7 +102,7 @@ def memory(device: torch.device) -> int:
 
 
 def environment(device: torch.device) -> dict[str, Any]:
-    """What bit-exact results depend on, beyond the settings."""
+    """Return the versions and hardware that bit-exact results depend on."""
     return {
         "python": platform.python_version(),
         **{package: version(package) for package in ("lmp", "torch", "numpy", "sentencepiece")},

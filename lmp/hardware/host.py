@@ -1,4 +1,4 @@
-"""This process's cores, memory, allocator and signals. Nothing here needs torch."""
+"""Query this process's cores and memory, and set its allocator and signals, without torch."""
 
 import ctypes
 import os
@@ -21,7 +21,7 @@ def cores() -> int:
 
 
 def memory() -> int:
-    """The most bytes that this process may use: the machine's, its container's or its ulimit."""
+    """Return the bytes that this process may use, given the machine, container and ulimit."""
     import psutil
 
     limits = [psutil.virtual_memory().total]
@@ -49,7 +49,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """For when memory matters more. Kept, large buffers leave holes that glibc seldom reuses."""
+    """Make glibc return large buffers, to save memory. If kept, they leave holes seldom reused."""
     _tune_allocator(mapped_from=2**20, spare=2**24)
 
 
@@ -63,7 +63,7 @@ def _tune_allocator(mapped_from: int, spare: int) -> None:
 @contextmanager
 def signals_handled_by(handler: Any) -> Iterator[None]:
     main = threading.current_thread() is threading.main_thread()
-    # nohup asks for its signal to be ignored, and that stands.
+    # A signal that is already ignored, as under nohup, stays ignored.
     wanted = [s for s in STOP_SIGNALS if main and signal.getsignal(s) != signal.SIG_IGN]
     before = {number: signal.signal(number, handler) for number in wanted}
     try:
