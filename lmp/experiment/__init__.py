@@ -1,1 +1,1 @@
-"""Internal: the experiment folder, its checkpoints and its records."""
+"""Internal: manage the experiment folder, its checkpoints and its metrics."""

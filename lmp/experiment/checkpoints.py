@@ -1,4 +1,4 @@
-"""Checkpoints: one folder of safetensors files and their checksums for each saved step."""
+"""Store each checkpoint as one folder of safetensors files and their checksums."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -22,7 +22,7 @@ _STATE = "state.json"
 
 
 class TrainState(BaseModel, defer_build=True):
-    """All that a run knows beyond its tensors. The step alone gives the place in the data."""
+    """This is a run's state apart from its tensors. The step gives the position in the data."""
 
     step: int = 0
     tokens: int = 0
@@ -37,7 +37,7 @@ class TrainState(BaseModel, defer_build=True):
     averaged: int = 0  # how many sets of weights the average holds
     loss_scale: float | None = None
     steps_at_scale: int = 0
-    record_sizes: dict[str, int] = {}  # how much of the metrics and event files belongs to it
+    record_sizes: dict[str, int] = {}  # the sizes of the metrics and event files at this step
     conditions: dict[str, Any] = {}  # the machine and the settings that decide the rounding
 
 
@@ -49,7 +49,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path, parts: Collection[str] = PARTS) -> "Checkpoint":
-        """Open it, and check those of `parts` that it has against their checksums."""
+        """Open a checkpoint, and verify the checksums of those `parts` that it has."""
         stored = storage.read_sealed(path / _STATE, FORMAT)
         try:
             state = TrainState.model_validate(stored["progress"])
@@ -98,7 +98,7 @@ class Checkpoints:
         return Checkpoint.open(self._folder(step), parts)
 
     def newest(self, parts: Collection[str] = PARTS) -> Checkpoint | None:
-        """The newest sound checkpoint, with a warning for each damaged one after it."""
+        """Return the newest intact checkpoint, and warn of each damaged one after it."""
         for step in reversed(steps := self.steps()):
             try:
                 return self.at(step, parts)
@@ -107,7 +107,7 @@ class Checkpoints:
             except InputError as error:
                 if step == steps[0]:
                     raise InputError(
-                        f"{error} No sound checkpoint is left. Restore one from a copy, "
+                        f"{error} No intact checkpoint is left. Restore one from a copy, "
                         f"or delete {self.path} to train from the start."
                     ) from error
                 log.warning(f"{error} Using the checkpoint before it.")
@@ -116,7 +116,7 @@ class Checkpoints:
     def choose(
         self, choice: str, parts: Collection[str] = ("model", "buffers")
     ) -> tuple[Checkpoint, str]:
-        """The checkpoint for `last`, `best`, `average` or a step, and the part with the weights."""
+        """Return the `last`, `best`, `average` or numbered checkpoint, and its weights' part."""
         if step := re.fullmatch(r"(?:step-)?([0-9]{1,18})", choice):
             return self.at(int(step[1]), parts), "model"
         if choice not in ("last", "best", "average"):
@@ -127,7 +127,7 @@ class Checkpoints:
             raise InputError(f"{self.path.parent} has no checkpoint yet. Train it further.")
         if choice == "best":
             if newest.state.best_step is None:
-                raise InputError(f"{self.path.parent} has not been scored yet, so none is best.")
+                raise InputError(f"{self.path.parent} has no best checkpoint: no validation yet.")
             return self.at(newest.state.best_step, parts), weights
         if weights not in newest.checksums:
             raise InputError(

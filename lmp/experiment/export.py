@@ -1,4 +1,4 @@
-"""Exporting a stored model for transformers, with a model card, or for llama.cpp."""
+"""Export a stored model for transformers, with a model card, or for llama.cpp."""
 
 import copy
 import os
@@ -143,7 +143,7 @@ def _scores(stored: StoredModel) -> str:
 
 
 def _settings(stored: StoredModel) -> str:
-    """With files by their names alone, since a card is meant to be published."""
+    """Return the settings as TOML, without absolute paths, since a model card is published."""
 
     def public(source: str) -> str:
         return PurePath(source).name if PurePath(source).is_absolute() else source

@@ -1,4 +1,4 @@
-"""`exp/<name>`: its name, its settings and manifest, and the paths of all else in it."""
+"""Manage `exp/<name>`: its name, settings and manifest, and the paths of its other files."""
 
 import os
 import re
@@ -114,7 +114,7 @@ class Experiment:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the only writer, and clear away what a killed one left half written."""
+        """Lock the folder for writing, and remove what a killed process left half written."""
         with storage.lock(self.path, wait=False):
             with storage.writing(self.path):
                 for folder in (self.path, self.checkpoints.path):
@@ -139,7 +139,7 @@ class Experiment:
             handler.close()
 
     def _refuse_links(self) -> None:
-        """A link in a stranger's folder could make us read or overwrite any file."""
+        """Refuse links, which in an untrusted folder could make lmp read or overwrite any file."""
         if self.path.is_file():
             raise InputError(f"{self.path} is a file. Choose another name.")
         for parent, folders, files in os.walk(self.path):
@@ -156,7 +156,7 @@ class _LogFile(FileHandler):
         return printable(Formatter("%(asctime)s %(levelname)s %(message)s").format(record))
 
     def handleError(self, record: LogRecord) -> None:
-        """A full disk is reported by the next write that matters."""
+        """Ignore the error. A full disk is reported by the next write that matters."""
 
     def close(self) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Reading back what runs have recorded, without torch and without disturbing a live one."""
+"""Read what runs have recorded, without torch and without disturbing a live run."""
 
 import json
 import math
@@ -20,7 +20,7 @@ Line = dict[str, Any]
 
 
 def read_metrics(folder: Path) -> list[Line]:
-    """The sound lines of `metrics.jsonl`. The last may be half written."""
+    """Return the valid lines of `metrics.jsonl`. The last line may be half written."""
     try:
         lines = (folder / "metrics.jsonl").read_bytes().splitlines()
     except OSError:
@@ -43,7 +43,7 @@ class History:
     status: str
     settings: Settings
     state: TrainState
-    """As of the newest checkpoint."""
+    """This is the state in the newest checkpoint."""
     lines: list[Line]
 
     @classmethod
@@ -57,7 +57,7 @@ class History:
         return cls(experiment.name, status, experiment.settings(), state, lines)
 
     def position(self) -> tuple[int, int, float]:
-        """The step, tokens and seconds. A live run is ahead of its newest checkpoint."""
+        """Return the step, tokens and seconds. A live run is ahead of its newest checkpoint."""
         saved = self.state
         if self.status != "running" or not self.lines or self.lines[-1]["step"] <= saved.step:
             return saved.step, saved.tokens, saved.seconds
@@ -66,14 +66,14 @@ class History:
         return step, step * self._batch_tokens(), saved.seconds + seconds[step] - before
 
     def best(self) -> Line | None:
-        """The line with the best validation score."""
+        """Return the metrics line with the best validation score."""
         step, name = self.position()[0], self.settings.train.best_by
         scored = [line for line in self.lines if f"valid/{name}" in line and line["step"] <= step]
         shortfall = best_metric(self.settings).shortfall
         return min(scored, key=lambda line: shortfall(line[f"valid/{name}"], 0), default=None)
 
     def curve(self, tag: str, against: str) -> tuple[list[float], list[float]]:
-        """The values of `tag`, and the "steps", "tokens" or "time" at which each was taken."""
+        """Return the "steps", "tokens" or "time" at which `tag` was logged, and its values."""
         lines = [line for line in self.lines if tag in line]
         steps, values = [line["step"] for line in lines], [line[tag] for line in lines]
         if against == "time":
@@ -82,14 +82,14 @@ class History:
         return [step * unit for step in steps], values
 
     def _batch_tokens(self) -> int:
-        """On average, once a checkpoint tells. Until then, at most."""
+        """Return the mean tokens per step, or an upper bound until there is a checkpoint."""
         train, saved = self.settings.train, self.state
         if saved.step:
             return round(saved.tokens / saved.step)
         return train.batch_tokens or (train.batch_size or 0) * self.settings.model.context
 
     def _seconds(self) -> dict[int, float]:
-        """The time spent on updates up to each line, from the speeds that were logged."""
+        """Return the time spent on updates up to each logged step, from the logged throughput."""
         parent_step = (self.settings.train.branch_from or "").rpartition(":")[2]
         timed = int(parent_step) if parent_step.isdecimal() else 0
         seconds, total, pace = {}, 0.0, 0.0
@@ -112,7 +112,7 @@ def is_running(experiment: Experiment) -> bool:
 
 
 def histories(names: Sequence[str]) -> list[History]:
-    """Of the named runs, or else of all. One that is damaged does not hide the others."""
+    """Return the histories of the named runs, or else of all runs that are not damaged."""
     if names:
         return [History.read(Experiment.existing(name)) for name in dict.fromkeys(names)]
     found = []
@@ -125,16 +125,16 @@ def histories(names: Sequence[str]) -> list[History]:
 
 
 def compare(runs: Sequence[History]) -> list[dict[str, Any]]:
-    """The facts of each run, and those of its settings that are not the same in all."""
+    """Return a summary of each run, with the settings in which the runs differ."""
     settings = [run.settings.select() for run in runs]
     keys = [k for k in all_keys() if any(own.get(k) != settings[0].get(k) for own in settings)]
     return [
-        _facts(run) | {"settings": {key: own.get(key) for key in keys}}
+        _summary(run) | {"settings": {key: own.get(key) for key in keys}}
         for run, own in zip(runs, settings, strict=True)
     ]
 
 
-def _facts(run: History) -> dict[str, Any]:
+def _summary(run: History) -> dict[str, Any]:
     (step, tokens, seconds), best = run.position(), run.best() or {}
     return {
         "name": run.name,

@@ -1,4 +1,4 @@
-"""`metrics.jsonl` and TensorBoard's events: the same values, each written once."""
+"""Write the same metrics to `metrics.jsonl` and to TensorBoard's event files, once each."""
 
 import io
 import json
@@ -25,7 +25,7 @@ MLPERF_LOG = "mlperf.log"
 
 class MetricsLogger:
     def __init__(self, folder: Path, state: TrainState) -> None:
-        """Go on from `state`, cutting the files back to the sizes that they had then."""
+        """Resume from `state`, truncating the files to the sizes that they had then."""
         step, sizes = state.step, state.record_sizes
         self._metrics = folder / "metrics.jsonl"
         self._board = folder / "tensorboard"
@@ -37,7 +37,7 @@ class MetricsLogger:
                     os.truncate(path, min(sizes.get(path.name, 0), path.stat().st_size))
                 else:
                     path.unlink()
-        # A TensorBoard that is already watching needs a new file, and word to forget later steps.
+        # A running TensorBoard needs a new file, and a START event to make it drop later steps.
         self._events = self._board / f"events.out.tfevents.{time.time_ns()}.lmp"
         self._event(file_version="brain.Event:2")
         self._event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
@@ -57,7 +57,7 @@ class MetricsLogger:
         self.summary(step, Summary(value=[value]))
 
     def settings(self, step: int, settings: Settings) -> None:
-        """As text, and for the HParams tab, which shows the latest scores beside them."""
+        """Log the settings as text, and for the HParams tab, which adds the latest scores."""
         self.text(step, "config", as_toml(settings.tables()))
         given = {k: v for k, v in settings.select().items() if v not in (None, [])}
         values = {k: ", ".join(map(str, v)) if isinstance(v, list) else v for k, v in given.items()}
@@ -67,7 +67,7 @@ class MetricsLogger:
         self._event(step=step, summary=summary)
 
     def sizes(self) -> dict[str, int]:
-        """Flush the files for a checkpoint, and say how far they go."""
+        """Flush the files for a checkpoint, and return their sizes."""
         with storage.writing(self._metrics):
             for path in (self._metrics, self._events, *self._mlperf_log()):
                 storage.flush(path)

@@ -1,4 +1,4 @@
-"""The curves of several runs in one picture."""
+"""Plot the curves of several runs in one figure."""
 
 import os
 import warnings
@@ -42,7 +42,7 @@ def _is_our_plot(path: Path) -> bool:
 
 
 def _panels(runs: Sequence[History]) -> dict[str, str]:
-    """The training loss, and the most telling validation score that all the runs have."""
+    """Return the titles, by tag, of the training loss and the best shared validation metric."""
     tasks = {run.settings.task.kind for run in runs}
     if all("bits_per_byte" in task_spec(task).metrics for task in tasks):
         # Bits per byte compare runs with different tokenizers, which a loss per token cannot.
@@ -85,7 +85,7 @@ def _figure(runs: Sequence[History], against: str) -> Any:
 
 
 def _skip_first_fall(axes: Any, curves: list[list[float]]) -> None:
-    """The steep start of a curve would flatten the part in which runs differ."""
+    """Crop the steep start of the curves, which would flatten the part in which runs differ."""
     later = [y for ys in curves for y in ys[len(ys) // 20 :]]
     if later and (margin := (max(later) - min(later)) / 20):
         axes.set_ylim(min(map(min, curves)) - margin, max(later) + margin)

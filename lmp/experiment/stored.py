@@ -1,4 +1,4 @@
-"""Opening a stored model, whether it is a run of ours or was published for transformers.
+"""Open a stored model, whether it is an lmp run or was published for transformers.
 
 Reading a published model needs no transformers, and runs none of the model's code.
 """
@@ -31,18 +31,18 @@ from lmp.terminal import log
 @dataclass(frozen=True)
 class StoredModel:
     source: str
-    """Names these very weights, whatever is trained or published later."""
+    """This identifies these exact weights, whatever is trained or published later."""
     settings: Settings
     tokenizer: Tokenizer
     fetch: Fetch
     names: Collection[str]
-    """Of the weights that it has. A published encoder may lack its heads."""
+    """These are the names of the stored weights. A published encoder may lack its heads."""
     experiment: Experiment | None = None
     checkpoint: Checkpoint | None = None
 
     @property
     def name(self) -> str:
-        """What to call it in public."""
+        """Return the name to publish the model under."""
         return self.experiment.name if self.experiment else Path(self.source).name.partition("@")[0]
 
     @property

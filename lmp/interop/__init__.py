@@ -1,1 +1,1 @@
-"""Internal: reading and writing the files of transformers and llama.cpp, for any model."""
+"""Internal: read and write the files of transformers and llama.cpp, for any model."""

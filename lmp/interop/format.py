@@ -1,4 +1,4 @@
-"""What a model must say about itself to be exported to transformers, and imported from it."""
+"""Define what a model must provide to be exported to transformers, and imported from it."""
 
 import json
 from abc import ABC, abstractmethod
@@ -30,16 +30,16 @@ _TOLERANCE = 1e-4
 
 
 class Format(ABC):
-    """One stored model, in the terms of its stock class in transformers."""
+    """A `Format` maps one stored model to its stock class in transformers."""
 
     network: Any
-    """This is our `Network` class."""
+    """This is the model's `Network` class in lmp."""
     model_types: tuple[str, ...]
     """These are the values of `model_type` in the config.json files that it can read."""
     config_keys: Mapping[str, str]
     """This gives the name in config.json of each of our model's settings."""
     required: Mapping[str, Any]
-    """With other values than these in its config.json, a model computes something else."""
+    """A config.json must have these values, or the model computes something else."""
     pipeline: str
     """This is the name of the task on the Hub."""
     purpose: str
@@ -68,7 +68,7 @@ class Format(ABC):
 
     @abstractmethod
     def probe(self, model: Any, theirs: Any) -> tuple[dict[str, Tensor], Tensor]:
-        """Check the ids of their tokenizer. Return inputs for their model, and our logits."""
+        """Check the exported tokenizer's ids. Return inputs for the export, and lmp's logits."""
 
     def companions(self) -> dict[str, "Format"]:
         """Return any other models that are exported too, by the name of their subfolder."""
@@ -81,7 +81,7 @@ class Format(ABC):
 
     @classmethod
     def claims(cls, config: dict[str, Any]) -> int:
-        """Say how well it fits a published model. The best fit reads it, and 0 is no fit."""
+        """Rate how well this format fits a published model. The highest reads it; 0 is no fit."""
         return config.get("model_type") in cls.model_types
 
     @classmethod
@@ -106,7 +106,7 @@ class Format(ABC):
         """Open a published model, and fill in the settings that only its weights can tell."""
 
     def config(self) -> dict[str, Any]:
-        """Return what every config.json has."""
+        """Return the entries that every config.json has."""
         model = self.settings.model
         sizes = {theirs: getattr(model, ours) for ours, theirs in self.config_keys.items()}
         sizes["vocab_size"] = self.tokenizer.vocab_size
@@ -152,7 +152,7 @@ class Format(ABC):
 
 
 class GgufFormat(Format):
-    """A model that llama.cpp runs too."""
+    """This is the format of a model that llama.cpp can run too."""
 
     @abstractmethod
     def add_gguf_shape(self, writer: Any) -> None:

@@ -1,4 +1,4 @@
-"""Writing one file that stock llama.cpp runs.
+"""Write a GGUF file that stock llama.cpp runs.
 
 llama.cpp has fixed ways to tokenize, so one of them must fit the model's tokenizer.
 """
@@ -29,8 +29,8 @@ _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# llama.cpp's names for the ways in which byte-level tokenizers cut text into words.
-_CUTTERS = {
+# These are llama.cpp's names for the pre-tokenizers of byte-level tokenizers.
+_PRE_TOKENIZERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
     (_WORDS.replace("DIGITS", r"\p{N}"), "ByteLevel"): "qwen2",
@@ -86,7 +86,7 @@ def _add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
         names = _with_marked_spaces(names)
     else:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_cutter(description))
+        writer.add_tokenizer_pre(_pre_tokenizer(description))
         writer.add_token_merges([" ".join(pair) for pair in merges])
     added = {token["id"]: token["special"] for token in description["added_tokens"]}
     writer.add_token_list([name or f"<unused {token}>" for token, name in enumerate(names)])
@@ -98,23 +98,23 @@ def _add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
 
 
 def _with_marked_spaces(names: list[str]) -> list[str]:
-    """llama.cpp writes a space as U+2581, so a piece for that very character has to go."""
+    """Write spaces as U+2581, as llama.cpp does, and drop tokens that contain that character."""
     if " " not in names:
         return names
-    # It looks up every ASCII byte's piece by number, or failing that by the character.
+    # llama.cpp looks up every ASCII byte's token by number, or failing that by the character.
     return ["" if SPACE in name else name.replace(" ", SPACE) for name in names]
 
 
-def _cutter(description: dict[str, Any]) -> str:
+def _pre_tokenizer(description: dict[str, Any]) -> str:
     steps = stages(description.get("pre_tokenizer"))
     key = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps)
-    # ByteLevel cuts as GPT-2 does, unless it is told to leave that to a pattern before it.
+    # ByteLevel splits as GPT-2 does, unless it is told to leave that to a pattern before it.
     usual = {"individual_digits": True, "add_prefix_space": False, "invert": False}
     options = usual | {"behavior": "Isolated", "use_regex": not any("pattern" in s for s in steps)}
     unusual = any(s.get(name, value) != value for s in steps for name, value in options.items())
-    if key not in _CUTTERS or unusual:
+    if key not in _PRE_TOKENIZERS or unusual:
         raise _refusal("is not known to cut text into words as this tokenizer does")
-    return _CUTTERS[key]
+    return _PRE_TOKENIZERS[key]
 
 
 def _type(name: str, special: bool | None) -> TokenType:

@@ -1,4 +1,4 @@
-"""The files of a published model, in a folder or on the Hub. Only data is ever read."""
+"""Read the files of a published model, in a folder or on the Hub. None of its code is run."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 class Part(NamedTuple):
-    """One tensor of another tool is some rows of one of ours, which may be fused or padded."""
+    """This maps another tool's tensor to rows of an lmp tensor, which may be fused or padded."""
 
     hf: str
     gguf: str
@@ -34,12 +34,12 @@ class Part(NamedTuple):
 
 
 class Files:
-    """A folder."""
+    """This reads a published model's files from a local folder."""
 
     def __init__(self, source: str) -> None:
         self.label = source
         self._folder = Path(os.path.realpath(os.path.expanduser(source)))  # noqa: PTH111
-        # Spelled so that it finds the same model later, from any working directory.
+        # The absolute path finds the same model later, from any working directory.
         self.source = str(self._folder)
         if not os.path.isdir(self._folder):  # noqa: PTH112
             raise InputError(
@@ -73,7 +73,7 @@ class Files:
 
 
 class HubFiles(Files):
-    """Each file is fetched when it is needed, so a model that cannot be used costs little."""
+    """This downloads each file only when needed, so a model that cannot be used costs little."""
 
     def __init__(self, source: str) -> None:
         if not (parts := _HUB.fullmatch(source)):
@@ -108,7 +108,7 @@ def open_files(source: str) -> Files:
 
 
 class Weights:
-    """The tensors of a published model, which are read one at a time."""
+    """This reads the tensors of a published model, one at a time."""
 
     def __init__(self, files: Files, rename: Callable[[str], str] = str) -> None:
         self._label = files.label
@@ -126,7 +126,7 @@ class Weights:
         self.names = self._places.keys()
 
     def expect(self, parts: Iterable[Part], spare: Callable[[str], bool]) -> None:
-        """Refuse anything missing or left over, before a model of that size is built."""
+        """Refuse missing, misshapen or extra tensors, before a model of that size is built."""
         unused = {name for name in self.names if not spare(name)}
         for part in parts:
             if (found := self._shapes.get(part.hf)) != part.shape:
@@ -144,7 +144,7 @@ class Weights:
         for part in self.parts[name]:
             value[part.rows] = self.read(part.hf)
         if not value.isfinite().all():
-            raise InputError(f"{self._label} is damaged: {part.hf} or its like is not finite.")
+            raise InputError(f"{self._label} is damaged: the weight {name} is not finite.")
         return value
 
     def read(self, name: str) -> Tensor:

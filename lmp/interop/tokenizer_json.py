@@ -1,4 +1,4 @@
-"""Any of our tokenizers as a `tokenizer.json` that gives the same ids."""
+"""Convert an lmp tokenizer to a `tokenizer.json` that gives the same ids."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from lmp.data.tokenizers.imported import ImportedTokenizer
 from lmp.errors import InputError
 
 _REFUSALS = {
-    "unigram": "they settle ties between equally likely pieces otherwise than sentencepiece",
+    "unigram": "they break ties between equally likely tokens differently from sentencepiece",
     "whitespace": "they would read a word such as </s> as a control token",
 }
 # Python lowers a sigma that ends a word to its final form; the library looks at one letter only.
@@ -51,7 +51,7 @@ def describe(tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def for_encoder(tokenizer: Tokenizer) -> dict[str, Any]:
-    """With [CLS] and [SEP] around the text, and a [MASK] that stands for its space too."""
+    """Describe the tokenizer with [CLS] and [SEP] added, and a [MASK] that absorbs its space."""
     description, special_tokens = describe(tokenizer), special_tokens_of(tokenizer)
     if isinstance(tokenizer, ImportedTokenizer):
         return description
@@ -69,7 +69,7 @@ def for_encoder(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def token_names(description: dict[str, Any]) -> dict[int, str]:
     vocab = description["model"]["vocab"]
-    # A unigram model lists its pieces with their scores.
+    # A unigram model lists its tokens with their scores.
     names = (
         {i: n for n, i in vocab.items()}
         if isinstance(vocab, dict)
@@ -79,16 +79,16 @@ def token_names(description: dict[str, Any]) -> dict[int, str]:
 
 
 def _names(tokenizer: Tokenizer) -> list[str]:
-    # The library decodes a run of byte pieces as one, and spoils all of it if one is stray.
+    # `tokenizers` decodes a run of byte tokens as one, and spoils all of it if one is invalid.
     plain = 128 if tokenizer.settings.kind == "char" else 0
     spelled = [chr(byte) if byte < plain else f"<0x{byte:02X}>" for byte in range(256)]
-    return [*CONTROL, *spelled, *(piece.decode() for piece in tokenizer.token_bytes[RESERVED:])]
+    return [*CONTROL, *spelled, *(token.decode() for token in tokenizer.token_bytes[RESERVED:])]
 
 
-def _merges(pieces: list[str]) -> list[list[str]]:
-    """sentencepiece joins any two neighbours that make a piece, the earliest piece first."""
-    known = set(pieces)
-    halves = ([piece[:cut], piece[cut:]] for piece in pieces for cut in range(1, len(piece)))
+def _merges(tokens: list[str]) -> list[list[str]]:
+    """Return BPE merges like sentencepiece's: any pair that makes a token, the earliest first."""
+    known = set(tokens)
+    halves = ([token[:cut], token[cut:]] for token in tokens for cut in range(1, len(token)))
     return [pair for pair in halves if known.issuperset(pair)]
 
 

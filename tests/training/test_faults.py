@@ -74,7 +74,7 @@ def test_with_no_sound_checkpoint_nothing_runs_or_is_deleted(text):
     change_a_byte(checkpoints("run")[-1] / "model.safetensors")
     before = snapshot(folder("run"))
     for command in (["train", "--name"], ["eval"], ["generate"]):
-        assert "No sound checkpoint" in run(*command, "run", status=2).stderr
+        assert "No intact checkpoint" in run(*command, "run", status=2).stderr
     assert snapshot(folder("run")) == before
 
 
