@@ -1,4 +1,4 @@
-"""Internal: the C++ kernels for CPUs. This module compiles and loads them, and needs no torch."""
+"""Internal: compile and load the C++ kernels for CPUs. Importing this needs no torch."""
 
 import ctypes
 import os
@@ -39,7 +39,7 @@ def available(precision: str | None = None) -> bool:
 
 @cache
 def failure(precision: str | None = None) -> str | None:
-    """Why the kernels cannot be used, if they cannot."""
+    """Return why the kernels cannot be used, or None if they can."""
     try:
         library(_chosen(precision))
     except subprocess.CalledProcessError as error:
@@ -58,7 +58,7 @@ def library(precision: str) -> ctypes.CDLL:
 
 
 def compile_library(precision: str, folder: Path, *extra_flags: str) -> Path:
-    """The library for one precision, compiled into `folder` unless a sound copy is there."""
+    """Return the library for one precision, compiling it unless `folder` has an intact copy."""
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     command = [*compiler, *FLAGS, f"-DBF16={int(precision == 'bf16')}", *extra_flags]
     # The predefined macros name the compiler's version and every instruction set it will use.

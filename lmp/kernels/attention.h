@@ -4,7 +4,7 @@
 #pragma once
 #include "matmul.h"
 
-struct Turn {
+struct Rotation {
     vec cos, sin;
 };
 
@@ -12,8 +12,8 @@ struct Turn {
 struct Heads {
     const real* qkv;
     const float *q_norm, *k_norm;  // Both null without QK-norm.
-    const float* rope;            // [position][width]: cosines, then sines. Null if unturned.
-    const i64* lengths;            // How many keys the queries of each row see. Null if causal.
+    const float* rope;             // [position][width]: cosines, then sines. Null without RoPE.
+    const i64* lengths;            // The number of keys in each sequence. Null if causal.
     i64 batch, length, heads, kv_heads, width;
     float eps;
 
@@ -25,7 +25,7 @@ struct Heads {
         return lengths ? ceil_div(lengths[row], PANEL) * PANEL : first + PANEL;
     }
     float q_scale() const { return 1 / __builtin_sqrtf(width); }
-    Turn turn(i64 position, i64 i) const {
+    Rotation rotation(i64 position, i64 i) const {
         if (!rope) return {splat(1), vec{}};
         return {load(rope + position * width + i), load(rope + position * width + width / 2 + i)};
     }
@@ -38,19 +38,19 @@ struct Heads {
 };
 
 // Normalise, rotate and scale one head of up to PANEL tokens, of which the first is at `position`.
-static void prepare(real* out, const Heads h, i64 at, i64 position, i64 count, const float* gain,
+static void prepare(real* out, const Heads h, i64 at, i64 position, i64 count, const float* norm,
                     float factor) {
     i64 half = h.width / 2;
     float scales[PANEL];
     for (i64 t = 0; t < count; t++)
-        scales[t] = gain ? inverse_rms(h.qkv + at + t * h.stride(), h.width, h.eps) : 1;
+        scales[t] = norm ? inverse_rms(h.qkv + at + t * h.stride(), h.width, h.eps) : 1;
     for (i64 t = 0; t < count; t++, out += h.width) {
         const real* x = h.qkv + at + t * h.stride();
         float scale = scales[t] * factor;
         for (i64 i = 0, j = half; i < half; i += LANES, j += LANES) {
             vec a = load(x + i) * scale, b = load(x + j) * scale;
-            if (gain) a *= load(gain + i), b *= load(gain + j);
-            auto [cos, sin] = h.turn(position + t, i);
+            if (norm) a *= load(norm + i), b *= load(norm + j);
+            auto [cos, sin] = h.rotation(position + t, i);
             store(out + i, a * cos - b * sin), store(out + j, b * cos + a * sin);
         }
     }
@@ -76,7 +76,7 @@ static void gather(real* to, const real* from, i64 stride, i64 count, i64 padded
     clear(to + count * width, (padded - count) * width);
 }
 
-// In the last square of scores that some queries read, hide the padding, or else their future.
+// In the last tile of scores that these queries read, mask the padding or the future keys.
 static void hide_unseen(float* scores, const Heads& h, i64 row) {
     u32 real_keys = h.lengths ? (h.lengths[row] - 1) % PANEL + 1 : 0;
     for (u32 key = real_keys; key < PANEL; key++)
@@ -87,7 +87,7 @@ static void hide_unseen(float* scores, const Heads& h, i64 row) {
         }
 }
 
-// The softmax of each query's scores as a panel, not yet divided by the `totals` of its weights.
+// Write each query's softmax weights as a panel, not yet divided by their `totals`.
 static void exponentiate(word* weights, float* tops, float* totals, const float* scores, i64 keys) {
     for (i64 lane = 0; lane < PANEL; lane += LANES) {
         vec top = splat(-INF), total = {}, pair[PER_WORD];
@@ -101,7 +101,7 @@ static void exponentiate(word* weights, float* tops, float* totals, const float*
     }
 }
 
-// One thread's working memory. It takes one key-value head of one row at a time.
+// One thread's working memory. It takes one key-value head of one sequence at a time.
 struct Forward {
     const Heads h;
     const i64 width = h.width, padded = h.padded(), depth = width / PER_WORD;
@@ -114,7 +114,7 @@ struct Forward {
         pack_rows(values, h.qkv + h.v_at(row, kv), h.stride(), h.length, width, padded / PER_WORD);
     }
 
-    // For the PANEL queries from position `first` on.
+    // Compute attention for the PANEL queries from position `first` on.
     void attend(real* out, float* log_totals, i64 row, i64 head, i64 first) {
         i64 count = least(PANEL, h.length - first), seen = h.seen(row, first);
         prepare_queries(queries, h, h.q_at(row, first, head), first, count);

@@ -1,27 +1,27 @@
-// The gradient of attention. Its weights are found again, one square of scores at a time.
+// The backward pass of attention recomputes the attention weights, one tile of scores at a time.
 #pragma once
 #include "attention.h"
 #include "rows.h"
 
-// Overwrites `d`, the gradient of what `prepare` made.
-static void prepare_backward(real* d_qkv, float* d_gain, float* d, const Heads h, i64 at,
-                             i64 position, i64 count, const float* gain, float factor) {
+// This is the backward pass of `prepare`. It overwrites `d`, the gradient of that one's output.
+static void prepare_backward(real* d_qkv, float* d_norm, float* d, const Heads h, i64 at,
+                             i64 position, i64 count, const float* norm, float factor) {
     i64 half = h.width / 2;
     float scales[PANEL], radials[PANEL];
     for (i64 t = 0; t < count; t++)
-        scales[t] = gain ? inverse_rms(h.qkv + at + t * h.stride(), h.width, h.eps) : 1;
+        scales[t] = norm ? inverse_rms(h.qkv + at + t * h.stride(), h.width, h.eps) : 1;
     for (i64 t = 0; t < count; t++) {
         const real* x = h.qkv + at + t * h.stride();
         float *own = d + t * h.width, scale = scales[t] * factor;
         vec along = {};
         for (i64 i = 0, j = half; i < half; i += LANES, j += LANES) {
-            auto [cos, sin] = h.turn(position + t, i);
+            auto [cos, sin] = h.rotation(position + t, i);
             vec a = (load(own + i) * cos + load(own + j) * sin) * scale;
             vec b = (load(own + j) * cos - load(own + i) * sin) * scale;
-            if (gain) {
-                store(d_gain + i, load(d_gain + i) + a * load(x + i));
-                store(d_gain + j, load(d_gain + j) + b * load(x + j));
-                a *= load(gain + i), b *= load(gain + j);
+            if (norm) {
+                store(d_norm + i, load(d_norm + i) + a * load(x + i));
+                store(d_norm + j, load(d_norm + j) + b * load(x + j));
+                a *= load(norm + i), b *= load(norm + j);
                 along += a * load(x + i) + b * load(x + j);
             }
             store(own + i, a), store(own + j, b);
@@ -33,7 +33,7 @@ static void prepare_backward(real* d_qkv, float* d_gain, float* d, const Heads h
             store(d_qkv + at + i, load(d + i) - load(h.qkv + at + i) * radials[t]);
 }
 
-// One thread's working memory. It takes one key-value head of one row at a time.
+// One thread's working memory. It takes one key-value head of one sequence at a time.
 struct Backward {
     static constexpr i64 SQUARE = PANEL * PANEL, SIDE = PANEL / PER_WORD;
 
@@ -59,8 +59,8 @@ struct Backward {
         clear<float>(d_keys, padded * width), clear<float>(d_values, padded * width);
     }
 
-    // For the PANEL queries from position `first` on.
-    void attend(float* d_q_gain, i64 row, i64 head, i64 first) {
+    // Compute the gradients for the PANEL queries from position `first` on.
+    void attend(float* d_q_norm, i64 row, i64 head, i64 first) {
         i64 count = least(PANEL, h.length - first), q_at = h.q_at(row, first, head);
         prepare_queries(queries, h, q_at, first, count);
         gather(d_mixed, d_out + h.out_at(row, first, head), h.heads * width, count, PANEL, width);
@@ -74,14 +74,15 @@ struct Backward {
             means[t] = dot(d_mixed + t * width, out + h.out_at(row, first + t, head), width);
         i64 seen = h.seen(row, first);
         for (i64 key = 0; key < seen; key += PANEL)
-            square(row, key, key + PANEL == seen, log_totals + h.totals_at(row, head) + first, means);
+            square(row, key, key + PANEL == seen, log_totals + h.totals_at(row, head) + first,
+                   means);
 
         product<float>(d_queries, width, PANEL, transposed(d_score_rows),
                        {key_rows, width, seen / PER_WORD, padded / PER_WORD});
-        prepare_backward(d_qkv, d_q_gain, d_queries, h, q_at, first, count, h.q_norm, h.q_scale());
+        prepare_backward(d_qkv, d_q_norm, d_queries, h, q_at, first, count, h.q_norm, h.q_scale());
     }
 
-    // For those queries, and the PANEL keys from position `key` on.
+    // Handle one tile: those queries, and the PANEL keys from position `key` on.
     void square(i64 row, i64 key, bool last, const float* log_total, const float* means) {
         i64 start = key * width;
         product<float>(scores, PANEL, PANEL, by_rows(keys + start, width), {q_panel, PANEL, depth});
@@ -102,9 +103,9 @@ struct Backward {
         product(d_keys + start, width, PANEL, by_rows(d_score, PANEL), {q_rows, width, SIDE}, true);
     }
 
-    void finish(float* d_k_gain, i64 row, i64 kv) {
+    void finish(float* d_k_norm, i64 row, i64 kv) {
         for (i64 t = 0; t < h.length; t += PANEL)
-            prepare_backward(d_qkv, d_k_gain, d_keys + t * width, h,
+            prepare_backward(d_qkv, d_k_norm, d_keys + t * width, h,
                              h.k_at(row, kv) + t * h.stride(), t, least(PANEL, h.length - t),
                              h.k_norm, 1);
         for (i64 t = 0; t < h.length; t++)
@@ -112,8 +113,8 @@ struct Backward {
     }
 };
 
-// The gradients of the gains are null without QK-norm.
-KERNEL attention_backward(real* d_qkv, float* d_q_gain, float* d_k_gain, const real* d_out,
+// The gradients of the norm weights are null without QK-norm.
+KERNEL attention_backward(real* d_qkv, float* d_q_norm, float* d_k_norm, const real* d_out,
                           const real* out, const float* log_totals, const Heads& h) {
     i64 width = h.width, tasks = h.batch * h.kv_heads;
     Scratch<float> d_q_shares(tasks * width), d_k_shares(tasks * width);
@@ -129,6 +130,6 @@ KERNEL attention_backward(real* d_qkv, float* d_q_gain, float* d_k_gain, const r
             work.finish(d_k_shares + task * width, row, kv);
         }
     }
-    if (!d_q_gain) return;
-    sum_rows(d_q_gain, d_q_shares, tasks, width), sum_rows(d_k_gain, d_k_shares, tasks, width);
+    if (!d_q_norm) return;
+    sum_rows(d_q_norm, d_q_shares, tasks, width), sum_rows(d_k_norm, d_k_shares, tasks, width);
 }

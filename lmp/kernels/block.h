@@ -1,5 +1,5 @@
-// A whole block in one call, as the decoder's `Block` defines it. This spares small models Python's
-// overhead, and lets each band of tokens pass through many steps while it is in the cache.
+// These kernels run a whole decoder `Block` in one call. This spares small models Python's
+// overhead, and lets each band (run of consecutive tokens) pass through many steps while in cache.
 #pragma once
 #include "attention.h"
 #include "attention_backward.h"
@@ -107,7 +107,7 @@ KERNEL block_backward(float* d_x, const BlockWeights& d_w, const Gradients& d, c
     Maps maps(panels, s, h);
     i64 tokens = h.batch * h.length, width = s.width, ffn = s.ffn_width;
     i64 tasks = ceil_div(tokens, TASK);
-    Scratch<float> d_gains(tasks * width);
+    Scratch<float> d_norms(tasks * width);
 
     each_band(tokens, [&](i64 first, i64 rows) {
         i64 at = first * width;
@@ -117,14 +117,14 @@ KERNEL block_backward(float* d_x, const BlockWeights& d_w, const Gradients& d, c
         maps.ffn_out.backward(d_gated, d.ffn_branch + at, rows);
         swiglu_backward(d_gate_up, d_gated, a.gate_up + first * 2 * ffn, rows, ffn);
         maps.gate_up.backward(d_normed, d_gate_up, rows);
-        norm_backward(d_x + at, d_gains + first / TASK * width, d_normed, d_out + at,
+        norm_backward(d_x + at, d_norms + first / TASK * width, d_normed, d_out + at,
                       a.middle + at, w.ffn_norm, rows, width, h.eps);
 
         real* d_branch = d.attention_branch + at;
         add_branch_backward(d_branch, d_x + at, rows, width, s.attention_dropout.from(at));
         maps.attention_out.backward(d.mixed + first * h.heads * h.width, d_branch, rows);
     });
-    sum_rows(d_w.ffn_norm, d_gains, tasks, width);
+    sum_rows(d_w.ffn_norm, d_norms, tasks, width);
     maps.gate_up.weight_gradient(d_w.gate_up, d.gate_up, a.ffn_in, tokens);
     maps.ffn_out.weight_gradient(d_w.ffn_out, d.ffn_branch, a.gated, tokens);
     maps.attention_out.weight_gradient(d_w.attention_out, d.attention_branch, a.mixed, tokens);
@@ -135,9 +135,9 @@ KERNEL block_backward(float* d_x, const BlockWeights& d_w, const Gradients& d, c
         i64 at = first * width;
         Scratch<real> d_normed(rows * width);
         maps.qkv.backward(d_normed, d.qkv + first * h.stride(), rows);
-        norm_backward(d_x + at, d_gains + first / TASK * width, d_normed, d_x + at, x + at,
+        norm_backward(d_x + at, d_norms + first / TASK * width, d_normed, d_x + at, x + at,
                       w.attention_norm, rows, width, h.eps);
     });
-    sum_rows(d_w.attention_norm, d_gains, tasks, width);
+    sum_rows(d_w.attention_norm, d_norms, tasks, width);
     maps.qkv.weight_gradient(d_w.qkv, d.qkv, a.attention_in, tokens);
 }

@@ -1,4 +1,4 @@
-"""Calling a kernel with tensors, and the structs that Python shares with the C++ code."""
+"""Call a kernel with tensors, and define the structs that Python shares with the C++ code."""
 
 import ctypes
 from collections.abc import Callable
@@ -16,7 +16,7 @@ TASK = 64
 
 
 def address(tensor: Tensor | None) -> int | None:
-    """Where a tensor's values are, once it is sure that a kernel can read them there."""
+    """Return a tensor's data pointer, after checking that a kernel can read it."""
     if tensor is None:
         return None
     # A sharded parameter, or one whose storage was freed, has a shape but no address.
@@ -57,7 +57,7 @@ def rows_and_width(x: Tensor) -> tuple[int, int]:
 def multiplier(
     matrix: Tensor, dtype: torch.dtype, bias: Tensor | None = None
 ) -> Callable[[Tensor], Tensor]:
-    """The function x -> x @ matrix + bias, for an fp32 matrix or the transposed view of one."""
+    """Return the function x -> x @ matrix + bias, for an fp32 matrix or its transposed view."""
     if not multiplies_fast(dtype):
         rounded = matrix.to(dtype)
         return lambda x: x @ rounded if bias is None else (x @ rounded).add_(bias)
@@ -80,7 +80,7 @@ def multiplier(
 
 
 def weight_gradient(d_out: Tensor, x: Tensor, total: Tensor | None = None) -> Tensor:
-    """d_out.T @ x over all tokens, in fp32, added in place to `total` if there is one."""
+    """Return d_out.T @ x over all tokens, in fp32, added in place to `total` if it is given."""
     (tokens, rows), columns = rows_and_width(d_out), x.shape[-1]
     if not multiplies_fast(x.dtype):
         product = d_out.view(tokens, rows).T @ x.view(tokens, columns)
@@ -95,7 +95,7 @@ class Dropout(ctypes.Structure):
 
     @classmethod
     def draw(cls, rate: float) -> Self:
-        """A new mask, chosen by torch's generator."""
+        """Draw the seed of a new dropout mask from torch's generator."""
         offset, key = torch.randint(2**32, (2,), device="cpu").tolist() if rate else (0, 0)
         return cls(offset, key, rate)
 
@@ -137,6 +137,6 @@ class Past(ctypes.Structure):
 
 
 def new_log_totals(heads: int, x: Tensor) -> Tensor:
-    """Room for what attention keeps of each softmax, for `x[batch, length, features]`."""
+    """Allocate the log-sum-exp of each attention softmax, for `x[batch, length, features]`."""
     batch, length, _ = x.shape
     return x.new_empty(batch, heads, -(-length // PANEL) * PANEL, dtype=torch.float32)

@@ -4,14 +4,15 @@
 
 struct Past {
     real* store;         // [2][batch][kv_heads][capacity][width]: keys, then values.
-    const i64* padding;  // How many blank slots each row starts with.
+    const i64* padding;  // The number of padding slots that each sequence starts with.
     i64 length, capacity;
 };
 
 // `weights` is working memory for `count + LANES` values.
 static void attend(real* out, const real* query, const real* keys, const real* values,
                    float* weights, i64 count, i64 width) {
-    // The cache comes from far away, and its runs are too short for the CPU's own prefetching.
+    // Keys and values are rarely in the CPU's cache, and their runs are too short for its
+    // prefetcher.
     constexpr i64 LINE = 64 / sizeof(real), KEYS_AHEAD = 8;
     for (i64 t = 0; t < count; t++) {
         for (i64 at = t * width; at < (t + 1) * width; at += LINE) {
@@ -48,7 +49,7 @@ KERNEL attention_cached(real* out, const Past& past, const Heads& h) {
         Scratch<real> query(width);
         Scratch<float> weights(past.length + h.length + LANES);
         for (i64 t = 0, slot = past.length; t < h.length; t++, slot++) {
-            // A blank sees only itself.
+            // A padding token attends only to itself.
             i64 first = least(past.padding[row], slot), position = slot - first;
             real* keys = past.store + (task * past.capacity + first) * width;
             real* values = keys + tasks * past.capacity * width;

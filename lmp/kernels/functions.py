@@ -1,4 +1,4 @@
-"""Each kernel paired with its backward kernel, for autograd."""
+"""Pair each kernel with its backward kernel in an autograd `Function`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +41,7 @@ class Embed(Function):
 
 
 class RmsNorm(Function):
-    """Returns its input too, so that both gradients arrive here and are added in one pass."""
+    """This returns its input too, so that both gradients arrive here and are added in one pass."""
 
     @staticmethod
     def forward(
@@ -134,7 +134,7 @@ class SwiGLU(Function):
 
 
 class Attention(Function):
-    """`describe` makes `Heads` of the tensors, whose last is the rope table or the lengths."""
+    """`describe` builds `Heads` from the tensors, of which the last is RoPE's or the lengths."""
 
     @staticmethod
     def forward(ctx: Any, describe: Callable[..., Heads], qkv: Tensor, *rest: Any) -> Tensor:
@@ -157,7 +157,7 @@ class Attention(Function):
 
 
 class _Unrecorded:
-    """Stands in for autograd's context, whose bookkeeping takes longer than a one-token kernel."""
+    """This replaces autograd's context, whose bookkeeping takes longer than a one-token kernel."""
 
     def save_for_backward(self, *tensors: Tensor | None) -> None: ...
 

@@ -20,7 +20,7 @@ INLINE vec multiply_add(vec total, vec a, vec b) {
 #endif
 }
 
-// The words that hold PER_WORD consecutive rows.
+// Interleave PER_WORD consecutive rows into words.
 INLINE vec join(const vec (&rows)[PER_WORD]) {
     if (!BF16) return rows[0];
     return (vec)(widen(narrow(rows[0])) | widen(narrow(rows[PER_WORD - 1])) << 16);
@@ -72,7 +72,7 @@ struct Left {
 INLINE Left by_rows(const real* x, i64 columns) { return {(const word*)x, columns / PER_WORD, 1}; }
 INLINE Left transposed(const word* panel) { return {panel, 1, PANEL}; }
 
-// The one inner loop: ROWS rows by two vectors of sums, all in registers.
+// This is the only inner loop. It keeps ROWS rows by two vectors of sums in registers.
 template <int ROWS, class T>
 INLINE void tile(T* out, i64 stride, Left a, const word* b, i64 depth, bool add) {
     vec sums[ROWS][2];
@@ -120,7 +120,7 @@ static void product(T* out, i64 stride, i64 rows, Left a, Right b, bool add = fa
     }
 }
 
-// Matrix units, which these loops do not use, make torch's own product the faster one.
+// On a CPU with matrix units, which these loops do not use, torch's own matmul is faster.
 extern "C" int multiplies_fast() {
 #if defined(__AMX_BF16__)
     return !BF16;

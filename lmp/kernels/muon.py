@@ -1,4 +1,4 @@
-"""Muon's Newton-Schulz iteration as one kernel."""
+"""Run Muon's Newton-Schulz iteration as one kernel."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from lmp.kernels.calls import PANEL, PRECISIONS, call, multiplies_fast
 
 
 def applies(stack: Tensor, dtype: torch.dtype) -> bool:
-    """Whether `orthogonalize` can take these arguments here."""
+    """Return whether `orthogonalize` supports these arguments on this machine."""
     return (
         stack.is_cpu
         and stack.dtype == torch.float32

@@ -1,4 +1,4 @@
-"""The operations that all models share, done by the kernels wherever the sizes allow."""
+"""Run the operations that all models share with the kernels, wherever the sizes allow."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ from lmp.kernels.plain import IGNORED, Ops
 
 
 def kernel_dtype(parameter: Tensor) -> torch.dtype | None:
-    """The type in which the kernels would work here and now, or None if they cannot."""
+    """Return the dtype that the kernels would compute in, or None if they cannot be used."""
     if torch.compiler.is_compiling() or not parameter.is_cpu or parameter.dtype != torch.float32:
         return None
     dtype = plain.compute_dtype(parameter)
@@ -25,7 +25,7 @@ def fit(*widths: int) -> bool:
 
 
 class KernelOps(Ops):
-    """If `frozen`, the weights must not change, and are packed once."""
+    """These `Ops` call the kernels. If `frozen`, weights are packed once and must not change."""
 
     def __init__(self, dtype: torch.dtype, *, frozen: bool = False) -> None:
         self.dtype = dtype
@@ -72,7 +72,7 @@ class KernelOps(Ops):
             return super().self_attention(qkv, heads, lengths)
         if lengths is not None:
             if lengths.shape != qkv.shape[:1]:
-                raise ValueError(f"There are {len(lengths)} lengths for {len(qkv)} rows")
+                raise ValueError(f"There are {len(lengths)} lengths for {len(qkv)} sequences")
             lengths = lengths.long().clamp(1, qkv.shape[1])
         describe = partial(Heads.plain, heads)
         return run(functions.Attention, describe, self._activation(qkv), None, None, lengths)

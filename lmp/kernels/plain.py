@@ -1,4 +1,4 @@
-"""The operations that have kernels, in plain torch. These define what the kernels compute.
+"""Implement the kernels' operations in plain torch. These define what the kernels compute.
 
 The cross-entropy works in chunks, so that the logits of a whole batch are never in memory.
 """
@@ -56,17 +56,17 @@ class Ops:
 
 
 def within(lengths: Tensor, room: int) -> Tensor:
-    """Which of the `room` positions of each row are not padding."""
+    """Return a mask of which of the `room` positions of each sequence are not padding."""
     return torch.arange(room, device=lengths.device) < lengths[:, None]
 
 
 def split_heads(x: Tensor, parts: int, heads: int) -> tuple[Tensor, ...]:
-    """From [rows, tokens, features] to `parts` tensors of [rows, heads, tokens, head width]."""
+    """Split [batch, tokens, features] into `parts` of [batch, heads, tokens, head width]."""
     return x.unflatten(-1, (parts, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None) -> Tensor:
-    """Queries see the first `lengths[row]` keys, or without lengths the keys up to their own."""
+    """Attend to the first `lengths[i]` keys of sequence i, or causally if `lengths` is None."""
     mask = None if lengths is None else within(lengths, k.shape[2])[:, None, None]
     causal = lengths is None and q.shape[2] > 1
     mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
@@ -74,7 +74,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None) -> Tensor:
 
 
 def compute_dtype(like: Tensor) -> torch.dtype:
-    """The type in which matrices are multiplied here and now."""
+    """Return the dtype in which matrices are multiplied under the current autocast state."""
     device = like.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else like.dtype
 
@@ -111,7 +111,7 @@ def _score_in_chunks(
 def eager_gradients(
     score: Scorer, hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int
 ) -> Tensor:
-    """A loss whose gradients `score` finds on the way forward, so that no logit is kept."""
+    """Return a loss whose gradients `score` computes in the forward pass, so no logit is kept."""
     if torch.is_grad_enabled() and (hidden.requires_grad or head.requires_grad):
         return _Scored.apply(hidden, head, targets, vocab_size, score)
     return score(hidden, head, targets, vocab_size, False)[0]

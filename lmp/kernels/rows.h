@@ -1,8 +1,8 @@
-// The steps that treat each token by itself. Every width is a multiple of LANES.
+// These kernels treat each token (one matrix row) by itself. Every width is a multiple of LANES.
 #pragma once
 #include "threads.h"
 
-// The rows that one task takes. Sums over rows are kept per task, so that their order is fixed.
+// One task takes this many rows. Sums over rows are kept per task, so that their order is fixed.
 constexpr i64 TASK = 64;
 
 static void sum_rows(float* total, const float* parts, i64 rows, i64 width) {
@@ -17,31 +17,31 @@ template <class F> INLINE void each_row(i64 rows, F visit) {
     });
 }
 
-KERNEL norm(real* out, const float* x, const float* gain, i64 rows, i64 width, float eps) {
+KERNEL norm(real* out, const float* x, const float* weight, i64 rows, i64 width, float eps) {
     each_row(rows, [=](i64 row) {
         i64 at = row * width;
         float scale = inverse_rms(x + at, width, eps);
         for (i64 i = 0; i < width; i += LANES)
-            store(out + at + i, load(x + at + i) * scale * load(gain + i));
+            store(out + at + i, load(x + at + i) * scale * load(weight + i));
     });
 }
 
 // `d_skip`, if there is one, is the gradient that reaches x by the residual connection.
-KERNEL norm_backward(float* d_x, float* d_gains, const real* d_out, const float* d_skip,
-                     const float* x, const float* gain, i64 rows, i64 width, float eps) {
+KERNEL norm_backward(float* d_x, float* d_norms, const real* d_out, const float* d_skip,
+                     const float* x, const float* weight, i64 rows, i64 width, float eps) {
     each_row(rows, [=](i64 row) {
         i64 at = row * width;
-        float scale = inverse_rms(x + at, width, eps), *d_gain = d_gains + row / TASK * width;
-        if (row % TASK == 0) clear(d_gain, width);
+        float scale = inverse_rms(x + at, width, eps), *d_norm = d_norms + row / TASK * width;
+        if (row % TASK == 0) clear(d_norm, width);
         vec along = {};
         for (i64 i = 0; i < width; i += LANES) {
             vec both = load(d_out + at + i) * load(x + at + i);
-            along += both * load(gain + i);
-            store(d_gain + i, load(d_gain + i) + both * scale);
+            along += both * load(weight + i);
+            store(d_norm + i, load(d_norm + i) + both * scale);
         }
         float radial = sum(along) * scale * scale * (1.f / width);
         for (i64 i = 0; i < width; i += LANES) {
-            vec d = (load(d_out + at + i) * load(gain + i) - load(x + at + i) * radial) * scale;
+            vec d = (load(d_out + at + i) * load(weight + i) - load(x + at + i) * radial) * scale;
             store(d_x + at + i, d_skip ? d + load(d_skip + at + i) : d);
         }
     });
@@ -137,21 +137,21 @@ KERNEL add_branch_backward(real* d_branch, const float* d_out, i64 rows, i64 wid
     });
 }
 
-KERNEL embed(float* out, const float* table, const i64* ids, i64 rows, i64 width,
+KERNEL embed(float* out, const float* weight, const i64* ids, i64 rows, i64 width,
              const Dropout& dropout) {
     each_row(rows, [=](i64 row) {
         for (i64 i = 0, at = row * width; i < width; i += LANES, at += LANES)
-            store(out + at, dropout(load(table + ids[row] * width + i), at));
+            store(out + at, dropout(load(weight + ids[row] * width + i), at));
     });
 }
 
-// Each thread owns some rows of the table, which start at zero.
-KERNEL embed_backward(float* d_table, const float* d_out, const i64* ids, i64 rows, i64 width,
+// Each thread owns some rows of the embedding's gradient, which must start at zero.
+KERNEL embed_backward(float* d_weight, const float* d_out, const i64* ids, i64 rows, i64 width,
                       const Dropout& dropout) {
     each_task(threads, [=, owners = threads](i64 owner) {
         for (i64 row = 0; row < rows; row++) {
             if (ids[row] % owners != owner) continue;
-            float* to = d_table + ids[row] * width;
+            float* to = d_weight + ids[row] * width;
             for (i64 i = 0, at = row * width; i < width; i += LANES, at += LANES)
                 store(to + i, load(to + i) + dropout(load(d_out + at), at));
         }

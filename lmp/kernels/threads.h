@@ -1,4 +1,5 @@
-// Sharing work out. No result depends on which thread computes it, or on how many there are.
+// These helpers divide work among threads. No result depends on which thread computes it, or on how
+// many there are.
 #pragma once
 #include "vectors.h"
 
@@ -11,7 +12,7 @@ KERNEL set_threads(int count) { threads = count; }
 // A kernel that is called from within a task has only that task's thread.
 INLINE int free_threads() { return omp_in_parallel() ? 1 : threads; }
 
-// For loops whose threads each need working memory of their own.
+// Use these for loops whose threads each need working memory of their own.
 #define PARALLEL _Pragma("omp parallel num_threads(threads)")
 #define SHARED_LOOP _Pragma("omp for schedule(guided) nowait")
 

@@ -137,7 +137,7 @@ INLINE vec exp_negative(vec x) {
     return x < -60 ? vec{} : series * (vec)((uvec)rounded << 23);
 }
 
-// What RMSNorm multiplies a row by, before its gain.
+// Return the factor that RMSNorm multiplies a row by, before the norm weight.
 template <class T> INLINE float inverse_rms(const T* x, i64 width, float eps) {
     return 1 / __builtin_sqrtf(dot(x, x, width) * (1.f / width) + eps);
 }
