@@ -1,1 +1,1 @@
-"""Internal: choosing the tokens that a model generates, by sampling or by beam search."""
+"""Internal: this package chooses the tokens that a model generates, by sampling or beam search."""

@@ -1,4 +1,4 @@
-"""Beam search over a batch, for any model that writes."""
+"""Run beam search over a batch of inputs, with any model that generates tokens."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -8,15 +8,16 @@ from torch import Tensor
 
 
 class Hypotheses(Protocol):
-    """Texts that grow, at first one for each input."""
+    """These are the sequences that a search extends. At first there is one for each input."""
 
     logits: Tensor
-    """Of each one's next token."""
+    """These are the logits of each hypothesis's next token."""
     attention: Tensor | None
-    """That each paid to its source for those logits, with 1 at any padding."""
+    """These are each hypothesis's attention weights over its source at that step, with 1 at any
+    padding."""
 
     def advance(self, parents: Tensor, tokens: Tensor) -> None:
-        """Replace them by the given ones of them, each with one more token."""
+        """Keep the hypotheses at the indices `parents`, and append one of `tokens` to each."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,10 @@ class Beam:
     coverage_penalty: float = 0.0
 
     def score(self, log_probability: Tensor, length: int, coverage: Tensor | None) -> Tensor:
-        """GNMT's. `length` counts the end token, and `coverage` is the attention so far."""
+        """Return GNMT's score, which penalises short length and poor coverage of the source.
+
+        `length` counts the end token, and `coverage` is the sum of the attention weights so far.
+        """
         score = log_probability / ((5 + length) / 6) ** self.length_penalty
         if coverage is None or not self.coverage_penalty:
             return score
@@ -35,10 +39,11 @@ class Beam:
     def search(
         self, texts: Hypotheses, limits: list[int], end_id: int, suppressed: list[int]
     ) -> list[list[int]]:
-        """The best continuation of each input, of at most `limits[input]` tokens with its end.
+        """Return the best continuation of each input.
 
-        Hypotheses compete for a place by their probability. One that has ended keeps its place
-        until it is outdone, but the model no longer reads it.
+        It has at most `limits[input]` tokens, counting the end token. Hypotheses compete for a slot
+        in the beam by their probability. One that has ended keeps its slot until a likelier one
+        takes it, but the model no longer reads it.
         """
         device, count = texts.logits.device, len(limits)
         limit = torch.tensor(limits, device=device)[:, None]
@@ -53,11 +58,11 @@ class Beam:
             length = ids.shape[1] + 1
             ended = grown & ((tokens == end_id) | (length >= limit))
             if ended.any():
-                rows = parents[ended]
+                origins = parents[ended]
                 scores = self.score(
-                    totals[ended], length, None if coverage is None else coverage[rows]
+                    totals[ended], length, None if coverage is None else coverage[origins]
                 )
-                whole = torch.cat((ids[rows], tokens[ended][:, None]), 1).tolist()
+                whole = torch.cat((ids[origins], tokens[ended][:, None]), 1).tolist()
                 for owner, score, text in zip(
                     ended.nonzero()[:, 0].tolist(), scores.tolist(), whole, strict=True
                 ):
@@ -73,19 +78,21 @@ class Beam:
     def _grow(
         self, logits: Tensor, totals: Tensor, live: Tensor, suppressed: list[int]
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For each new place: its total, whether it grew, from which live row, and by what token.
+        """Extend the beam by one token, and keep its likeliest hypotheses.
 
-        `logits` has a row for each live place. All else is [inputs, width].
+        Return for each slot its total log-probability, whether it was extended, the index of its
+        parent among the live hypotheses, and its new token. `logits` is [live hypotheses,
+        vocabulary]. All other tensors are [inputs, width].
         """
         log_probabilities = logits.log_softmax(-1)
         log_probabilities[:, suppressed] = -torch.inf
         choices = min(self.width, logits.shape[-1])
-        gains, tokens = log_probabilities.topk(choices)
+        top, tokens = log_probabilities.topk(choices)
         candidates = totals.new_full((*totals.shape, choices), -torch.inf)
         candidates[..., 0] = totals
-        candidates[live] = totals[live][:, None] + gains
+        candidates[live] = totals[live][:, None] + top
         totals, picks = candidates.flatten(1).topk(self.width)
-        places = picks // choices
-        parents = (live.flatten().cumsum(0) - 1).clamp_min(0).view_as(live).gather(1, places)
-        grown = live.gather(1, places) & (totals > -torch.inf)
+        slots = picks // choices
+        parents = (live.flatten().cumsum(0) - 1).clamp_min(0).view_as(live).gather(1, slots)
+        grown = live.gather(1, slots) & (totals > -torch.inf)
         return totals, grown, parents, tokens[parents, picks % choices]

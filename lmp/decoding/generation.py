@@ -1,4 +1,4 @@
-"""Continuing a batch of texts with a causal model, by sampling or by beam search."""
+"""Continue a batch of texts with a causal model, by sampling or by beam search."""
 
 import codecs
 import math
@@ -16,7 +16,7 @@ from lmp.errors import InputError
 from lmp.models.base import LanguageModel
 
 # Below this, dividing by the temperature would overflow, and the result is greedy anyway.
-_COLDEST = 1e-6
+_MIN_TEMPERATURE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,19 @@ class Sampler:
             raise InputError(f"top-p must be above 0 and at most 1, not {self.top_p}.")
 
     def __call__(self, logits: Tensor, draws: Sequence[Random]) -> list[int]:
-        """A token for each row. Each has its own generator, so its neighbours cannot affect it."""
-        if self.temperature < _COLDEST or self.top_k == 1:
+        """Sample a token for each sequence.
+
+        Each sequence has its own random generator, so the rest of the batch cannot affect it.
+        """
+        if self.temperature < _MIN_TEMPERATURE or self.top_k == 1:
             return logits.argmax(-1).tolist()
         mass = self.probabilities(logits.cpu()).cumsum(-1)
-        # In (0, 1], so that the first entry to reach it always has some probability of its own.
+        # Each draw is in (0, 1], so the first token to reach it never has a probability of 0.
         shares = mass.new_tensor([[1 - draw.random()] for draw in draws])
         return torch.searchsorted(mass, shares * mass[:, -1:]).flatten().tolist()
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """Up to a factor: top-k first, then the shortest likeliest set with a mass of top-p."""
+        """Return the probabilities after top-k and then top-p filtering, not renormalised."""
         probabilities = (logits.double() / self.temperature).softmax(-1)
         if self.top_k is None and self.top_p == 1:
             return probabilities
@@ -54,7 +57,7 @@ class Sampler:
 
 
 class Continuation:
-    """A text that grows token by token, in whole characters and never past a stop string."""
+    """This text grows token by token, in whole characters and never past a stop string."""
 
     def __init__(
         self,
@@ -81,13 +84,13 @@ class Continuation:
 
     def add(self, token: int) -> None:
         if token == self._tokenizer.end_id:
-            self.room, piece = 0, b""
+            self.room, data = 0, b""
         else:
             self.room -= 1
             self.history.append(token)
             self._starts.append(len(self.text))
-            piece = self._tokenizer.token_bytes[token]
-        self.text += self._decoder.decode(piece, final=not self.room)
+            data = self._tokenizer.token_bytes[token]
+        self.text += self._decoder.decode(data, final=not self.room)
         if self._stops:
             self._cut_at_stop()
         settled = len(self.text) - (self._possible_stop() if self.room else 0)
@@ -103,15 +106,16 @@ class Continuation:
             del self.history[self._prompt_length + sum(start < end for start in self._starts) :]
 
     def _possible_stop(self) -> int:
-        """How many characters at the end could be the beginning of a stop string."""
+        """Return how many characters at the end could be the beginning of a stop string."""
         beginnings = (stop[:length] for stop in self._stops for length in range(1, len(stop)))
         return max(map(len, filter(self.text.endswith, beginnings)), default=0)
 
 
 def window_start(length: int, context: int) -> int:
-    """The first token that the model sees of a text this long.
+    """Return the index of the first token that the model sees in a text of this length.
 
-    The window slides by a quarter at a time, since each move costs reading it all again.
+    The window slides by a quarter of the context at a time, since each move means reading the whole
+    window again.
     """
     hop = max(1, context // 4)
     return max(0, -((context - length) // hop)) * hop
@@ -121,18 +125,18 @@ def window_start(length: int, context: int) -> int:
 def extend(
     model: LanguageModel, tokenizer: Tokenizer, texts: Sequence[Continuation], sampler: Sampler
 ) -> None:
-    """Add tokens to every row until it has no room left."""
+    """Sample tokens for every text until it ends or reaches its limit."""
     device = model.device
     penalty = torch.zeros(model.vocab_size, device=device)
     penalty[tokenizer.suppressed_ids] = -torch.inf
     while texts := [text for text in texts if text.room]:
-        logits, state = _read(model, [t.history for t in texts], max(t.room for t in texts))
+        logits, state = _prefill(model, [t.history for t in texts], max(t.room for t in texts))
         while True:
             tokens = sampler(logits + penalty, [text.draw for text in texts])
             for text, token in zip(texts, tokens, strict=True):
                 text.add(token)
             live = [index for index, text in enumerate(texts) if text.room]
-            # The longest row fills the cache just as its window has to move.
+            # The longest sequence fills the cache just as its window has to move.
             if not live or state.length == state.capacity:
                 break
             if len(live) < len(texts):
@@ -145,7 +149,7 @@ def extend(
 def search(
     model: LanguageModel, tokenizer: Tokenizer, texts: Sequence[Continuation], beam: Beam
 ) -> None:
-    """Give every row the best continuation that the beam finds."""
+    """Append to every text the best continuation that beam search finds."""
     if texts := [text for text in texts if text.room]:
         limits = [text.room for text in texts]
         hypotheses = _Texts(model, [text.history for text in texts], max(limits))
@@ -161,20 +165,23 @@ class _Texts:
 
     def __init__(self, model: LanguageModel, histories: list[list[int]], room: int) -> None:
         self._model, self._histories, self._room = model, histories, room
-        self.logits, self._state = _read(model, histories, room)
+        self.logits, self._state = _prefill(model, histories, room)
 
     def advance(self, parents: Tensor, tokens: Tensor) -> None:
         grown = zip(parents.tolist(), tokens.tolist(), strict=True)
         self._histories = [[*self._histories[parent], token] for parent, token in grown]
         if self._state.length == self._state.capacity:
-            self.logits, self._state = _read(self._model, self._histories, self._room)
+            self.logits, self._state = _prefill(self._model, self._histories, self._room)
         else:
             self._state.reorder(parents)
             self.logits = self._model.step(tokens[:, None], self._state)
 
 
-def _read(model: LanguageModel, histories: list[list[int]], room: int) -> tuple[Tensor, Any]:
-    """Fill a new state with each text's window, padded on the left, and leave it some `room`."""
+def _prefill(model: LanguageModel, histories: list[list[int]], room: int) -> tuple[Tensor, Any]:
+    """Prefill a new decoding state with each text's window, padded on the left.
+
+    Return the next logits and the state, which has space for up to `room` more tokens.
+    """
     windows = [ids[window_start(len(ids), model.max_seq_len) :] for ids in histories]
     longest = max(map(len, windows))
     padding = [longest - len(window) for window in windows]

@@ -1,7 +1,8 @@
-"""Internal: the architectures. They know nothing of files, tasks or processes.
+"""Internal: this package holds the architectures. They know nothing of files, tasks or processes.
 
-A new model is a `ModelSpec` with its network, and one line in one of these tables. The first model
-of a table is the default of the tasks that use it. Importing this module imports no torch.
+To add a model, write a `ModelSpec` with its network, and add a line to one of these tables. The
+first model of a table is the default of the tasks that use it. Importing this module does not
+import torch.
 """
 
 DECODERS = {

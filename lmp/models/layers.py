@@ -1,4 +1,4 @@
-"""The Transformer layer as first published, of which encoders and translators are made."""
+"""Encoders and translation models are built from these layers of the original Transformer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -64,9 +64,10 @@ class LayerShape:
 
 
 class Layer(Module):
-    """Self-attention, then a feed-forward layer.
+    """This layer applies self-attention and then a feed-forward layer.
 
-    Both start as nothing, with outputs of zero, unless `qkv` gives attention something to do.
+    Both output projections start at zero, so the branches add nothing at first. If an initializer
+    `qkv` is given, attention's output projection starts with random weights instead.
     """
 
     def __init__(self, shape: LayerShape, qkv: Initializer | None = None) -> None:

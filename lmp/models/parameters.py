@@ -1,4 +1,4 @@
-"""Parameters that declare their role and their initial values, but hold no values yet.
+"""These parameters declare their role and their initializer, but hold no values yet.
 
 A process then needs memory only for its own shard of a model, and each initial value depends on
 nothing but the seed and the parameter's name.
@@ -31,7 +31,7 @@ def parameter(role: Role, initializer: Initializer, *size: int) -> nn.Parameter:
 
 
 def declaration_of(value: nn.Parameter, owner: nn.Module) -> Declaration:
-    """The parameter of an ordinary torch layer keeps the values that its layer gave it."""
+    """Return a parameter's declaration. One of an ordinary torch layer keeps its initial values."""
     if declared := getattr(value, "declaration", None):
         return declared
     role: Role = "matrix" if value.ndim == 2 else "vector"
@@ -40,7 +40,7 @@ def declaration_of(value: nn.Parameter, owner: nn.Module) -> Declaration:
 
 
 def vocab_matrix(role: Role, initializer: Initializer, vocab_size: int, width: int) -> nn.Parameter:
-    """Declare a row for each token, and then rows of zeros up to a size that multiplies well."""
+    """Declare a matrix with a row for each token, padded with zeros to a size for fast matmuls."""
 
     def padded(value: Tensor, generator: torch.Generator) -> Tensor:
         initializer(value, generator)[vocab_size:] = 0

@@ -1,4 +1,4 @@
-"""Activation checkpointing. Torch's own imports the compiler, which takes seconds."""
+"""This module does activation checkpointing, since torch's takes seconds to import the compiler."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 def recomputed(function: Callable[..., Tensor], hidden: Tensor, *rest: Any) -> Tensor:
-    """Call `function`, forget what it saves for the backward pass, and call it again then."""
+    """Call `function` without keeping its activations, and recompute them in the backward pass."""
     if not torch.is_grad_enabled():
         return function(hidden, *rest)
     if torch.compiler.is_compiling() or not hidden.is_cpu:

@@ -1,4 +1,4 @@
-"""What the rest of lmp knows about a model: its settings, its network and how to size it."""
+"""A `ModelSpec` tells the rest of lmp a model's settings, its network and how to size it."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ Own = TypeVar("Own", bound=ModelSettings, default=ModelSettings)
 
 
 class Lazy:
-    """A class attribute that imports "module:name" when it is read, so a spec needs no torch."""
+    """This class attribute imports "module:name" when it is read, so a spec needs no torch."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -30,9 +30,9 @@ class ModelSpec(Generic[Own]):
     """This `Network` class is the model."""
     settings: type[ModelSettings] = ModelSettings
     format: Any = None
-    """This `Format` class exports and imports the model, if transformers has its like."""
+    """This `Format` class exports and imports the model, if transformers has an equivalent."""
     compiles_well = False
-    """Whether `torch.compile` speeds it up enough to be the default of long runs."""
+    """If true, `torch.compile` speeds the model up enough to be the default of long runs."""
     imported_context = 1024
     """A run that starts from a published model has at most this context, unless it is given."""
 
@@ -51,7 +51,7 @@ class ModelSpec(Generic[Own]):
         """Fill in the defaults that differ from the declared ones."""
 
     def context(self, model: Own, tokens: float) -> int:
-        """Return the context that suits training on so many tokens."""
+        """Return the context length that suits training on this many tokens."""
         return power_of_two(128 * (tokens / 3.3e6) ** (1 / 3), 64, 2048)
 
     def fill_shape(self, model: Own) -> None:
@@ -64,7 +64,7 @@ class ModelSpec(Generic[Own]):
         return 0.03 if width <= 128 else 0.02, 0.2 * narrowness, small, small
 
     def warmup_steps(self, optimizer: str, steps: int) -> int:
-        """Muon needs little warmup, since its updates have a bounded size from the start."""
+        """Return the warmup's length. Muon needs little, since its updates are bounded in size."""
         return min(steps // 100, 200) if optimizer == "muon" else min(steps // 20, 2000)
 
 
@@ -106,7 +106,7 @@ def usual_head_width(width: int) -> int:
 
 
 def dividing_heads(width: int, head_width: int) -> int:
-    """Return the most heads, of an even width of at least `head_width`, that make up `width`."""
+    """Return the most heads that split `width` into even widths of at least `head_width`."""
     counts = range(max(1, width // head_width), 0, -1)
     return next((count for count in counts if width % (2 * count) == 0), 1)
 

@@ -1,6 +1,6 @@
-"""The settings and sizing of the encoder that BERT and ELECTRA share.
+"""This module holds the settings and sizing of the encoder that BERT and ELECTRA share.
 
-Each task that uses it adds its heads in a subclass, and names that in a spec of its own.
+Each task that uses the encoder adds its heads in a subclass, and names that in its own spec.
 """
 
 import math
@@ -78,5 +78,5 @@ class EncoderSpec(ModelSpec[Own]):
         return 0.01 * narrowness, 0.004 * narrowness, 0.016 * narrowness, 0.008 * narrowness
 
     def warmup_steps(self, optimizer: str, steps: int) -> int:
-        """With a norm after each branch, a quick start can make layers ignore their input."""
+        """Warm up slowly, since post-norm layers can otherwise learn to ignore their input."""
         return min(steps // 10, 10_000)

@@ -1,4 +1,7 @@
-"""Our encoders as the stock classes of BERT and ELECTRA. Each task adds the names of its heads."""
+"""Convert encoders to and from the BERT and ELECTRA classes of transformers.
+
+Each task adds the names of its heads.
+"""
 
 import json
 import re
@@ -24,7 +27,7 @@ from lmp.models.encoder import EncoderSettings
 from lmp.models.encoder.model import SEGMENTS, Encoder
 from lmp.settings import Draft, Overrides, Settings, without_none
 
-# The start of each of our names, and what transformers has in its place. ~ is the family.
+# This maps the prefixes of our parameter names to those of transformers. ~ stands for the family.
 _BODY = {
     "embeddings.tokens": "~.embeddings.word_embeddings.weight",
     "embeddings.positions": "~.embeddings.position_embeddings.weight",
@@ -50,7 +53,7 @@ class EncoderFormat(Format):
     settings: Settings[Any, EncoderSettings]
     model_types = ("bert", "electra")
     head_names: Mapping[str, Mapping[str, str]]
-    """For each family, this has the start of our name of each head, and that of transformers."""
+    """For each family, this maps the prefix of each head's name to that in transformers."""
     fills_masks = False
     config_keys = {
         "layers": "num_hidden_layers",
@@ -111,10 +114,10 @@ class EncoderFormat(Format):
             start = next(start for start in starts if name.startswith(start))
             theirs = starts[start].replace("~", self.family()) + name.removeprefix(start)
             inner = name.split(".")[-2]
-            pieces = _IN_BLOCK[inner] if start == "encoder.blocks" else (inner,)
-            rows = vocab_size if name in _BY_TOKEN else size[0] // len(pieces)
-            for number, piece in enumerate(pieces):
-                own = theirs.replace(inner, piece) if start == "encoder.blocks" else theirs
+            modules = _IN_BLOCK[inner] if start == "encoder.blocks" else (inner,)
+            rows = vocab_size if name in _BY_TOKEN else size[0] // len(modules)
+            for number, module in enumerate(modules):
+                own = theirs.replace(inner, module) if start == "encoder.blocks" else theirs
                 yield Part(own, "", name, size, slice(number * rows, (number + 1) * rows))
 
     def readable_parts(self) -> Iterator[Part]:
@@ -162,7 +165,11 @@ class EncoderFormat(Format):
 
 
 def _usual_name(name: str, family: str) -> str:
-    """Older files call a norm's weights gamma and beta, and a bare encoder's lack the family."""
+    """Return the name that a tensor has in a current checkpoint of transformers.
+
+    Older files call a norm's weight and bias gamma and beta, and the names of an encoder without
+    heads lack the family prefix.
+    """
     name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
     return f"{family}.{name}" if name.startswith(("embeddings", "encoder.", "pooler.")) else name
 

@@ -1,9 +1,9 @@
-"""Initial values that make an encoder's first heads attend to each token's neighbours.
+"""These initializers make an encoder's first heads attend to each token's neighbours.
 
-From random values, a masked model guesses by frequency alone for millions of tokens, until it
-happens on which positions are adjacent. Here the first features of the position table are waves,
-and a head's queries are its keys turned by the phase of one or two positions. Only the values are
-special, so the model stays a stock one.
+From random weights, a masked model predicts by token frequency alone for millions of tokens, until
+it discovers which positions are adjacent. Here the first features of the position embedding are
+sinusoids ("waves"), and a head's queries are its keys rotated by the phase of one or two positions.
+Only the initial values are special, so the architecture stays the standard one.
 """
 
 import torch
@@ -14,13 +14,13 @@ from lmp.models.parameters import Initializer, normal
 TOKEN_STD = 0.15
 _AMPLITUDE = 3 * TOKEN_STD
 _MOST_WAVES = 16
-_FASTEST, _SLOWEST = 2.5, 0.02  # radians for each position
+_FASTEST, _SLOWEST = 2.5, 0.02  # radians per position
 _OFFSETS = (-1, 1, -2, 2)
 _SHARPNESS, _NOISE = 1.2, 0.3
 
 
 def wave_count(*widths: int) -> int:
-    """As many as fit in heads and embeddings of these widths. Each takes two features."""
+    """Return how many waves fit in heads and embeddings of these widths, at two features each."""
     return min(_MOST_WAVES, *(width // 2 for width in widths))
 
 
@@ -38,7 +38,7 @@ def positions(waves: int) -> Initializer:
 
 
 def projection(waves: int) -> Initializer:
-    """It passes the waves on as they are."""
+    """Return an initializer for the embeddings' projection that passes the waves on unchanged."""
 
     def initialize(value: Tensor, generator: torch.Generator) -> Tensor:
         normal(value.shape[1] ** -0.5)(value, generator)[:, : 2 * waves] = 0

@@ -1,4 +1,4 @@
-"""The body that stock BERT and stock ELECTRA have in common."""
+"""This module holds the encoder that BERT and ELECTRA have in common, without any heads."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -37,7 +37,7 @@ class Embeddings(Module):
 
 
 class Stack(Module):
-    """Layers, after a projection if the embeddings have another width."""
+    """This is a stack of encoder layers, after a projection if the embeddings' width differs."""
 
     def __init__(self, embeddings: Embeddings, shape: LayerShape, layers: int) -> None:
         super().__init__()
@@ -58,10 +58,10 @@ class Stack(Module):
 
 
 class Encoder(Network):
-    """`embed`, then `blocks`. Each subclass adds its heads."""
+    """An encoder runs `embed` and then each of `blocks`. Each subclass adds its heads."""
 
     tied = False
-    """Whether a head predicts tokens with the matrix that embeds them."""
+    """If true, a head predicts tokens with the token embedding as its weight."""
 
     def __init__(
         self, settings: Settings[Any, EncoderSettings], vocab_size: int, *others: LayerShape
@@ -90,9 +90,10 @@ class Encoder(Network):
     def map_batches(
         self, function: Callable[..., Iterable[Any]], inputs: Sequence[EncoderInput], tokens: int
     ) -> list[Any]:
-        """Return a result for each input, computed in batches of like lengths and so many tokens.
+        """Return a result for each input, computed in batches of about `tokens` tokens.
 
-        `function` gets a batch and then the arguments of `forward`, and yields the batch's results.
+        Inputs of similar length share a batch. `function` gets a batch and then the arguments of
+        `forward`, and yields the batch's results.
         """
         results: dict[int, Any] = {}
         order = sorted(range(len(inputs)), key=lambda number: -len(inputs[number].ids))

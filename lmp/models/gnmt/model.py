@@ -1,4 +1,4 @@
-"""GNMT: two residual stacks of LSTMs, joined by normalised Bahdanau attention."""
+"""GNMT is two residual stacks of LSTMs, joined by normalised Bahdanau attention."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,12 +14,13 @@ from lmp.models.rnn.cells import SMALL, Fused
 from lmp.models.spec import TyingSettings
 from lmp.settings import Settings
 
-# Counted from 0. Below it, a layer's input is no sum of the same kind as its output.
+# Residual connections start at this layer, counted from 0. The layers below it read embeddings
+# or the first layer's output, which are not part of the residual stream.
 _FIRST_RESIDUAL = 2
 
 
 class Layer(Module):
-    """An LSTM with dropout on its input."""
+    """This is an LSTM with dropout on its input."""
 
     def __init__(self, inputs: int, width: int, dropout: float) -> None:
         super().__init__(dropout)
@@ -43,7 +44,7 @@ class Attention(Module):
     def forward(
         self, queries: Tensor, keys: Tensor, encoded: Tensor, lengths: Tensor, ops: Ops
     ) -> tuple[Tensor, Tensor]:
-        """The contexts, and the weights as [batch, queries, source tokens]."""
+        """Return the context vectors, and the weights as [batch, queries, source tokens]."""
         features = (self.query(queries, ops)[:, :, None] + keys[:, None]).tanh_()
         scores = features @ (self.direction * (self.gain / self.direction.norm()))
         real = within(lengths, keys.shape[1])[:, None]
@@ -59,11 +60,11 @@ class Encoder(Module):
         self.blocks = nn.ModuleList(Layer(size, width, dropout) for size in inputs)
 
     def forward(self, embedded: Tensor, lengths: Tensor) -> Tensor:
-        # With each row's own tokens turned round, its padding still comes last and so is harmless.
+        # Only each sequence's real tokens are reversed, so its padding stays last and is harmless.
         places = torch.arange(embedded.shape[1], device=embedded.device)
         ends = lengths[:, None]
-        turn = torch.where(places < ends, ends - 1 - places, places).unsqueeze(-1)
-        backwards = self.backwards(embedded.take_along_dim(turn, 1)).take_along_dim(turn, 1)
+        flip = torch.where(places < ends, ends - 1 - places, places).unsqueeze(-1)
+        backwards = self.backwards(embedded.take_along_dim(flip, 1)).take_along_dim(flip, 1)
         hidden = torch.cat((self.blocks[0](embedded), backwards), -1)
         for number, layer in enumerate(self.blocks[1:], 1):
             hidden = hidden + layer(hidden) if number >= _FIRST_RESIDUAL else layer(hidden)
@@ -71,7 +72,7 @@ class Encoder(Module):
 
 
 class Decoder(Module):
-    """The first layer asks for a context, which every higher one reads at the same step."""
+    """The first layer's output queries attention. Every higher layer reads that step's context."""
 
     def __init__(self, width: int, layers: int, dropout: float) -> None:
         super().__init__()
@@ -88,7 +89,7 @@ class Decoder(Module):
         ops: Ops,
         states: list[Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The top layer's output and the attention. Any `states` are read and replaced."""
+        """Return the top layer's output and the attention weights, and update any `states`."""
 
         def run(number: int, x: Tensor) -> Tensor:
             if states is None:
@@ -118,7 +119,7 @@ class Gnmt(Translator):
         return [self.encoder.backwards, *self.encoder.blocks, *self.decoder.blocks]
 
     def block_bytes(self, value_bytes: int, fused: bool) -> int:
-        """With its share of attention, which has a vector for every source and target token."""
+        """Include a share of attention, which keeps a vector for each source-target token pair."""
         return self.width * (4 * 24 + 2 * value_bytes * self.context // len(self.all_blocks()))
 
     def encode(self, source: Tensor, lengths: Tensor) -> Tensor:

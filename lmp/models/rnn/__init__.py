@@ -1,4 +1,4 @@
-"""The recurrent language models' settings and sizing."""
+"""This module holds the settings and sizing of the recurrent language models."""
 
 from lmp.errors import InputError
 from lmp.models.spec import EmbeddingSettings, Lazy, ModelSpec, TyingSettings, power_of_two

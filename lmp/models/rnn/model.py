@@ -1,4 +1,4 @@
-"""Recurrent language models: embedding, projection, stacked layers, projection, head."""
+"""A recurrent language model is an embedding, layers between two projections, and a head."""
 
 import sys
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Block(Module):
 
 @dataclass
 class Memory:
-    """The state of each layer, once it has read anything."""
+    """This decoding state holds each layer's recurrent state, or None before the first token."""
 
     ops: Ops
     padding: Tensor
@@ -81,7 +81,7 @@ class RecurrentModel(LanguageModel):
 
     @torch.no_grad()
     def read(self, ids: Tensor, memory: Memory) -> Tensor:
-        """What `forward` gives for `ids`, but after all that `memory` has read."""
+        """Return the hidden states of `ids`, continuing from `memory` and updating it."""
         begins = memory.padding - memory.length
         edges = {0, ids.shape[1], *begins.clamp(0, ids.shape[1]).tolist()}
         embedded, outputs = self.embed(ids, memory.ops), []
@@ -89,7 +89,7 @@ class RecurrentModel(LanguageModel):
             hidden, begun = embedded[:, first:last], (begins < last)[:, None]
             for number, block in enumerate(self.blocks):
                 hidden, state = block.carry(hidden, memory.layers[number])  # type: ignore[operator]
-                memory.layers[number] = state * begun  # padding leaves no trace
+                memory.layers[number] = state * begun  # padding must not change the state
             outputs.append(hidden)
         memory.length += ids.shape[1]
         return self.finish(torch.cat(outputs, 1), memory.ops)

@@ -1,4 +1,4 @@
-"""The encoder-decoder Transformer's settings and sizing."""
+"""This module holds the settings and sizing of the encoder-decoder Transformer."""
 
 import math
 
@@ -14,8 +14,8 @@ from lmp.models.spec import (
 
 class Seq2SeqSettings(AttentionSettings, TyingSettings):
     norm_first: bool = True
-    """Each branch normalises its input. Otherwise the norm follows the residual sum, as first
-    published."""
+    """Each sublayer normalises its input (pre-norm). Otherwise the norm follows the residual sum
+    (post-norm), as in the original Transformer."""
 
 
 class Seq2SeqSpec(ModelSpec[Seq2SeqSettings]):

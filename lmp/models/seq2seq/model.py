@@ -1,4 +1,4 @@
-"""The encoder-decoder Transformer."""
+"""This module holds the encoder-decoder Transformer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -17,7 +17,7 @@ from lmp.settings import Settings
 
 @dataclass
 class LayerMemory:
-    """What a decoder layer keeps between steps, each as [batch, heads, tokens, head width]."""
+    """This is a decoder layer's KV cache. Each tensor is [batch, heads, tokens, head width]."""
 
     source_keys: Tensor
     source_values: Tensor
@@ -26,7 +26,7 @@ class LayerMemory:
 
 
 class DecoderLayer(Layer):
-    """Causal, and with attention to the source before its feed-forward layer."""
+    """This layer applies causal self-attention, cross-attention and then a feed-forward layer."""
 
     def __init__(self, shape: LayerShape) -> None:
         super().__init__(shape)
@@ -39,13 +39,13 @@ class DecoderLayer(Layer):
     def forward(self, hidden: Tensor, source: Tensor, lengths: Tensor) -> Tensor:
         ops, heads = self.ops(), self.shape.heads
 
-        def look_up(x: Tensor) -> Tensor:
+        def cross_attend(x: Tensor) -> Tensor:
             (q,) = split_heads(self.source_q(x, ops), 1, heads)
             k, v = split_heads(self.source_kv(source, ops), 2, heads)
             return attend(q, k, v, lengths)
 
         hidden = self._attend(ops, hidden, None)
-        hidden = self._add(ops, hidden, self.source_norm, look_up, self.source_out)
+        hidden = self._add(ops, hidden, self.source_norm, cross_attend, self.source_out)
         return self._feed_forward(ops, hidden)
 
     def start(self, ops: Ops, source: Tensor) -> LayerMemory:
@@ -55,16 +55,19 @@ class DecoderLayer(Layer):
     def step(
         self, ops: Ops, hidden: Tensor, memory: LayerMemory, lengths: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """For one token a row: the output, and the heads' mean attention to the source."""
+        """Decode one token of each sequence.
+
+        Return the output, and the cross-attention weights averaged over the heads.
+        """
         heads, found = self.shape.heads, []
 
-        def look_back(x: Tensor) -> Tensor:
+        def self_attend(x: Tensor) -> Tensor:
             q, k, v = split_heads(self.qkv(x, ops), 3, heads)
             memory.keys = torch.cat((memory.keys, k), 2)
             memory.values = torch.cat((memory.values, v), 2)
             return attend(q, memory.keys, memory.values, None)
 
-        def look_up(x: Tensor) -> Tensor:
+        def cross_attend(x: Tensor) -> Tensor:
             (q,) = split_heads(self.source_q(x, ops), 1, heads)
             scores = (q * q.shape[-1] ** -0.5) @ memory.source_keys.mT
             real = within(lengths, scores.shape[-1])[:, None, None]
@@ -72,8 +75,8 @@ class DecoderLayer(Layer):
             found.append(weights.mean((1, 2)))
             return (weights @ memory.source_values).transpose(1, 2).flatten(2)
 
-        hidden = self._add(ops, hidden, self.attention_norm, look_back, self.attention_out)
-        hidden = self._add(ops, hidden, self.source_norm, look_up, self.source_out)
+        hidden = self._add(ops, hidden, self.attention_norm, self_attend, self.attention_out)
+        hidden = self._add(ops, hidden, self.source_norm, cross_attend, self.source_out)
         return self._feed_forward(ops, hidden), found[0]
 
 
@@ -106,7 +109,7 @@ class Seq2Seq(Translator):
         return [*self.encoder.blocks, *self.decoder.blocks]
 
     def block_bytes(self, value_bytes: int, fused: bool) -> int:
-        """A decoder layer keeps about half as much again as an encoder layer."""
+        """Average the two kinds of layer: a decoder's keeps about 1.5 times an encoder's."""
         return self.shape.kept_bytes(value_bytes) * 5 // 4
 
     def encode(self, source: Tensor, lengths: Tensor) -> Tensor:

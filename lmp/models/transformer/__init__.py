@@ -1,4 +1,4 @@
-"""The causal Transformer's settings and sizing. The model itself is in model.py."""
+"""This module holds the causal Transformer's settings and sizing. The model is in model.py."""
 
 from typing import Any
 
@@ -52,6 +52,6 @@ class TransformerSpec(ModelSpec[TransformerSettings]):
             kv_heads=model.heads,
             head_width=multiple(model.width / model.heads, 2),
             ffn_width=multiple(3 * model.width, 32),
-            # Rotations that are too slow to show within the context say nothing of position.
+            # Frequencies that barely rotate within the context carry no position information.
             rope_base=float(min(10000, 8 * model.context)),
         )

@@ -1,4 +1,4 @@
-"""The causal Transformer as Qwen3 or Llama, in transformers and in GGUF."""
+"""Convert the causal Transformer to and from Qwen3 or Llama in transformers, and to GGUF."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,7 @@ from lmp.models.transformer.model import Transformer
 from lmp.settings import Draft, Overrides, Settings, without_none
 
 _ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-# What transformers assumes where a file says nothing.
+# transformers uses these defaults for the keys that a config.json lacks.
 _ASSUMED = {"tie_word_embeddings": False, "rope_theta": 10000.0, "rms_norm_eps": 1e-6}
 _ASSUMED_BY_FAMILY: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048, "head_dim": None},
@@ -59,7 +59,7 @@ class DecoderFormat(GgufFormat):
     }
 
     def family(self) -> str:
-        """QK-norm is all that tells the two families apart."""
+        """Return "qwen3" or "llama". The two families differ only in QK-norm."""
         return "qwen3" if self.settings.model.qk_norm else "llama"
 
     def stock_class(self) -> str:
@@ -108,9 +108,9 @@ class DecoderFormat(GgufFormat):
         used = slice(0, vocab_size)
         yield Part("model.embed_tokens.weight", "token_embd.weight", "embedding", matrix, used)
         for layer in range(model.layers):
-            for ours, (columns, pieces) in _block_parts(model).items():
-                whole, start = (sum(rows for _, _, rows in pieces), *columns), 0
-                for hf, gguf, rows in pieces:
+            for ours, (columns, splits) in _block_parts(model).items():
+                whole, start = (sum(rows for _, _, rows in splits), *columns), 0
+                for hf, gguf, rows in splits:
                     names = f"model.layers.{layer}.{hf}.weight", f"blk.{layer}.{gguf}.weight"
                     yield Part(*names, f"blocks.{layer}.{ours}", whole, slice(start, start + rows))
                     start += rows
@@ -143,7 +143,10 @@ class DecoderFormat(GgufFormat):
         writer.add_layer_norm_rms_eps(model.norm_eps)
 
     def gguf_tensor(self, part: Part) -> np.ndarray:
-        """llama.cpp's Llama rotates neighbouring features, where we rotate i with i + half."""
+        """Return a tensor for GGUF, with a Llama's query and key features interleaved.
+
+        llama.cpp's Llama rotates neighbouring features, where we rotate i with i + half.
+        """
         values = self.tensor(part)
         if self.family() == "qwen3" or not part.gguf.endswith(("attn_q.weight", "attn_k.weight")):
             return values
@@ -167,7 +170,7 @@ class DecoderFormat(GgufFormat):
         if model.tied and {_EMBEDDING, _HEAD} <= weights.names:
             # transformers, too, leaves two matrices that differ untied, whatever the config says.
             model.tied = torch.equal(weights.read(_EMBEDDING), weights.read(_HEAD))
-        # Older files also hold rotary tables, which follow from the settings.
+        # Older files also hold the rotary frequencies, which follow from the settings.
         parts = cls(draft, tokenizer, weights.fetch).parts()
         weights.expect(parts, spare=lambda name: name == _HEAD or name.endswith("inv_freq"))
         return tokenizer, weights
@@ -176,7 +179,10 @@ class DecoderFormat(GgufFormat):
 def _block_parts(
     model: TransformerSettings,
 ) -> dict[str, tuple[list[int], list[tuple[str, str, int]]]]:
-    """For each of a block's weights, its columns, and the names and rows of its pieces."""
+    """Map each weight of a block to its columns and to the tensors that it is split into.
+
+    Each of those has a name in transformers, a name in GGUF and a number of rows.
+    """
     width, ffn, head = model.width, model.ffn_width, model.head_width
     rows = {"q": model.heads * head, "k": model.kv_heads * head, "v": model.kv_heads * head}
     return {
@@ -194,12 +200,12 @@ def _block_parts(
 
 
 def _rope(config: dict[str, Any]) -> dict[str, Any]:
-    """The rotary settings, whose table has had two names, as has its type."""
-    table = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(table, dict):
+    """Return a config's RoPE settings. Their key has had two names, and so has their type's."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
         raise InputError("rope_scaling and rope_parameters must be JSON objects.")
-    kind = table.get("rope_type", table.get("type"))
-    others = {key: table.get(key) for key in ("rope_theta", "partial_rope_factor")}
+    kind = rope.get("rope_type", rope.get("type"))
+    others = {key: rope.get(key) for key in ("rope_theta", "partial_rope_factor")}
     return without_none({"rope_type": kind, **others})
 
 
