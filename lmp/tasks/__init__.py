@@ -1,7 +1,7 @@
-"""Internal: what a model can be trained to do.
+"""Internal: this package holds the tasks that a model can be trained on.
 
-A new task is a package with a `TaskSpec`, and one line in this table. Importing this module, or
-the package of a task, imports no torch.
+To add a task, write a package with a `TaskSpec`, and add a line to this table. Importing this
+module, or the package of a task, does not import torch.
 """
 
 TASKS = {

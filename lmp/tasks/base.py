@@ -1,4 +1,4 @@
-"""What the training loop, `lmp eval` and `lmp generate` may assume about any task."""
+"""This is the interface that a task offers the training loop, `lmp eval` and `lmp generate`."""
 
 import math
 from abc import ABC, abstractmethod
@@ -28,10 +28,10 @@ Example = TypeVar("Example")
 
 
 class Objective(nn.Module):
-    """A model with its losses, in one module, so that wrappers and compilers see them all."""
+    """This module joins a model and its losses, so that wrappers and compilers see both."""
 
     ragged: ClassVar[bool] = True
-    """Whether its batches differ in shape."""
+    """If true, the batches differ in shape."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -39,9 +39,10 @@ class Objective(nn.Module):
 
     @abstractmethod
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """Each loss term summed over the batch, and whatever else the scores need.
+        """Return each loss term summed over the batch, and whatever else the scores need.
 
-        That is more sums or, outside a pipeline and training, tensors with an entry for each row.
+        Those extras are more sums or, outside a pipeline and training, tensors with an entry for
+        each sequence.
         """
 
     def parameters_by_layer(self) -> list[Sequence[Tensor]]:
@@ -50,7 +51,10 @@ class Objective(nn.Module):
 
 
 class LayeredObjective(Objective):
-    """`embed`, then `through` each of `blocks`, then `finish`. A pipeline cuts between those."""
+    """This objective runs `embed`, `through` for each of `blocks`, and then `finish`.
+
+    A pipeline can be split between any two of those steps.
+    """
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         hidden = self.embed(batch)
@@ -72,7 +76,7 @@ class LayeredObjective(Objective):
     def finish(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]: ...
 
     def parameters_by_layer(self) -> list[Sequence[Tensor]]:
-        """What `embed`, each block and `finish` use."""
+        """Return the parameters of `embed`, of each block and of `finish`."""
         before, after = self.model.outer_parameters()
         return [before, *([*block.parameters()] for block in self.blocks), after]
 
@@ -93,18 +97,19 @@ class EvalRequest:
     """This is the DATA that was given. Without any, the run's validation data is meant."""
     overrides: Overrides
     load: Callable[[], Any]
-    """This reads and tokenizes it, as the validation part of the task's data."""
+    """This reads and tokenizes that data, as the validation part of the task's data."""
 
 
 class Task(ABC, Generic[Example]):
-    """Examples are cheap descriptions, so that each rank makes tensors of its own share alone.
+    """A task defines the batches, the losses, the scores and the answers to prompts.
 
-    For scoring, `data` may lack its training part. For generating, it is None.
+    Examples are cheap descriptions, so that each rank makes tensors only for its own part of a
+    batch. For scoring, `data` may lack its training part. For generating, it is None.
     """
 
     objective_class: type[Objective]
     generates_for_scores = False
-    """Whether its scores need `generate_for_scores`."""
+    """If true, the scores need the results of `generate_for_scores`."""
     length_multiple = 1
     """Sequences are padded to a multiple of this, where each new shape has a cost."""
 
@@ -124,7 +129,7 @@ class Task(ABC, Generic[Example]):
 
     @abstractmethod
     def tokens(self, examples: Sequence[Example]) -> int:
-        """Return how much of the budget these examples use."""
+        """Return how many tokens of the budget these examples use."""
 
     @abstractmethod
     def collate(self, examples: Sequence[Example | None]) -> Batch:
@@ -135,7 +140,7 @@ class Task(ABC, Generic[Example]):
         return self.model.loss_weights
 
     def initial_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """Return the first value of a parameter that no earlier model gives."""
+        """Return the initial value of a parameter that is not loaded from an earlier model."""
         return self.model.initial_value(name, self.settings.train.seed)
 
     def inherits(self, name: str, parent: Settings) -> bool:
@@ -143,11 +148,11 @@ class Task(ABC, Generic[Example]):
         return True
 
     def batch_metrics(self, step: int) -> dict[str, float]:
-        """Return what else is worth logging about that step's batch."""
+        """Return any extra metrics to log about that step's batch."""
         return {}
 
     def positions(self, step: int) -> range:
-        """Return the places in the order of the data that a batch of `train.batch_size` takes."""
+        """Return the positions in the data order of a step's `train.batch_size` examples."""
         size = self.settings.train.batch_size or 0
         return range(step * size, (step + 1) * size)
 
@@ -166,11 +171,11 @@ class Task(ABC, Generic[Example]):
         """Return the joint scores of some validation sets, from the sums of each."""
 
     def generate_for_scores(self, model: Any) -> Mapping[str, Sums]:
-        """Return more for each validation set, generated by a model that is not sharded."""
+        """Return the text that each validation set's scores need, from an unsharded model."""
         return {}
 
     def sample(self, model: Any | None) -> str | None:
-        """Return something for people to read. `model` is None if it is sharded."""
+        """Return a sample of the model's output to log. `model` is None if it is sharded."""
         return None
 
     def validation_sums(
@@ -182,7 +187,7 @@ class Task(ABC, Generic[Example]):
         }
 
     def score(self, request: EvalRequest) -> dict[str, Any]:
-        """Return what `lmp eval` prints. An override takes the options that suit it as keywords."""
+        """Return what `lmp eval` prints. A subclass takes its own options as keywords."""
         self.data, train, strategy = request.load(), self.settings.train, Strategy()
         train.device, train.precision = str(self.model.device), "fp32"
         train.compile, train.eval_tokens = False, 0
@@ -201,12 +206,12 @@ class Task(ABC, Generic[Example]):
     # Generating
 
     def generate(self, prompts: list[str]) -> list[dict[str, Any]]:
-        """Return a "prompt", "text" and "ids" for each. An override adds its own options."""
+        """Return a "prompt", "text" and "ids" for each prompt. A subclass may add options."""
         raise InputError(f"A model of --task {self.settings.task.kind} answers no prompts.")
 
 
 class ExampleTask(Task[Example]):
-    """A task whose sequences are the user's own examples."""
+    """In this kind of task, the sequences are the user's own examples and vary in length."""
 
     settings: Settings[BatchingSettings, Any]
 
@@ -227,7 +232,7 @@ class ExampleTask(Task[Example]):
         return {"padding": padding_share(self._lengths[self.batches[step]])}
 
     def scored_numbers(self, count: int, tokens: int) -> np.ndarray:
-        """Those of a validation set's examples that `train.eval_tokens` allows."""
+        """Return the indices of the validation examples that fit in `train.eval_tokens`."""
         allowed = self.settings.train.eval_tokens or tokens
         return picked(count, math.ceil(count * allowed / tokens))
 
@@ -237,7 +242,7 @@ def as_batch(arrays: Mapping[str, np.ndarray]) -> Batch:
 
 
 def total(sums: Mapping[str, Sums], key: str) -> Any:
-    """Over all the sets."""
+    """Add up the values of `key` over all the validation sets. Lists are concatenated."""
     first, *rest = (part[key] for part in sums.values())
     return sum(rest, first)
 

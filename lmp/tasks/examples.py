@@ -1,4 +1,4 @@
-"""Batching for the tasks whose sequences are the user's own examples, and so of many lengths."""
+"""Form the batches of tasks whose sequences are the user's own examples, and so vary in length."""
 
 from itertools import pairwise
 from typing import Annotated, Any, Literal
@@ -18,8 +18,9 @@ _ORDER: dict[str, Any] = {"on_branch": "kept", "on_init_from": "reset"}
 
 class BatchingSettings(TaskSettings):
     batching: Literal["tokens", "buckets", "shards", "random"] = automatic(**_ORDER)
-    """This chooses which examples share a batch: neighbours by length up to `train.batch_tokens`,
-    those of one bucket of lengths, neighbours by length within a shard of 80 batches, or any."""
+    """This chooses which examples share a batch. `tokens` sorts them by length and fills each batch
+    up to `train.batch_tokens`, `buckets` draws from one range of lengths, `shards` sorts by length
+    within shards of 80 batches, and `random` ignores length."""
     buckets: Annotated[int, Field(ge=1, le=1000)] | None = automatic(
         **_ORDER, only_with=("task.batching", "buckets")
     )
@@ -71,9 +72,10 @@ class ExampleSizing(Sizing):
 
 
 class Batches:
-    """Which examples make the batch of a step: a pure function of the seed and the step.
+    """This gives the examples of each step's batch, as a pure function of the seed and the step.
 
-    A batch has `size` examples, or else as many as make `tokens` on the longer side.
+    A batch has `size` examples, or else as many as make `tokens` tokens. Of a source and its
+    target, the longer one counts.
     """
 
     def __init__(
@@ -139,7 +141,7 @@ class Batches:
 
 
 def bucket_bounds(shortest: int, longest: int, count: int, widths: str) -> np.ndarray:
-    """The longest length that each bucket takes."""
+    """Return the maximum length of each bucket."""
     j, span = np.arange(1, count + 1), longest - shortest
     if widths == "constant":
         bounds = np.maximum(shortest, longest - (count - j) * max(1, (span + 1) // count))
@@ -152,7 +154,7 @@ def bucket_bounds(shortest: int, longest: int, count: int, widths: str) -> np.nd
 
 
 def padding_share(lengths: np.ndarray) -> float:
-    """Of a batch with these `lengths[examples, sides]`."""
+    """Return the fraction of padding in a batch with these `lengths[examples, sides]`."""
     return float(1 - lengths.sum() / (len(lengths) * lengths.max(0).sum()))
 
 

@@ -1,8 +1,8 @@
 """The sizing rule turns a budget of tokens into a model, a batch and learning rates.
 
-It knows no clock. A task may override any part of it, and a model's spec gives the parts that
-depend on the architecture. docs/performance.md says what the constants were fitted to, and
-benchmarks/sweep.py tests them.
+It does not depend on time or hardware. A task may override any part of it, and a model's spec gives
+the parts that depend on the architecture. docs/performance.md says what the constants were fitted
+to, and benchmarks/sweep.py tests them.
 """
 
 import math
@@ -25,7 +25,7 @@ _MIN_DEFAULT_STEPS = 50
 
 @dataclass(frozen=True)
 class DataStats:
-    """The choices depend on these, beside the settings."""
+    """The sizing rule depends on these statistics of the data, as well as on the settings."""
 
     train_tokens: int
     valid_tokens: int
@@ -50,7 +50,7 @@ class BatchShape(NamedTuple):
 
 
 class Sizing:
-    """Fills a draft, and keeps whatever that has already. By default the data is running text."""
+    """This fills in the settings that a draft lacks. By default it assumes running text."""
 
     scoring_cost = 1 / 3
     """Scoring a token takes this share of the time that training on it does."""
@@ -90,11 +90,11 @@ class Sizing:
         return tokens if repeats <= 0 else corpus * (1 - most * math.expm1(-repeats / most))
 
     def max_vocab_size(self, tokens: float) -> int:
-        """Return the largest vocabulary that so many training tokens can teach."""
+        """Return the largest vocabulary that can be learned from this many training tokens."""
         return power_of_two(4096 * (tokens / 2e6) ** 0.25, 1024, 32768)
 
     def parameters(self, tokens: float) -> float:
-        """Return how many parameters the blocks should have, for so many useful tokens."""
+        """Return how many parameters the blocks should have, for this many useful tokens."""
         return tokens / self.model_spec.tokens_per_parameter
 
     def fill_model(self, tokens: float) -> None:
@@ -133,7 +133,7 @@ class Sizing:
         optim, train, width = self.draft.optim, self.draft.train, self.draft.model.width
         if optim.kind == "muon":
             lr, embedding, head, vector = self.model_spec.muon_rates(width)
-            # A short run has no time for a long memory.
+            # A short run needs less momentum, which averages over fewer steps.
             optim.fill(momentum=0.9 if train.steps < 1500 else 0.95, betas=[0.8, 0.99])
         else:
             lr = embedding = head = vector = 0.3 if optim.kind == "sgd" else min(3e-3, 0.5 / width)
@@ -151,13 +151,16 @@ class Sizing:
         self.draft.model.fill(dropout=self.dropout(epochs))
 
     def dropout(self, epochs: float) -> float:
-        """Text seen again and again is memorised, unless something stands in the way."""
+        """Return a dropout rate that grows with the epochs, since repeated text is memorised."""
         return round(min(0.3, max(0.0, 0.05 * math.log2(epochs / 4))), 2)
 
     def weight_decay(self, lr: float, steps: int, epochs: float) -> float:
-        """Weights forget in 1 / (lr × decay) steps: the whole run, or at most 1.5 epochs."""
-        memory = steps * min(1, 1.5 / epochs)
-        return rounded(min(0.5, 1 / (lr * memory)))
+        """Return the weight decay whose timescale is the whole run, or at most 1.5 epochs.
+
+        The timescale, over which weights forget an update, is 1 / (lr × decay) steps.
+        """
+        timescale = steps * min(1, 1.5 / epochs)
+        return rounded(min(0.5, 1 / (lr * timescale)))
 
 
 def rounded(value: float) -> float:

@@ -1,4 +1,4 @@
-"""What the rest of lmp knows about a task, and the ways from a run's settings to its parts."""
+"""A `TaskSpec` describes a task to the rest of lmp. The functions here find a run's parts by it."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -46,20 +46,21 @@ class TaskSpec(Generic[Own]):
     """A run can start from the weights of any task with the same architecture."""
     settings: type[TaskSettings] = TaskSettings
     opt_in: Collection[str] = ()
-    """Of the shared settings that only some tasks use, it uses these."""
+    """The task uses these of the shared settings that only some tasks use."""
     sizing: type[Sizing] = Sizing
     metrics: Mapping[str, Metric] = {"loss": LOSS}
     """These scores can choose the best checkpoint, or be a target. The first is the default."""
     summary: Sequence[str] = ()
     """These scores are shown beside the loss when a run ends."""
     running_text = False
-    """Whether its sequences are cut from documents to `model.context` tokens."""
+    """If true, the sequences are cut from documents to `model.context` tokens."""
     fine_tunes = False
-    """Whether it is meant to start from pretrained weights, with learning rates of its own."""
+    """If true, the task is meant to start from pretrained weights, and has its own learning
+    rates."""
     continues_prompts = False
-    """Whether it generates a continuation of the prompt, and not an answer to it."""
+    """If true, the model generates a continuation of the prompt, and not an answer to it."""
     max_stages: float = 1
-    """A pipeline can cut its `LayeredObjective` into at most this many stages."""
+    """A pipeline can split the task's `LayeredObjective` into at most this many stages."""
 
     def set_defaults(self, draft: Draft[Own, Any]) -> None:
         """Fill in the defaults that differ from the declared ones."""

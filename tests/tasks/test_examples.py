@@ -172,6 +172,6 @@ def test_an_answer_lies_whole_in_some_window_though_normalising_moves_it(opened,
     row = {"context": "…" + "好" * before + "去北京看朋友。", "question": "哪", "answers": answers}
     dataset = opened("span", {"x.jsonl": json.dumps(row)}, model_context=16)
     tokenizer = dataset.train_tokenizer(TokenizerSettings(kind="char", nfkc=True))
-    rows = dataset._train[0].items[0].rows(tokenizer, dataset.settings)
+    rows = dataset._train[0].items[0].sequences(tokenizer, dataset.settings)
     found = {tokenizer.decode(row.ids[row.positions[0] : row.positions[1] + 1]) for row in rows}
     assert found - {""} == {"北京"}

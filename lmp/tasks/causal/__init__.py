@@ -1,4 +1,4 @@
-"""Causal language modelling: predicting each next token."""
+"""In causal language modelling, a model predicts each next token."""
 
 import math
 

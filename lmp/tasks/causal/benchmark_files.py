@@ -1,4 +1,4 @@
-"""Benchmark files, in the forms in which they are published, as questions with choices."""
+"""Read benchmark files, in their published formats, as multiple-choice questions."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +35,7 @@ class Question(NamedTuple):
 
 
 class Row:
-    """One record, which says where it stands whenever something is wrong with it."""
+    """This is one record of a benchmark file. Its errors name the file and the line or row."""
 
     def __init__(self, fields: Any, place: str) -> None:
         self.place = place
@@ -153,7 +153,7 @@ def _rows(file: File, encoding: str | None) -> Iterator[Row]:
 
 
 def _add_labels(rows: list[Row], file: File, named: list[File], encoding: str | None) -> None:
-    """PIQA's authors keep the answers to `valid.jsonl` in `valid-labels.lst`, line by line."""
+    """Add PIQA's answers, which are in `valid-labels.lst` for the lines of `valid.jsonl`."""
     if "label" in rows[0].fields:
         return
     path = Path(file.path)

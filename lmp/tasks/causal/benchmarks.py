@@ -1,4 +1,4 @@
-"""Zero-shot accuracy, by the rules of lm-evaluation-harness, so that the figures compare."""
+"""Measure zero-shot accuracy as lm-evaluation-harness does, so that the results are comparable."""
 
 import math
 from collections import defaultdict
@@ -20,25 +20,29 @@ from lmp.terminal import log, progress
 
 
 class Ending(NamedTuple):
-    """A text whose last `length` ids are to be scored."""
+    """This is a tokenized text whose last `length` ids are to be scored."""
 
     ids: np.ndarray
     length: int
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, context: str, ending: str) -> "Ending":
-        """Cut as lm-evaluation-harness does: white space at the seam goes with the ending."""
+        """Tokenize as lm-evaluation-harness does: the context's trailing spaces join the ending."""
         if not (kept := context.rstrip()):
             before, after = [tokenizer.start_id], tokenizer.encode(context + ending)
         else:
             before, whole = map(tokenizer.encode_prompt, (kept, context + ending))
-            # One token may span the seam and leave the ending none of its own.
+            # One token may span the boundary and leave the ending no token of its own.
             before = before if len(before) < len(whole) else whole[:-1]
             after = whole[len(before) :]
         return cls(np.array(before + after), len(after))
 
     def windows(self, context: int) -> Iterator[Window]:
-        """One that drops the oldest tokens if it must; several if the ending itself is too long."""
+        """Yield the windows that score the ending.
+
+        One window is enough, without the oldest tokens if need be, unless the ending itself is
+        longer than the context.
+        """
         hop = context if self.length <= context else max(1, context // 2)
         last = len(self.ids) - 1
         for done in range(0, self.length, hop):
@@ -53,14 +57,14 @@ def run(
     endings = [ending for choices in asked for ending in choices]
     if cut := sum(len(ending.ids) - 1 > model.context for ending in endings):
         log.info(
-            f"{cut:,} of {len(endings):,} texts outgrow the context of {model.context} "
+            f"{cut:,} of {len(endings):,} texts exceed the context of {model.context} "
             "tokens, so the model does not see their start."
         )
     totals, greedy = likelihoods(model, endings)
     if kind == "lambada":
-        # To predict <unk> is not to write the word that it stands for.
-        unwritable = set(tokenizer.suppressed_ids)
-        greedy &= [unwritable.isdisjoint(ids[-length:].tolist()) for ids, length in endings]
+        # Predicting <unk> does not count as predicting the word that it stands for.
+        suppressed = set(tokenizer.suppressed_ids)
+        greedy &= [suppressed.isdisjoint(ids[-length:].tolist()) for ids, length in endings]
         return _accuracy(greedy.tolist()) | {"perplexity": math.exp(min(-totals.mean(), 700))}
 
     each = np.split(totals, np.cumsum([len(question.choices) for question in questions])[:-1])
@@ -82,7 +86,10 @@ def run(
 
 
 def _tells_apart(question: Question, endings: list[Ending]) -> bool:
-    """A lossy tokenizer may give two choices the same ids, and the tie would go to the first."""
+    """Return whether the answer's ids differ from those of every other choice.
+
+    A lossy tokenizer may give two choices the same ids, and the tie would go to the first.
+    """
     text, ids = question.choices[question.answer], endings[question.answer].ids
     pairs = zip(question.choices, endings, strict=True)
     return not any(choice != text and np.array_equal(ending.ids, ids) for choice, ending in pairs)
@@ -95,7 +102,7 @@ def _accuracy(right: Sequence[bool]) -> dict[str, Any]:
 
 
 def _mean_of(groups: list[dict[str, Any]]) -> dict[str, float]:
-    """Every group weighs the same, whatever its size."""
+    """Return the macro average, in which every group has the same weight whatever its size."""
     return {
         "accuracy": fmean(group["accuracy"] for group in groups),
         "standard_error": math.hypot(*(group["standard_error"] for group in groups)) / len(groups),
@@ -104,16 +111,16 @@ def _mean_of(groups: list[dict[str, Any]]) -> dict[str, float]:
 
 @torch.no_grad()
 def likelihoods(model: LanguageModel, endings: Sequence[Ending]) -> tuple[np.ndarray, np.ndarray]:
-    """The log-probability of each ending, and whether greedy decoding would have written it."""
+    """Return each ending's log-probability, and whether greedy decoding would generate it."""
     context, device = model.context, model.device
-    rows = [(w, owner) for owner, ending in enumerate(endings) for w in ending.windows(context)]
-    rows.sort(key=lambda row: row[0].start - row[0].end)  # like lengths need little padding
+    windows = [(w, owner) for owner, ending in enumerate(endings) for w in ending.windows(context)]
+    windows.sort(key=lambda pair: pair[0].start - pair[0].end)  # to minimise padding
     totals, misses = np.zeros(len(endings)), np.zeros(len(endings), int)
     done, chunk = 0, chunk_rows(model.output_weight)
-    with progress("Scoring", len(rows)) as report:
-        while done < len(rows):
-            length = rows[done][0].end - rows[done][0].start
-            batch = rows[done : done + max(1, BATCH_TOKENS // length)]
+    with progress("Scoring", len(windows)) as report:
+        while done < len(windows):
+            length = windows[done][0].end - windows[done][0].start
+            batch = windows[done : done + max(1, BATCH_TOKENS // length)]
             inputs, targets = scoring.pack([window for window, _ in batch], length)
             scored = targets != IGNORED
             owners = np.array([owner for _, owner in batch])[scored.nonzero()[0]]
@@ -126,5 +133,5 @@ def likelihoods(model: LanguageModel, endings: Sequence[Ending]) -> tuple[np.nda
                 np.add.at(totals, owners[part], found.cpu().numpy())
                 np.add.at(misses, owners[part], (logits.argmax(-1) != wanted).cpu().numpy())
             done += len(batch)
-            report(done, f"{done / len(rows):.0%}")
+            report(done, f"{done / len(windows):.0%}")
     return totals, misses == 0

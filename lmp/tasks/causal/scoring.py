@@ -1,4 +1,4 @@
-"""The loss of a causal model on a stream of ids, which it reads in windows."""
+"""Compute the loss of a causal model on a stream of ids, which it reads in windows."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ _CARRIED_SEQUENCES = 64
 
 
 class Window(NamedTuple):
-    """Reads `ids[start:end]`, going round at the end, and counts its last `scored` guesses."""
+    """A window reads `ids[start:end]`, wrapping around, and scores the last `scored` targets."""
 
     ids: np.ndarray
     start: int
@@ -26,7 +26,7 @@ class Window(NamedTuple):
 
 
 def covering(ids: np.ndarray, context: int, stride: int, most: int = 0) -> Iterator[Window]:
-    """Windows that score each id but the first exactly once, or `most` evenly spaced ones."""
+    """Yield windows that score each id but the first exactly once, or `most` evenly spaced ones."""
     tokens = len(ids) - 1
     count = 1 + max(0, math.ceil((tokens - context) / stride))
     taken = min(count, most or count)
@@ -39,7 +39,10 @@ def covering(ids: np.ndarray, context: int, stride: int, most: int = 0) -> Itera
 def pack(
     windows: Sequence[Window | None], length: int, unscored: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Inputs and targets. None gives a row that weighs nothing; `unscored` is never a target."""
+    """Return the inputs and the targets of a batch of windows.
+
+    None gives a sequence whose targets are all ignored. The token `unscored` is never a target.
+    """
     inputs = np.zeros((len(windows), length), np.int64)
     targets = np.full_like(inputs, IGNORED)
     for row, window in enumerate(windows):
@@ -56,7 +59,7 @@ def pack(
 
 
 def scores(summed: float, tokens: int, size: int) -> dict[str, float]:
-    """From the summed loss of `tokens` tokens that spell `size` bytes."""
+    """Return the scores for the summed loss of `tokens` tokens, whose text has `size` bytes."""
     loss = summed / tokens
     return {
         "loss": loss,
@@ -71,7 +74,7 @@ def scores(summed: float, tokens: int, size: int) -> dict[str, float]:
 def total_loss(
     model: LanguageModel, ids: np.ndarray, stride: int, unscored: int | None
 ) -> tuple[float, int]:
-    """The summed loss of every id but the first and `unscored`, and how many those are."""
+    """Return the summed loss of every id but the first and `unscored`, and the count of those."""
     context, device = model.context, model.device
     remaining = covering(ids, context, stride)
     total, tokens = 0.0, 0
@@ -87,9 +90,9 @@ def total_loss(
 
 @torch.no_grad()
 def carried_loss(model: Any, ids: np.ndarray, unscored: int | None) -> tuple[float, int]:
-    """The same, with the state carried from the start of each document to its end."""
+    """Compute `total_loss`, but carry the recurrent state through each whole document."""
     edges = np.unique([0, *np.flatnonzero(ids == ids[0]), len(ids) - 1])
-    # Documents of like lengths are read side by side.
+    # Documents of similar length share a batch.
     documents = sorted(pairwise(edges.tolist()), key=lambda edge: edge[0] - edge[1])
     total, tokens = 0.0, 0
     with progress("Scoring", len(ids)) as report:

@@ -1,4 +1,4 @@
-"""Training, scoring and generating with a causal model."""
+"""Train, score and generate with a causal model."""
 
 import math
 from collections import Counter
@@ -43,7 +43,7 @@ class NextToken(LayeredObjective):
 
 
 class CausalTask(Task[Window]):
-    """Each stream is a ring, cut into whole windows at another offset in every epoch."""
+    """This task cuts each stream into full windows that wrap around, at a new offset each epoch."""
 
     data: Streams
     model: LanguageModel
@@ -51,7 +51,10 @@ class CausalTask(Task[Window]):
 
     @property
     def _unscored(self) -> int | None:
-        """A start token of its own always follows the end token, so predicting it earns nothing."""
+        """Return the start token, unless it is also the end token.
+
+        A separate start token always follows the end token, so predicting it is not scored.
+        """
         return None if self.tokenizer.start_id == self.tokenizer.end_id else self.tokenizer.start_id
 
     @cached_property
@@ -96,7 +99,7 @@ class CausalTask(Task[Window]):
         stream, scored = self.data.valid[name], self.validation[name]
         if self.tokens(scored) == stream.tokens:
             return stream.bytes
-        lengths = np.array([len(piece) for piece in self.tokenizer.token_bytes])
+        lengths = np.array([len(data) for data in self.tokenizer.token_bytes])
         return sum(int(lengths[w.ids[w.start + 1 : w.end + 1]].sum()) for w in scored)
 
     def sample(self, model: LanguageModel | None) -> str | None:
@@ -186,14 +189,14 @@ class CausalTask(Task[Window]):
 
         prompts, texts, seen = [p for p in prompts for _ in range(samples)], [], Counter[str]()
         for index, prompt in enumerate(prompts):
-            # Seeded by the prompt and not by its place, a text is the same in any batch.
+            # The seed depends on the prompt and not its index, so a text is the same in any batch.
             own_seed = derive_seed(seed, "sample", prompt, seen[prompt])
             seen[prompt] += 1
             listener = partial(on_text, index) if on_text else None
             texts.append(Continuation(self.tokenizer, prompt, max_tokens, stop, own_seed, listener))
         most, size = self.model.max_seq_len, max(1, _GENERATED_AT_ONCE // (beam or 1))
         if any(len(text.history) + max_tokens - 1 > most for text in texts):
-            log.info(f"The text may outgrow the context of {most} tokens; the window then slides.")
+            log.info(f"The text may exceed the context of {most} tokens; the window then slides.")
         for start in range(0, len(texts), size):
             decode(self.model, self.tokenizer, texts[start : start + size])
         pairs = zip(prompts, texts, strict=True)

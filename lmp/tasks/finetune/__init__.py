@@ -1,4 +1,4 @@
-"""Fine-tuning an encoder to label texts, to tag words or to find answers."""
+"""These tasks fine-tune an encoder to label texts, to tag words or to find answers."""
 
 from typing import Annotated, Any, Literal
 
@@ -74,23 +74,27 @@ class FineTuningSizing(ExampleSizing):
         return round(32 * self.sequence_tokens())
 
     def fill_optimizer(self, epochs: float) -> None:
-        """These hold from random weights too, since pretraining's are too high for few labels."""
+        """Choose fine-tuning's learning rates.
+
+        They apply to a run from random weights too, since those of pretraining are too high for a
+        small labelled set.
+        """
         optim = self.draft.optim
         # The narrower a model is, the larger its weights are, and the more it has left to learn.
         narrowness = 768 / self.draft.model.width
         wanted = min(1e-3, 5e-5 * narrowness**1.5)
-        # Faster than this, pretrained layers can collapse into one answer for every text.
+        # At a higher learning rate, pretrained layers can collapse to one answer for every text.
         adam = min(3e-4, wanted) if self.draft.train.init_from else wanted
         factor = {"muon": 10, "sgd": 100}.get(optim.kind, 1)
         scale = 1 / factor if optim.kind == "muon" else 1.0
-        unhindered = scale * wanted / adam
+        uncapped = scale * wanted / adam
         optim.fill(
             lr=rounded(adam * factor),
             # A small model learns much of its task in the embeddings, whose rows are seldom used.
-            embedding_lr_scale=rounded(min(10, max(1, narrowness)) * unhindered),
+            embedding_lr_scale=rounded(min(10, max(1, narrowness)) * uncapped),
             vector_lr_scale=scale,
             # A short run would end before the new head had moved.
-            head_lr_scale=rounded(10 * unhindered),
+            head_lr_scale=rounded(10 * uncapped),
             weight_decay=0.01 if optim.kind == "adamw" else 0.0,
         )
 

@@ -1,4 +1,4 @@
-"""Giving one label to a text, or to a pair of texts."""
+"""Classify a text, or a pair of texts, with one label."""
 
 import math
 from collections import Counter
@@ -80,16 +80,16 @@ class Text(Item):
     def labels(self) -> Iterator[tuple[str, str]]:
         yield self.place, self.label
 
-    def rows(self, tokenizer: Tokenizer, settings: Settings) -> list[EncoderInput]:
-        """What does not fit is cut from the end of the longer part."""
+    def sequences(self, tokenizer: Tokenizer, settings: Settings) -> list[EncoderInput]:
+        """Return one sequence. Tokens that do not fit are cut from the end of the longer text."""
         parts = [tokenizer.encode(part) for part in self.parts]
         room, total = settings.model.context - 1 - len(parts), sum(map(len, parts))
         if len(parts) == 2:
             del parts[1][max(room // 2, room - len(parts[0])) :]
         del parts[0][room - sum(map(len, parts[1:])) :]
-        row = frame(tokenizer, *parts)
-        row.cut, row.positions, row.targets = total > room, [0], [self.label]
-        return [row]
+        sequence = frame(tokenizer, *parts)
+        sequence.cut, sequence.positions, sequence.targets = total > room, [0], [self.label]
+        return [sequence]
 
 
 class Texts(LabelledDataset):
@@ -97,7 +97,7 @@ class Texts(LabelledDataset):
 
 
 class Classifier(FineTuned):
-    """Its logits are [batch, labels]."""
+    """This encoder classifies from the hidden state of [CLS]. Its logits are [batch, labels]."""
 
     def __init__(self, settings: Settings[Any, EncoderSettings], vocab_size: int) -> None:
         super().__init__(settings, vocab_size)
@@ -130,7 +130,7 @@ class ClassifyTask(FineTuningTask):
 
 
 def classification(found: Sequence[Hashable], wanted: Sequence[Hashable]) -> dict[str, float]:
-    """Macro F1 is over the labels that either side uses."""
+    """Return accuracy, MCC, and macro F1 over the labels that are predicted or true."""
     count, said, true = len(wanted), Counter(found), Counter(wanted)
     right = Counter(label for label, gold in zip(found, wanted, strict=True) if label == gold)
     spreads = (count**2 - sum(n * n for n in side.values()) for side in (said, true))

@@ -1,4 +1,4 @@
-"""Labelled examples for fine-tuning. They are few enough to be held in memory."""
+"""Read labelled examples for fine-tuning. They are few enough to be held in memory."""
 
 import re
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ from lmp.storage import digest
 from lmp.tasks.finetune import labels_of
 
 _LISTED_LABELS = 20
-# Half stars are classes. With more fractions than this, they are a measurement.
+# Ratings such as 3.5 stars are classes. More fractional labels than this suggest regression.
 _MOST_GRADES = 20
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
@@ -32,12 +32,12 @@ class Item(ABC):
     def open(
         cls, spec: str, settings: Settings[Any], stats: ReadStats
     ) -> tuple[str, Iterator[Self]]:
-        """What opens the same data again from anywhere, and its examples."""
+        """Return a spec that reopens this data from any directory, and the data's examples."""
 
     @classmethod
     @abstractmethod
     def from_prompt(cls, prompt: str) -> Self:
-        """An example whose label is to be predicted."""
+        """Return an example whose label is to be predicted."""
 
     @classmethod
     @abstractmethod
@@ -49,25 +49,25 @@ class Item(ABC):
 
     @abstractmethod
     def content(self) -> Any:
-        """A JSON value with all that affects training."""
+        """Return a JSON value with everything in the example that affects training."""
 
     @abstractmethod
-    def rows(self, tokenizer: Tokenizer, settings: Settings[Any]) -> list[EncoderInput]: ...
+    def sequences(self, tokenizer: Tokenizer, settings: Settings[Any]) -> list[EncoderInput]: ...
 
     def check(self, task: Any) -> None:  # noqa: B027
-        """Refuse an example of another form than the model's."""
+        """Raise an error if the example does not have the form that the model expects."""
 
     def labels(self) -> Iterator[tuple[str, str]]:
-        """Each label, after its place in the data."""
+        """Yield the location in the data and the name of each label."""
         return iter(())
 
     def group(self) -> Hashable:
-        """Examples of one group are too alike to be divided between training and validation."""
+        """Return a key that is shared by examples too alike to split for validation."""
         return self.texts()
 
 
 Labelled = tuple[Item, EncoderInput]
-"""An example may need several rows."""
+"""This is an example with one of its sequences. A long example has several."""
 
 
 @dataclass(frozen=True)
@@ -82,15 +82,15 @@ class LabelledSets:
 
     @property
     def valid_tokens(self) -> int:
-        return sum(len(row.ids) for rows in self.valid.values() for _, row in rows)
+        return sum(len(sequence.ids) for _, sequence in chain(*self.valid.values()))
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.array([[len(row.ids)] for _, row in self.train])
+        return np.array([[len(sequence.ids)] for _, sequence in self.train])
 
 
 class _Items(Source):
-    """The examples of some DATA. As a source it gives their text, for a tokenizer to learn from."""
+    """This holds the examples of some DATA. As a `Source`, it gives their text to a tokenizer."""
 
     def __init__(
         self, kind: type[Item], specs: Sequence[str], settings: Settings, limited: bool
@@ -163,26 +163,26 @@ class LabelledDataset(Dataset):
         draft.task.fill(**self._implied)
 
     def tokenize(self, tokenizer: Tokenizer) -> LabelledSets:
-        def rows(items: Sequence[Item]) -> list[Labelled]:
-            return [(item, row) for item in items for row in item.rows(tokenizer, self.settings)]
+        def encode(items: Sequence[Item]) -> list[Labelled]:
+            return [(x, one) for x in items for one in x.sequences(tokenizer, self.settings)]
 
         train, sets = self._split()
         names = set_names(self.valid or self.train)
-        valid = {name: rows(items) for name, items in zip(names, sets, strict=True)}
-        found = rows(train)
-        cut = sum(row.cut for _, row in chain(found, *valid.values()))
+        valid = {name: encode(items) for name, items in zip(names, sets, strict=True)}
+        found = encode(train)
+        cut = sum(sequence.cut for _, sequence in chain(found, *valid.values()))
         remark = f"Cut {cut:,} of the examples short, to fit model.context or task.max_question."
         return LabelledSets(found, valid, [remark] if cut else [])
 
     def overlaps(self, prepared: LabelledSets) -> dict[str, float]:
         seen = {item.texts() for item, _ in prepared.train}
         return {
-            name: sum(item.texts() in seen for item, _ in rows) / len(rows)
-            for name, rows in prepared.valid.items()
+            name: sum(item.texts() in seen for item, _ in labelled) / len(labelled)
+            for name, labelled in prepared.valid.items()
         }
 
     def _split(self) -> tuple[list[Item], list[list[Item]]]:
-        """Examples that share their text, or their article, are held out together."""
+        """Return the training and validation examples. A group is held out as a whole."""
         train = self._train[0].items if self._train else []
         if self._valid:
             return train, [items.items for items in self._valid]

@@ -1,4 +1,4 @@
-"""Finding the answer to a question in a passage. The data is in SQuAD's format or its flat form."""
+"""Find the answer to a question in a passage. The data is in SQuAD's format or its flat form."""
 
 import re
 import string
@@ -35,9 +35,9 @@ class Question(Item):
     question: str
     passage: str
     answers: list[tuple[int, str]] = field(default_factory=list)
-    """Where each begins in the passage, and its text. The first is trained on."""
+    """Each answer is its offset in the passage and its text. Training uses the first."""
     article: str = ""
-    """The article's first passage, or its title."""
+    """This identifies the article, by its title or else its first passage."""
 
     @classmethod
     def open(cls, spec: str, settings: Settings, stats: ReadStats) -> tuple[str, Iterator[Self]]:
@@ -104,12 +104,14 @@ class Question(Item):
     def group(self) -> Hashable:
         return self.article
 
-    def rows(self, tokenizer: Tokenizer, settings: Settings[SpanSettings]) -> list[EncoderInput]:
-        """One for each window. In one that lacks the whole answer, [CLS] stands for it."""
+    def sequences(
+        self, tokenizer: Tokenizer, settings: Settings[SpanSettings]
+    ) -> list[EncoderInput]:
+        """Return a sequence for each window. If one lacks the whole answer, its target is [CLS]."""
         context, asked = settings.model.context, tokenizer.encode(self.question)
         question = asked[: min(settings.task.max_question, (context - 3) // 2)]
         ids, spans = _encoded(tokenizer, self.passage)
-        room, rows = context - 3 - len(question), []
+        room, windows = context - 3 - len(question), []
         # Windows overlap by enough for an answer to lie whole in one of them.
         overlap = min(settings.task.max_answer, room // 2)
         stride, inside = min(room - overlap, settings.task.doc_stride), []
@@ -119,23 +121,23 @@ class Question(Item):
                 i for i, span in enumerate(spans) if start < span[1] and span[0] < start + len(text)
             ]
         for first in range(0, max(0, len(ids) - room) + stride, stride):
-            row = frame(tokenizer, question, ids[first : first + room])
-            row.spans, row.positions = spans[first : first + room], [0, 0]
-            row.cut = not first and len(question) < len(asked)
+            window = frame(tokenizer, question, ids[first : first + room])
+            window.spans, window.positions = spans[first : first + room], [0, 0]
+            window.cut = not first and len(question) < len(asked)
             if inside and first <= inside[0] and inside[-1] < first + room:
-                row.positions = [row.first + token - first for token in (inside[0], inside[-1])]
-            rows.append(row)
-        return rows
+                window.positions = [window.first + i - first for i in (inside[0], inside[-1])]
+            windows.append(window)
+        return windows
 
 
 @lru_cache(maxsize=1)
 def _encoded(tokenizer: Tokenizer, passage: str) -> tuple[list[int], list[tuple[int, int]]]:
-    """The questions about a passage come one after another."""
+    """Tokenize a passage. One cache entry is enough, since its questions are consecutive."""
     return tokenizer.encode_with_spans(passage)
 
 
 def _answers(answers: Any) -> list[tuple[Any, str]]:
-    """From SQuAD's list, the Hub's pair of lists, or bare text."""
+    """Return (offset, text) pairs from SQuAD's list, the Hub's pair of lists, or bare text."""
     match answers:
         case str():
             return [(None, answers)] if answers else []
@@ -166,7 +168,7 @@ class Questions(LabelledDataset):
 
 
 class SpanFinder(FineTuned):
-    """Its logits are [batch, tokens, 2]: of being an answer's first token, and its last."""
+    """This encoder's logits are [batch, tokens, 2], for the start and the end of the answer."""
 
     choice_axis = 1
 
@@ -174,7 +176,7 @@ class SpanFinder(FineTuned):
         super().__init__(settings, vocab_size, outputs=2)
 
     def logits(self, hidden: Tensor, lengths: Tensor) -> Tensor:
-        # Padding must not compete, or the loss would depend on a row's neighbours.
+        # Padding is masked out, or a sequence's loss would depend on the rest of its batch.
         real = within(lengths, hidden.shape[1])[..., None]
         return self.output(hidden, self.ops()).float().masked_fill(~real, -torch.inf)
 
@@ -186,8 +188,8 @@ class SpanTask(FineTuningTask):
     def target_count(self, room: int) -> int:
         return 2
 
-    def set_targets(self, targets: np.ndarray, row: EncoderInput) -> None:
-        targets[:] = row.positions
+    def set_targets(self, targets: np.ndarray, window: EncoderInput) -> None:
+        targets[:] = window.positions
 
     def compare(self, predictions: Mapping[Question, Prediction]) -> dict[str, float]:
         found = [prediction["text"] for prediction in predictions.values()]
@@ -195,16 +197,16 @@ class SpanTask(FineTuningTask):
         return answering(found, wanted)
 
     def predict(self, question: Question, scored: Scored) -> Prediction:
-        """The span of any window whose first and last token have the highest logits together."""
+        """Return the span with the highest sum of start and end logits in any window."""
         best, ids, start, end = -np.inf, [], 0, 0
-        for row, logits in scored:
-            starts, ends = logits[row.first : row.first + len(row.spans)].T
+        for window, logits in scored:
+            starts, ends = logits[window.first : window.first + len(window.spans)].T
             allowed = np.tri(len(starts), k=self.settings.task.max_answer - 1, dtype=bool)
             sums = np.where(np.triu(allowed), starts[:, None] + ends, -np.inf)
             if sums.size and sums.max() > best:
                 first, last = divmod(int(sums.argmax()), len(starts))
-                best, start, end = sums.max(), row.spans[first][0], row.spans[last][1]
-                ids = row.ids[row.first + first : row.first + last + 1].tolist()
+                best, start, end = sums.max(), window.spans[first][0], window.spans[last][1]
+                ids = window.ids[window.first + first : window.first + last + 1].tolist()
         if self.settings.task.unanswerable and min(logits[0].sum() for _, logits in scored) > best:
             ids, start, end = [], 0, 0
         text = question.passage[start:end]
@@ -212,7 +214,10 @@ class SpanTask(FineTuningTask):
 
 
 def answering(found: Sequence[str], wanted: Sequence[Sequence[str]]) -> dict[str, float]:
-    """SQuAD's, against the nearest of each question's answers, or an empty one if it has none."""
+    """Return SQuAD's exact match and F1, against the closest of each question's answers.
+
+    A question without answers is compared with the empty string.
+    """
     exact, overlap = [], []
     for answer, golds in zip(map(_answer_words, found), wanted, strict=True):
         accepted = [_answer_words(gold) for gold in golds or [""]]
@@ -240,7 +245,7 @@ class SpanFinderFormat(FineTunedFormat):
         return model.logits(hidden, lengths).unbind(-1)
 
     def usage(self, path: str) -> str:
-        """transformers 5 has no pipeline for this task."""
+        """Return example code that calls the model, as transformers 5 has no pipeline for it."""
         return (
             "from transformers import AutoModelForQuestionAnswering, AutoTokenizer\n\n"
             f"tokenizer = AutoTokenizer.from_pretrained({path!r})\n"

@@ -1,4 +1,4 @@
-"""Tagging the entities in a sentence, word by word. The data is CoNLL files."""
+"""Tag the entities in a sentence, word by word. The data is CoNLL files."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ from lmp.tasks.finetune.task import FineTuned, FineTuningTask, LabelFormat, Pred
 OUTSIDE = "O"
 _TAG = re.compile(r"O|[BIESLU]-\S+")
 _AS_BIO = {"E": "I", "L": "I", "S": "B", "U": "B"}
-# A line number, and the columns of that line.
+# This is a line's number and its columns.
 Line = tuple[int, list[str]]
 
 
@@ -29,7 +29,7 @@ Line = tuple[int, list[str]]
 class Sentence(Item):
     words: list[str]
     tags: list[str]
-    """As BIO, whatever the file's scheme."""
+    """The tags are in BIO form, whatever the file's scheme."""
     file: str = ""
     lines: Sequence[int] = ()
 
@@ -74,29 +74,29 @@ class Sentence(Item):
             (f"{self.file}, line {n}", tag) for n, tag in zip(self.lines, self.tags, strict=True)
         )
 
-    def rows(self, tokenizer: Tokenizer, settings: Settings) -> list[EncoderInput]:
-        """As many as hold every word. A word's tag is predicted at its first piece."""
-        room, rows = settings.model.context - 2, list[EncoderInput]()
+    def sequences(self, tokenizer: Tokenizer, settings: Settings) -> list[EncoderInput]:
+        """Return enough sequences to hold every word. Each word is tagged at its first token."""
+        room, sequences = settings.model.context - 2, list[EncoderInput]()
         ids, positions, done, pad = list[int](), list[int](), 0, special_tokens_of(tokenizer).pad
 
         def finish() -> EncoderInput:
-            row = frame(tokenizer, ids)
-            row.positions, row.targets = positions, self.tags[done : done + len(positions)]
-            return row
+            sequence = frame(tokenizer, ids)
+            sequence.positions, sequence.targets = positions, self.tags[done:][: len(positions)]
+            return sequence
 
         for number, word in enumerate(self.words):
-            # BERT's own tokenizer makes nothing of some characters, and every word needs a piece.
-            pieces = tokenizer.encode(" " * bool(number) + word)[:room] or [pad]
-            if len(ids) + len(pieces) > room:
-                rows.append(finish())
+            # BERT's own tokenizer drops some characters, but every word needs a token.
+            tokens = tokenizer.encode(" " * bool(number) + word)[:room] or [pad]
+            if len(ids) + len(tokens) > room:
+                sequences.append(finish())
                 ids, positions, done = [], [], number
             positions.append(1 + len(ids))
-            ids += pieces
-        return [*rows, finish()]
+            ids += tokens
+        return [*sequences, finish()]
 
 
 def _lines(file: File, encoding: str | None, stats: ReadStats) -> Iterator[Line]:
-    """Without comments. A line that only separates sentences or documents has no columns."""
+    """Yield the lines that are not comments. Sentence and document breaks have no columns."""
     if is_table(file.format) and file.format != "tsv":
         raise InputError(
             f"{file.name} is not a CoNLL file. Give a word and its tag on each line, and a blank "
@@ -115,7 +115,7 @@ def _lines(file: File, encoding: str | None, stats: ReadStats) -> Iterator[Line]
 
 
 def _is_comment(line: str, columns: list[str]) -> bool:
-    """A hashtag is a word, and so is a lone # that has a tag."""
+    """Return whether a line is a comment. A hashtag is a word, and so is a lone # with a tag."""
     return line.startswith("# ") and ("=" in line or not _TAG.fullmatch(columns[-1]))
 
 
@@ -155,7 +155,7 @@ class TagTask(FineTuningTask):
         return tagging(found, [sentence.tags for sentence in predictions])
 
     def predict(self, sentence: Sentence, scored: Scored) -> Prediction:
-        ids = [int(logits[place].argmax()) for row, logits in scored for place in row.positions]
+        ids = [int(logits[at].argmax()) for sequence, logits in scored for at in sequence.positions]
         found, words = [self.labels[number] for number in ids], sentence.words
         return {
             "text": " ".join(f"{word}/{tag}" for word, tag in zip(words, found, strict=True)),
@@ -169,7 +169,7 @@ class TagTask(FineTuningTask):
 
 
 def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """The type, first word and last word of each. As in CoNLL, a stray I-X opens one."""
+    """Return each entity's type, first word and last word. As in CoNLL, a stray I-X opens one."""
     found: list[tuple[str, int, int]] = []
     for position, tag in enumerate(tags):
         kind, first, last = found[-1] if found else ("", 0, 0)

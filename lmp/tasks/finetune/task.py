@@ -1,4 +1,4 @@
-"""What the fine-tuning tasks share: an encoder with one head, its loss, and its export."""
+"""The fine-tuning tasks share this encoder with one head, its loss and its export format."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -30,10 +30,10 @@ Scored = Sequence[tuple[EncoderInput, np.ndarray]]
 
 
 class FineTuned(Encoder):
-    """Its logits are [batch, time, labels], unless a subclass says otherwise."""
+    """This encoder has one output head. By default its logits are [batch, time, labels]."""
 
     choice_axis = -1
-    """Along this axis of the logits, one is right."""
+    """The softmax runs over this axis of the logits."""
 
     def __init__(self, settings: Settings[Any, Any], vocab_size: int, outputs: int = 0) -> None:
         super().__init__(settings, vocab_size)
@@ -72,32 +72,32 @@ class FineTuningTask(ExampleTask[Labelled]):
 
     @abstractmethod
     def compare(self, predictions: Mapping[Any, Prediction]) -> dict[str, float]:
-        """The scores of a prediction for each example."""
+        """Return the scores of these predictions against their examples' labels."""
 
     def counts(self, examples: Sequence[Labelled]) -> dict[str, int]:
-        return {"loss": sum(len(row.positions) for _, row in examples)}
+        return {"loss": sum(len(sequence.positions) for _, sequence in examples)}
 
     def tokens(self, examples: Sequence[Labelled]) -> int:
-        return sum(len(row.ids) for _, row in examples)
+        return sum(len(sequence.ids) for _, sequence in examples)
 
     def collate(self, examples: Sequence[Labelled | None]) -> Batch:
         found = [example[1] if example else None for example in examples]
         room = self.padded_length(encoder_inputs.longest(found))
         targets = np.full((len(found), self.target_count(room)), IGNORED)
-        for own, row in zip(targets, found, strict=True):
-            if row is not None:
-                self.set_targets(own, row)
+        for own, sequence in zip(targets, found, strict=True):
+            if sequence is not None:
+                self.set_targets(own, sequence)
         return as_batch(encoder_inputs.pack(found, room) | {"targets": targets})
 
     def target_count(self, room: int) -> int:
         return room
 
-    def set_targets(self, targets: np.ndarray, row: EncoderInput) -> None:
-        targets[row.positions] = [self._numbers[str(label)] for label in row.targets]
+    def set_targets(self, targets: np.ndarray, sequence: EncoderInput) -> None:
+        targets[sequence.positions] = [self._numbers[str(label)] for label in sequence.targets]
 
     @cached_property
     def validation(self) -> dict[str, list[Labelled]]:
-        """Examples of like lengths come together, each with all its rows in their order."""
+        """The examples are sorted by length, and each keeps its sequences together and in order."""
         sets = {}
         for name, found in self.data.valid.items():
             groups = [list(own) for _, own in groupby(found, key=lambda example: example[0])]
@@ -108,14 +108,14 @@ class FineTuningTask(ExampleTask[Labelled]):
     def scores(self, sums: Mapping[str, Sums]) -> dict[str, float]:
         examples = [example for name in sums for example in self.validation[name]]
         scored: dict[Any, list[tuple[EncoderInput, np.ndarray]]] = {}
-        for (item, row), logits in zip(examples, total(sums, "logits"), strict=True):
-            scored.setdefault(item, []).append((row, logits))
+        for (item, sequence), logits in zip(examples, total(sums, "logits"), strict=True):
+            scored.setdefault(item, []).append((sequence, logits))
         predictions = {item: self.predict(item, own) for item, own in scored.items()}
         loss = total(sums, "loss") / self.counts(examples)["loss"]
         return {"loss": loss, **self.compare(predictions), "examples": len(predictions)}
 
     def inherits(self, name: str, parent: Settings) -> bool:
-        """The head's outputs mean one task's labels, so no other task starts from it."""
+        """Inherit the output head only from a run of the same task with the same labels."""
         same = parent.task.kind == self.settings.task.kind and labels_of(parent.task) == self.labels
         return same or not name.startswith("output.")
 
@@ -123,7 +123,7 @@ class FineTuningTask(ExampleTask[Labelled]):
         items = [self.item.from_prompt(prompt) for prompt in prompts]
         for item in (item for item in items if any(item.texts())):
             item.check(self.settings.task)
-        groups = [item.rows(self.tokenizer, self.settings) for item in items]
+        groups = [item.sequences(self.tokenizer, self.settings) for item in items]
         if cut := sum(one.cut for one in chain(*groups)):
             log.info(f"{cut:,} texts are too long for the model, which reads only their start.")
 
@@ -156,13 +156,13 @@ class FineTunedFormat(EncoderFormat):
 
     @classmethod
     def claims(cls, config: dict[str, Any]) -> int:
-        """Its own head makes it a better fit than BERT's format, which reads any encoder."""
+        """Outrank BERT's format, which reads any encoder, if the model has this task's head."""
         has_head = cls.head_class in str(config.get("architectures"))
         return 2 * (super().claims(config) and has_head)
 
 
 class LabelFormat(FineTunedFormat):
-    """A head that gives numbers, or several labels at once, is not ours."""
+    """This format reads single-label heads, and not regression or multi-label ones."""
 
     @classmethod
     def published_labels(cls, config: dict[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Pretraining an encoder on text with some of its tokens hidden: BERT and ELECTRA."""
+"""BERT and ELECTRA pretrain an encoder on text in which some tokens are masked."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -76,12 +76,12 @@ class ElectraModelSettings(EncoderSettings):
 
 
 def text_room(context: int, pairs: str) -> int:
-    """What [CLS] and each [SEP] leave of a row."""
+    """Return how many tokens of a sequence are left for text, after [CLS] and each [SEP]."""
     return context - (2 if pairs == "none" else 3)
 
 
 def sequence_counts(lengths: np.ndarray, room: int) -> np.ndarray:
-    """How many rows each document gives in an epoch."""
+    """Return how many sequences each document gives in an epoch."""
     return -(-lengths.ravel() // room)
 
 
@@ -89,7 +89,10 @@ class MaskedSizing(Sizing):
     draft: Draft[MaskedSettings, EncoderSettings]
 
     def max_vocab_size(self, tokens: float) -> int:
-        """A token is learned only where it is hidden, but the head runs only there too."""
+        """Size the vocabulary for fewer tokens, since only masked ones are predicted.
+
+        It still has at least 4096 entries, since the head also runs only at the masked positions.
+        """
         return max(4096, super().max_vocab_size(tokens / 5))
 
     def fill_model(self, tokens: float) -> None:
@@ -97,11 +100,11 @@ class MaskedSizing(Sizing):
         task, model = self.draft.task, self.draft.model
         if model.family == "electra" and task.pair_task() != "none":
             raise InputError("ELECTRA has no head for sentence pairs. Use --set task.pairs=none.")
-        # A thirtieth above the share gives BERT's 20 and 80.
+        # The factor 31 / 30 gives BERT's 20 at a context of 128, and its 80 at 512.
         task.fill(max_predictions=math.ceil(task.mask_ratio * model.context * 31 / 30))
 
     def sequence_tokens(self) -> float:
-        """A short document makes a short sequence."""
+        """Return the mean length of a sequence, given that short documents make short ones."""
         context = round(super().sequence_tokens())
         if (lengths := self.stats.lengths) is None:
             return context
@@ -109,11 +112,11 @@ class MaskedSizing(Sizing):
         return self.stats.train_tokens / max(1, int(sequence_counts(lengths, room).sum()))
 
     def dropout(self, epochs: float) -> float:
-        """With other masks in every epoch, a text lasts longer."""
+        """Use less dropout, since new masks in every epoch make the text harder to memorise."""
         return super().dropout(epochs / 4)
 
     def weight_decay(self, lr: float, steps: int, epochs: float) -> float:
-        """Weak, or it would erase the heads that start on the neighbours before they are used."""
+        """Keep the decay weak, or it erases the heads' initial attention to neighbours too soon."""
         return rounded(super().weight_decay(lr, steps, epochs / 4) / 10)
 
 

@@ -1,4 +1,4 @@
-"""BERT predicts hidden tokens, and whether a sequence's second segment follows its first."""
+"""BERT predicts masked tokens, and whether a sequence's second segment follows its first."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -34,7 +34,7 @@ class Bert(MaskedModel):
         width = self.shape.width
         self.masked = MaskedHead(width, settings.model, vocab_size)
         if settings.task.pairs != "none":
-            # At a head's rate its tanh would saturate, and pairs would stay at chance.
+            # At a head's learning rate, the pooler's tanh would saturate and NSP stay at chance.
             self.pooler = Linear(width, width)
             self.pair = Linear(width, 2, normal(0.02), "head")
 
@@ -140,7 +140,7 @@ class BertFormat(EncoderFormat):
         self.settings.model.fill(context=self.settings.model.positions)
 
     def readable_parts(self) -> Iterator[Part]:
-        """A published ELECTRA may have the discriminator's head, from which pretraining goes on."""
+        """Also import a published ELECTRA's discriminator head, so that pretraining can go on."""
         width = self.settings.model.width
         heads: dict[str, Any] = {"detector.weight": (width, width), "detector.bias": (width,)}
         heads |= {"verdict.weight": (1, width), "verdict.bias": (1,)}

@@ -1,8 +1,8 @@
-"""Cutting documents into an encoder's sequences, and hiding some of their tokens.
+"""Cut documents into an encoder's sequences, and mask some of their tokens.
 
-A sequence is one segment, or two that may not belong together. Only its meaning may tell whether
-the second segment follows the first. So whichever it is, it begins and ends at the same kind of
-place, and is about as long.
+A sequence is one segment, or two that may not belong together. Only the meaning should reveal
+whether the second segment follows the first. So a true and a random second segment begin and end at
+the same kinds of boundary, and are about equally long.
 """
 
 from bisect import bisect_left
@@ -28,7 +28,7 @@ class Cut(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A position in the stream, and the edges of its document."""
+    """This is a position in the stream, with the bounds of its document."""
 
     at: int
     begin: int
@@ -36,18 +36,24 @@ class Place(NamedTuple):
 
 
 class Segments:
-    """No segment crosses the end of a document, and a row begins a sentence if it can."""
+    """This cuts a stream into segments that stay within a document.
+
+    A sequence starts at the start of a sentence where it can.
+    """
 
     def __init__(self, stream: TokenStream, words: Words, context: int, pairs: str) -> None:
         self._ids, self._documents = stream.ids, stream.documents
         self._words, self._pairs, self._room = words, pairs, text_room(context, pairs)
-        self._rows = np.append(0, sequence_counts(np.diff(self._documents), self._room).cumsum())
+        self._offsets = np.append(0, sequence_counts(np.diff(self._documents), self._room).cumsum())
 
     def __len__(self) -> int:
-        return int(self._rows[-1])
+        return int(self._offsets[-1])
 
     def cut(self, number: int, draw: Generator, short_ratio: float, shift: bool) -> Cut:
-        """With `shift` a row's place varies, so that over the epochs all text gets its turn."""
+        """Return the segments of sequence `number`, and their pair label.
+
+        With `shift` the start moves at random, so that all the text is seen over the epochs.
+        """
         room, place = self._room, self._locate(number)
         length = int(draw.integers(2, room + 1)) if draw.random() < short_ratio else room
         if shift and place.end - place.begin > room:
@@ -55,7 +61,7 @@ class Segments:
             place = place._replace(at=min(max(place.begin, at), place.end - 1))
         if self._pairs == "none":
             return Cut(self._text(self._start(place, sentence=True), length))
-        pair = self._in_either_order if self._pairs == "order" else self._next_or_stranger
+        pair = self._in_either_order if self._pairs == "order" else self._next_or_random
         first, second, label = pair(place, length, draw)
         if second is None:
             return Cut(first)
@@ -80,7 +86,7 @@ class Segments:
             else Cut(second, first, DOES_NOT_FOLLOW)
         )
 
-    def _next_or_stranger(self, place: Place, length: int, draw: Generator) -> Cut:
+    def _next_or_random(self, place: Place, length: int, draw: Generator) -> Cut:
         start = self._start(place, sentence=True)
         ids = self._text(start, length)
         at_sentence = len(self._words.cuts(ids, sentences=True)) > 0
@@ -90,22 +96,22 @@ class Segments:
             return Cut(first, second, FOLLOWS)
 
         other, wanted = self._elsewhere(start, draw), len(second) or length
-        if start.at + len(ids) == place.end:  # The true one ends its document, so this must too.
+        if start.at + len(ids) == place.end:  # Like the true segment, end at a document's end.
             other = other._replace(at=other.end - wanted - self._room // 8)
-        # The true one never begins its document.
+        # A true second segment never begins its document.
         other = self._start(other._replace(at=max(other.at, other.begin + 1)), at_sentence)
-        stranger = self._text(other, wanted if start.at + len(ids) < place.end else self._room)
-        return Cut(first, stranger, DOES_NOT_FOLLOW)
+        unrelated = self._text(other, wanted if start.at + len(ids) < place.end else self._room)
+        return Cut(first, unrelated, DOES_NOT_FOLLOW)
 
     def _locate(self, number: int) -> Place:
-        document = int(self._rows.searchsorted(number, "right")) - 1
+        document = int(self._offsets.searchsorted(number, "right")) - 1
         begin, end = self._documents[document].tolist()
-        return Place(begin + int(number - self._rows[document]) * self._room, begin, end)
+        return Place(begin + int(number - self._offsets[document]) * self._room, begin, end)
 
     def _elsewhere(self, place: Place, draw: Generator) -> Place:
-        """In another document; failing that, far away in the same one."""
+        """Return a random place in another document, or else one far away in the same document."""
         document = bisect_left(self._documents[:, 0], place.begin)
-        first, last = self._rows[document : document + 2]
+        first, last = self._offsets[document : document + 2]
         if others := len(self) - (last - first):
             number = draw.integers(others)
             return self._locate(number if number < first else number + last - first)
@@ -113,7 +119,7 @@ class Segments:
         return max(places, key=lambda other: abs(other.at - place.at) > 2 * self._room)
 
     def _start(self, place: Place, sentence: bool) -> Place:
-        """The next start of a sentence, or else of a word. Without one, somewhat earlier."""
+        """Move to the next start of a sentence, or else of a word, or else somewhat back."""
         if place.at == place.begin:
             return place
         near = self._ids[place.at - 1 : min(place.end, place.at + self._room // 2)]
@@ -135,18 +141,18 @@ class Masking:
     whole_words: bool
     masked_share: float
     random_share: float
-    """Of the chosen tokens. The rest stay as they are."""
+    """These fractions of the chosen tokens become [MASK] and random tokens. The rest are kept."""
 
     def count(self, length: int) -> int:
         return min(self.most, max(1, round(self.ratio * length)))
 
-    def apply(self, row: EncoderInput, draw: Generator) -> None:
-        """Give `row` its positions and targets, which may be none, and change its ids."""
-        row.positions = positions = self._choose(row.ids, draw)
-        row.targets, fates = row.ids[positions], draw.random(len(positions))
-        row.ids[positions[fates < self.masked_share]] = self.mask_id
-        replaced, text_ids = positions[fates >= 1 - self.random_share], self.words.text_ids
-        row.ids[replaced] = text_ids[draw.integers(len(text_ids), size=len(replaced))]
+    def apply(self, sequence: EncoderInput, draw: Generator) -> None:
+        """Mask a sequence's ids in place, and set its positions and targets, which may be empty."""
+        sequence.positions = positions = self._choose(sequence.ids, draw)
+        sequence.targets, rolls = sequence.ids[positions], draw.random(len(positions))
+        sequence.ids[positions[rolls < self.masked_share]] = self.mask_id
+        replaced, text_ids = positions[rolls >= 1 - self.random_share], self.words.text_ids
+        sequence.ids[replaced] = text_ids[draw.integers(len(text_ids), size=len(replaced))]
 
     def _choose(self, ids: np.ndarray, draw: Generator) -> np.ndarray:
         candidates, left = np.flatnonzero(self.words.is_text[ids]), self.count(len(ids))

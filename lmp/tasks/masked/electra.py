@@ -74,9 +74,9 @@ def noise_size(vocab_size: int) -> int:
 
 
 def draw_tokens(logits: Tensor, noise: Tensor) -> Tensor:
-    """A draw from each softmax, by Gumbel noise: first of a group of tokens, then of one in it.
+    """Sample from each softmax with Gumbel noise: first a group of tokens, then a token in it.
 
-    That needs far less noise than a value for every token, so each row can bring its own.
+    That needs far less noise than a value for every token, so each sequence can have its own.
     """
     grouped = F.pad(logits, (0, -logits.shape[-1] % _GROUP), value=-torch.inf)
     grouped = grouped.unflatten(-1, (-1, _GROUP))
@@ -86,7 +86,7 @@ def draw_tokens(logits: Tensor, noise: Tensor) -> Tensor:
 
 
 class ReplacedTokens(Objective):
-    """Its labels come from its generator, so a pipeline cannot cut it."""
+    """This is ELECTRA's loss. Its labels come from the generator, so a pipeline cannot split it."""
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         ids, segments, lengths = batch["inputs"], batch["segments"], batch["lengths"]
@@ -96,7 +96,7 @@ class ReplacedTokens(Objective):
 
         real = targets != IGNORED
         drawn = draw_tokens(logits.detach() / self.model.temperature, batch["noise"])
-        # Unused places all point at [CLS], which they leave as it is.
+        # Unused positions all point at [CLS], which they leave as it is.
         corrupted = ids.scatter(1, positions, drawn.where(real, ids[:, :1]))
         replaced = torch.zeros_like(ids).scatter(1, positions, (real & (drawn != targets)).long())
 
@@ -108,7 +108,7 @@ class ReplacedTokens(Objective):
         return sums if self.training else sums | scored
 
     def parameters_by_layer(self) -> list[Sequence[Tensor]]:
-        """The whole model, last, adds the discriminator's head."""
+        """List the whole model last, which adds the discriminator's head to the other parts."""
         model = self.model
         parts = model.embeddings, model.generator, model.generator_head, model.encoder, model
         return [list(part.parameters()) for part in parts]
@@ -132,16 +132,15 @@ class ElectraTask(MaskedTask):
         for own, example in zip(noise, examples, strict=True):
             if example is not None:
                 draw = np.random.default_rng(derive_seed(example.seed, "noise"))
-                count = len(example.row.positions)
+                count = len(example.sequence.positions)
                 own[:count] = draw.gumbel(size=(count, size))
         return batch | {"noise": torch.from_numpy(noise)}
 
     def scores(self, sums: Mapping[str, Sums]) -> dict[str, float]:
         examples = self.scored(sums)
+        lengths = [len(example.sequence.ids) for example in examples]
         rtd_logits, replaced = (
-            np.concatenate(
-                [own[: len(x.row.ids)] for own, x in zip(total(sums, key), examples, strict=True)]
-            )
+            np.concatenate([own[:n] for own, n in zip(total(sums, key), lengths, strict=True)])
             for key in ("rtd_logits", "replaced")
         )
         scores = self.mlm_scores(examples, total(sums, "mlm_loss"), total(sums, "hits"))
@@ -154,21 +153,20 @@ class ElectraTask(MaskedTask):
 
 
 def detection(logits: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    """Of a yes or no for each item. In the area under the ROC curve, a tie counts half."""
+    """Return the scores of a binary classifier. In the ROC AUC, a tie counts half."""
     said, others = logits > 0, np.sort(logits[~truth])
     outranked = sum(others.searchsorted(logits[truth], side).sum() for side in ("left", "right"))
+    pairs = truth.sum() * len(others)
     return {
         "accuracy": share((said == truth).sum(), len(truth)),
         "precision": share((said & truth).sum(), said.sum()),
         "recall": share((said & truth).sum(), truth.sum()),
-        "auc": share(outranked / 2, truth.sum() * len(others))
-        if 0 < len(others) < len(truth)
-        else 0.5,
+        "auc": share(outranked / 2, pairs) if pairs else 0.5,
     }
 
 
 class ElectraFormat(BertFormat):
-    """A run is two stock models: the discriminator, and the generator in a subfolder."""
+    """A run exports as two stock models: the discriminator, and the generator in a subfolder."""
 
     settings: Settings[Any, ElectraModelSettings]
     network = Electra
@@ -177,7 +175,7 @@ class ElectraFormat(BertFormat):
 
     @classmethod
     def claims(cls, config: dict[str, Any]) -> int:
-        """No published model has both networks."""
+        """Claim no published model, since none has both networks."""
         return 0
 
     def stock_class(self) -> str:

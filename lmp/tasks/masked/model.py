@@ -1,4 +1,4 @@
-"""An encoder with a head that predicts hidden tokens, and filling a prompt's masks with it."""
+"""This module holds the encoder with an MLM head, and fills a prompt's masks with it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,30 +22,30 @@ from lmp.tasks.masked import MaskedSettings
 from lmp.terminal import log
 
 MASK = "[MASK]"
-# With more, the random logits of the tied embedding would start far from even.
-_FIRST_NORM_WEIGHT = 0.3
+# With a larger norm weight, the tied embedding would make the first predictions far from uniform.
+_INITIAL_NORM_WEIGHT = 0.3
 
 
 class MaskedHead(Module):
-    """Guesses tokens with the table that embeds them, at the chosen positions only."""
+    """This head computes MLM logits with the token embedding, at the chosen positions only."""
 
     def __init__(self, inputs: int, model: EncoderSettings, vocab_size: int) -> None:
         super().__init__()
         self.vocab_size, width = vocab_size, model.embedding_width
         self.dense = Linear(inputs, width)
-        self.norm = LayerNorm(width, model.norm_eps, _FIRST_NORM_WEIGHT)
+        self.norm = LayerNorm(width, model.norm_eps, _INITIAL_NORM_WEIGHT)
         self.bias = parameter("vector", constant(0), padded_vocab_size(vocab_size))
 
     def forward(self, hidden: Tensor, positions: Tensor, tokens: Tensor, ops: Ops) -> Tensor:
         picked = hidden.take_along_dim(positions[..., None], 1)
         logits = ops.linear(self.norm(ops.gelu(self.dense(picked, ops))), tokens, self.bias)
-        # Even a slice of everything would cost a copy on the way back.
+        # Even a slice that keeps everything would cost a copy in the backward pass.
         padded = len(tokens) > self.vocab_size
         return (logits[..., : self.vocab_size] if padded else logits).float()
 
 
 class MaskedModel(Encoder):
-    """An encoder that can predict hidden tokens."""
+    """This encoder can predict masked tokens."""
 
     tied = True
     mlm_bias: str
@@ -65,7 +65,7 @@ class MaskedModel(Encoder):
         return super().flops_per_token() + 6 * self._logits_per_token * self.embeddings.width
 
     def block_bytes(self, value_bytes: int, fused: bool) -> int:
-        """A block also bears its share of the logits, of which three copies meet."""
+        """Add a block's share of the logits, of which three copies exist at once."""
         logits = 12 * self._logits_per_token // len(self.blocks)
         return super().block_bytes(value_bytes, fused) + logits
 
@@ -91,18 +91,18 @@ def top_tokens(
 def fill_masks(
     model: MaskedModel, tokenizer: Tokenizer, prompts: Sequence[str], count: int
 ) -> list[dict[str, Any]]:
-    """All the masks of a prompt are guessed at once, each without the others' guesses."""
+    """Fill all the masks of each prompt at once, each independently of the others."""
     if not any(MASK in prompt for prompt in prompts):
         raise InputError(f'This model fills gaps, so write one, as in "The {MASK} was open."')
-    rows = [_masked_input(prompt, tokenizer, model.positions) for prompt in prompts]
-    if any(len(row.ids) > model.context for row in rows):
+    inputs = [_masked_input(prompt, tokenizer, model.positions) for prompt in prompts]
+    if any(len(sequence.ids) > model.context for sequence in inputs):
         log.info(f"The model was trained on {model.context} tokens at a time, and this is more.")
     results = []
-    for prompt, masks in zip(prompts, top_tokens(model, tokenizer, rows, count), strict=True):
+    for prompt, masks in zip(prompts, top_tokens(model, tokenizer, inputs, count), strict=True):
         text, *rest = prompt.split(MASK)
         for ranked, after in zip(masks, rest, strict=True):
-            piece = _spelled(tokenizer, ranked[0][0])
-            text = (text.rstrip(" ") + piece if text else piece.lstrip(" ")) + after
+            filled = _spelled(tokenizer, ranked[0][0])
+            text = (text.rstrip(" ") + filled if text else filled.lstrip(" ")) + after
         candidates = [
             [
                 {"id": i, "text": _spelled(tokenizer, i).strip(" "), "probability": p}
@@ -116,17 +116,17 @@ def fill_masks(
 
 
 def _masked_input(prompt: str, tokenizer: Tokenizer, room: int) -> EncoderInput:
-    """A piece brings its own space, so a mask stands for the spaces before it too."""
+    """Tokenize a prompt. A token includes its leading space, so a mask replaces that too."""
     mask, (*before, last) = special_tokens_of(tokenizer).mask, prompt.split(MASK)
     ids = [token for part in before for token in (*tokenizer.encode(part.rstrip(" ")), mask)]
-    row = frame(tokenizer, ids + tokenizer.encode(last))
-    if len(row.ids) > room:
+    sequence = frame(tokenizer, ids + tokenizer.encode(last))
+    if len(sequence.ids) > room:
         raise InputError(
-            f'"{prompt[:40]}..." has {len(row.ids):,} tokens, and the model can read {room}. '
+            f'"{prompt[:40]}..." has {len(sequence.ids):,} tokens, and the model can read {room}. '
             "Give the sentences around each mask only."
         )
-    row.positions = np.flatnonzero(row.ids == mask).tolist()
-    return row
+    sequence.positions = np.flatnonzero(sequence.ids == mask).tolist()
+    return sequence
 
 
 def _spelled(tokenizer: Tokenizer, token: int) -> str:

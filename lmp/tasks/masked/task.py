@@ -1,4 +1,4 @@
-"""What BERT and ELECTRA share: batches of masked sequences, and the scores of predicting them."""
+"""BERT and ELECTRA share these batches of masked sequences and the scores of predicting them."""
 
 import math
 from collections import Counter
@@ -33,7 +33,7 @@ _COUNTED_TOKENS = 2**20
 
 
 def mlm_sums(logits: Tensor, batch: Batch, scoring: bool) -> dict[str, Tensor]:
-    """The loss at every chosen position, and the hits at those that show [MASK]."""
+    """Sum the loss at every chosen position and, if `scoring`, the right predictions at [MASK]."""
     targets = batch["targets"]
     sums = {"mlm_loss": F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")}
     if scoring:
@@ -43,7 +43,7 @@ def mlm_sums(logits: Tensor, batch: Batch, scoring: bool) -> dict[str, Tensor]:
 
 @dataclass
 class Instance:
-    """One row. It is made when it is first needed, by a generator that serves it alone."""
+    """This is one masked sequence. It is built on first use, with a random generator of its own."""
 
     task: "MaskedTask"
     segments: Segments
@@ -56,12 +56,12 @@ class Instance:
         task, draw = self.task, np.random.default_rng(self.seed)
         short = task.settings.task.short_ratio if self.training else 0.0
         first, second, label = self.segments.cut(self.number, draw, short, shift=self.training)
-        row = encoder_inputs.frame(task.tokenizer, first, second)
-        task.masking.apply(row, draw)
-        return row, label
+        sequence = encoder_inputs.frame(task.tokenizer, first, second)
+        task.masking.apply(sequence, draw)
+        return sequence, label
 
     @property
-    def row(self) -> EncoderInput:
+    def sequence(self) -> EncoderInput:
         return self._made[0]
 
     @property
@@ -73,7 +73,7 @@ class MaskedTask(Task[Instance]):
     settings: Settings[MaskedSettings, Any]
     data: Streams
     shares: ClassVar[tuple[float, float]]
-    """Of the chosen tokens, those that become [MASK], and those that become random ones."""
+    """These fractions of the chosen tokens become [MASK] and become random tokens."""
 
     @cached_property
     def words(self) -> Words:
@@ -97,9 +97,9 @@ class MaskedTask(Task[Instance]):
         return Order([*map(len, self._train)], self.settings.data.weights, self.settings.train.seed)
 
     def initial_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """The head's bias starts as the log-frequencies of the tokens.
+        """Initialize the MLM head's bias to the log-frequencies of the tokens.
 
-        Otherwise the layers learn those first, and lose sight of their input while they do.
+        Otherwise the layers learn those first, and learn to ignore their input while they do.
         """
         if name != self.model.mlm_bias:
             return super().initial_value(name, shape)
@@ -116,32 +116,32 @@ class MaskedTask(Task[Instance]):
         return Instance(self, self._train[source], number, seed, training=True)
 
     def counts(self, examples: Sequence[Instance]) -> dict[str, int]:
-        return {"mlm_loss": sum(len(example.row.positions) for example in examples)}
+        return {"mlm_loss": sum(len(example.sequence.positions) for example in examples)}
 
     def tokens(self, examples: Sequence[Instance]) -> int:
-        return sum(len(example.row.ids) for example in examples)
+        return sum(len(example.sequence.ids) for example in examples)
 
     def collate(self, examples: Sequence[Instance | None]) -> Batch:
-        found = [example.row if example else None for example in examples]
+        found = [example.sequence if example else None for example in examples]
         room = self.padded_length(encoder_inputs.longest(found))
         positions = np.zeros((len(found), self.masking.count(room)), np.int64)
         targets = np.full_like(positions, IGNORED)
-        for number, row in enumerate(found):
-            if row is not None:
-                positions[number, : len(row.positions)] = row.positions
-                targets[number, : len(row.positions)] = row.targets
+        for number, sequence in enumerate(found):
+            if sequence is not None:
+                positions[number, : len(sequence.positions)] = sequence.positions
+                targets[number, : len(sequence.positions)] = sequence.targets
         packed = encoder_inputs.pack(found, room)
         masked = np.take_along_axis(packed["inputs"], positions, 1) == self.masking.mask_id
         return as_batch(packed | {"positions": positions, "targets": targets, "masked": masked})
 
     @cached_property
     def validation(self) -> dict[str, list[Instance]]:
-        """The same for every seed, so that runs can be compared."""
+        """The sequences and their masks are the same for every seed, so runs are comparable."""
         most, sets = math.ceil(self.settings.train.eval_tokens / self.context), {}
         for name, stream in self.data.valid.items():
             segments = self._segments(stream)
             if not len(segments):
-                raise InputError(f'The tokenizer makes nothing of "{name}". Give other text.')
+                raise InputError(f'The tokenizer finds no tokens in "{name}". Give other text.')
             taken = min(len(segments), most or len(segments))
             numbers = (number * len(segments) // taken for number in range(taken))
             sets[name] = [
@@ -154,28 +154,28 @@ class MaskedTask(Task[Instance]):
         return [example for name in names for example in self.validation[name]]
 
     def mlm_scores(self, examples: Sequence[Instance], loss: float, hits: int) -> dict[str, float]:
-        """The baseline is the accuracy of always guessing the token that is hidden most often."""
-        hidden = Counter[int]()
-        for row in (example.row for example in examples):
-            hidden.update(np.asarray(row.targets)[row.ids[row.positions] == self.masking.mask_id])
-        if not hidden:
-            log.warning("No token of the validation text is hidden, so its scores mean nothing.")
+        """Return the MLM scores. The baseline always predicts the most often masked token."""
+        masked = Counter[int]()
+        for one in (example.sequence for example in examples):
+            masked.update(np.asarray(one.targets)[one.ids[one.positions] == self.masking.mask_id])
+        if not masked:
+            log.warning("No token of the validation text is masked, so its scores mean nothing.")
         return {
             "mlm_loss": share(loss, self.counts(examples)["mlm_loss"]),
-            "mlm_accuracy": share(hits, hidden.total()),
-            "mlm_baseline": share(max(hidden.values(), default=0), hidden.total()),
+            "mlm_accuracy": share(hits, masked.total()),
+            "mlm_baseline": share(max(masked.values(), default=0), masked.total()),
         }
 
     def sample(self, model: MaskedModel | None) -> str | None:
-        """A validation row, with [guess|truth] at each chosen position."""
+        """Return a validation sequence, with [prediction|truth] at each chosen position."""
         if model is None or not (examples := self.scored(self.validation)):
             return None
-        row, pieces = examples[len(examples) // 2].row, self.tokenizer.token_bytes
-        shown = [pieces[token] for token in row.ids]
-        (predictions,) = top_tokens(model, self.tokenizer, [row], 1)
+        sequence, spelled = examples[len(examples) // 2].sequence, self.tokenizer.token_bytes
+        shown = [spelled[token] for token in sequence.ids]
+        (predictions,) = top_tokens(model, self.tokenizer, [sequence], 1)
         for number, ((predicted, _),) in enumerate(predictions):
-            truth = int(row.targets[number])
-            shown[row.positions[number]] = b"[%b|%b]" % (pieces[predicted], pieces[truth])
+            truth = int(sequence.targets[number])
+            shown[sequence.positions[number]] = b"[%b|%b]" % (spelled[predicted], spelled[truth])
         return b"".join(shown).decode(errors="replace")
 
     def generate(self, prompts: list[str], *, top_k: int = 0) -> list[dict[str, Any]]:

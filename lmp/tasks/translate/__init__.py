@@ -1,4 +1,4 @@
-"""Translation: predicting each next token of a target, given its source."""
+"""In translation, a model predicts each next token of a target, given its source."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -36,7 +36,7 @@ class TranslateSettings(BatchingSettings):
     """A hypothesis's log-probability is divided by ((5 + length) / 6) to this power, so a higher
     value favours longer translations."""
     coverage_penalty: Penalty = 0.0
-    """Beam search punishes source tokens that get little attention, with this weight."""
+    """Beam search penalises source tokens that get little attention, with this weight."""
 
 
 class TranslateSizing(ExampleSizing):
@@ -46,7 +46,7 @@ class TranslateSizing(ExampleSizing):
     scoring_cost = 3.0  # Most of it is the beam search.
 
     def parameters(self, tokens: float) -> float:
-        """Parallel text is scarce and rich, so a model has many more for each token."""
+        """Allow many more parameters per token, since parallel text is scarce and informative."""
         return 2.2e6 * (tokens / 4e6) ** 0.65
 
     def batch_tokens(self, tokens: float) -> int:

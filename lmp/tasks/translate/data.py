@@ -1,4 +1,4 @@
-"""Pairs for translation. Each side is a corpus with one document for each pair."""
+"""Prepare pairs for translation. Each side is a corpus with one document for each pair."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,16 +22,16 @@ from lmp.tasks.translate.sources import Side, TableSide, open_pairs
 from lmp.terminal import log
 
 Pair = tuple[np.ndarray, np.ndarray]
-"""The ids of a source and of its target, without control tokens."""
+"""These are the ids of a source and of its target, without control tokens."""
 
 
 @dataclass(frozen=True)
 class Pairs:
     sides: Sequence[TokenStream]
     numbers: np.ndarray
-    """Which of the streams' documents these are."""
+    """These are the indices of the pairs among the streams' documents."""
     references: Sequence[str] = ()
-    """The targets of validation pairs as they were written, since a tokenizer may lose text."""
+    """These are the original texts of the validation targets, since a tokenizer may lose text."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -42,7 +42,7 @@ class Pairs:
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        """As [pairs, 2], with each side's end token."""
+        """The lengths are [pairs, 2], and count each side's end token."""
         return np.hstack([np.diff(side.documents[self.numbers]) for side in self.sides]) + 1
 
 
@@ -69,13 +69,13 @@ class PairDataset(Dataset):
     """`train` and `valid` hold a source corpus and then its target corpus, for each set."""
 
     settings: Settings[TranslateSettings]
-    # A word that is cut into pieces is much harder to translate than to predict.
+    # A word that is split into several tokens is much harder to translate than to predict.
     vocabulary_factor = 2
 
     def __init__(self, settings: Settings, scoring: bool = False) -> None:
         super().__init__(settings)
         data, self._columns = settings.data, {}
-        # Every table is read by the names of the first, lest one be read the wrong way round.
+        # Every table is read by the first one's column names, so that none has its sides swapped.
         tables = [side for side, _ in open_pairs(data.train, data) if isinstance(side, TableSide)]
         if tables:
             self._columns = dict(zip(("field", "pair_field"), tables[0].columns(), strict=True))
@@ -111,7 +111,7 @@ class PairDataset(Dataset):
         sources, targets = ({PurePath(spec).suffix for spec in side.specs} for side in self.train)
         if len(sources & targets) > 1:
             log.warning("Files come two by two, each source before its target. Check their order.")
-        # No refusal, since a branch inherits these names from a run that read a table.
+        # This only warns, since a branch inherits these names from a run that read a table.
         if not self._columns and (self.settings.data.field or self.settings.data.pair_field):
             log.warning(
                 "data.field and data.pair_field name a table's columns. Of aligned files, the "
@@ -119,7 +119,7 @@ class PairDataset(Dataset):
             )
 
     def fill_settings(self, draft: Draft[TranslateSettings], parent: Settings | None) -> None:
-        """BLEU counts words, so it must be told of a language that has no spaces between them."""
+        """Fill in the columns and BLEU's settings. Text without spaces is scored by character."""
         targets = "".join(self.train[1].first_documents(200, 200))
         unspaced = sum(map(is_unspaced, targets)) > len(targets) / 2
         draft.data.fill(**self._columns)

@@ -1,4 +1,4 @@
-"""Translating many texts by beam search."""
+"""Translate many texts by beam search."""
 
 import re
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ from lmp.kernels.plain import within
 from lmp.models.base import Translator
 from lmp.tasks.translate import TranslateSettings
 
-# Of the sources in a batch, times the width of the beam.
+# These limit a batch's source tokens times the width of the beam.
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 4096, 65536
 _EXTRA_TOKENS = 50
 _LINE_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")
 
 
 def pad(texts: Sequence[Ids], room: int, end_id: int) -> tuple[Tensor, Tensor]:
-    """The ids with an end token after each text, and their lengths."""
+    """Return the ids, padded to `room` with the end token, and lengths that count one end token."""
     ids = np.full((len(texts), room), end_id, np.int64)
     for row, text in zip(ids, texts, strict=True):
         row[: len(text)] = text
@@ -63,7 +63,7 @@ def translate(
     task: TranslateSettings,
     max_tokens: int | None = None,
 ) -> list[list[list[int]]]:
-    """For each source, the translations of its parts. Unless it is long, it is one part."""
+    """Return for each source the translations of its parts. Only a long source has several."""
     beam = Beam(task.beam, task.length_penalty, task.coverage_penalty)
     parts = _parts(sources, task.split_length, tokenizer.source_side)
     order = sorted(range(len(parts)), key=lambda number: -len(parts[number][1]))
@@ -71,8 +71,8 @@ def translate(
     found: dict[int, list[int]] = {}
     with terminal.progress("Translating", len(order)) as report:
         while (done := len(found)) < len(order):
-            rows = max(1, budget // (beam.width * (len(parts[order[done]][1]) + 1)))
-            batch = [parts[number][1] for number in order[done : done + rows]]
+            size = max(1, budget // (beam.width * (len(parts[order[done]][1]) + 1)))
+            batch = [parts[number][1] for number in order[done : done + size]]
             limits = [max_tokens or len(ids) + max(_EXTRA_TOKENS, len(ids)) for ids in batch]
             texts = _Translations(model, tokenizer, batch)
             results = beam.search(texts, limits, tokenizer.end_id, tokenizer.suppressed_ids)
@@ -84,21 +84,22 @@ def translate(
     return translations
 
 
-def _parts(sources: Sequence[Ids], familiar: int, tokenizer: Tokenizer) -> list[tuple[int, Ids]]:
-    """A model loses its way in a source that is longer than those that it is `familiar` with.
+def _parts(sources: Sequence[Ids], limit: int, tokenizer: Tokenizer) -> list[tuple[int, Ids]]:
+    """Split long sources, and return each part with the index of its source.
 
-    So that is cut into sentences, and a sentence of over twice that length is cut at words.
+    A model translates badly beyond the lengths that it was trained on. So a source of more than
+    `limit` tokens is split into sentences, and a sentence of over twice that is split at words.
     """
-    words = Words(tokenizer) if any(len(ids) > familiar for ids in sources) else None
+    words = Words(tokenizer) if any(len(ids) > limit for ids in sources) else None
     parts: list[tuple[int, Ids]] = []
     for owner, source in enumerate(map(np.asarray, sources)):
-        if words is None or len(source) <= familiar:
+        if words is None or len(source) <= limit:
             parts += [(owner, source)] if len(source) else []
             continue
         for ids in np.split(source, words.cuts(source, sentences=True)):
-            while len(ids) > 2 * familiar:
-                cuts = words.cuts(ids[: familiar + 1], sentences=False)
-                part, ids = np.split(ids, cuts[-1:] if len(cuts) else [familiar])
+            while len(ids) > 2 * limit:
+                cuts = words.cuts(ids[: limit + 1], sentences=False)
+                part, ids = np.split(ids, cuts[-1:] if len(cuts) else [limit])
                 parts.append((owner, words.unspaced(part)))
             parts.append((owner, words.unspaced(ids)))
     return parts

@@ -1,4 +1,4 @@
-"""Pairs of texts, from two aligned files or one table. Each side is a source of its own."""
+"""Read pairs of texts from two aligned files or one table. Each side is a `Source` of its own."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
@@ -16,16 +16,16 @@ from lmp.settings import DataSettings
 
 
 class Side(Source):
-    """One document for each pair that has text on both sides."""
+    """A side gives one document for each pair that has text on both sides."""
 
     number: int
-    """0 for the source, 1 for the target."""
+    """This is 0 for the source and 1 for the target."""
 
     def pairs(self, stats: ReadStats) -> Iterator[Sequence[str]]:
         raise NotImplementedError
 
     def specs_with(self, target: "Side") -> list[str]:
-        """What opens both sides again."""
+        """Return the specs that reopen both sides."""
         return [self.spec, target.spec]
 
     def read(self, stats: ReadStats) -> Iterator[Fragment]:
@@ -61,7 +61,7 @@ class FileSide(Side):
                 if None not in pair:
                     yield pair
                     continue
-                # Blank lines at the end of one file are no sign that the two have slipped.
+                # Blank lines at the end of one file do not mean that the two are misaligned.
                 filled = [any(map(str.strip, filter(None, rest))) for rest in chain([pair], pairs)]
                 if any(filled):
                     first, second = (done + len(filled) * (line is not None) for line in pair)
@@ -93,7 +93,7 @@ class TableSide(Side):
 
 
 def open_pairs(specs: Sequence[str], settings: DataSettings) -> list[tuple[Side, Side]]:
-    """A table stands alone. Any other files come two by two: the source, then the target."""
+    """Open each set's two sides. A table holds both, and other files alternate source, target."""
     sides: list[tuple[Side, Side]] = []
     waiting: list[Listing] = []
     for spec in specs:

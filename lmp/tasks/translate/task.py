@@ -1,4 +1,4 @@
-"""Training, scoring and generating with a translation model."""
+"""Train, score and generate with a translation model."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -83,7 +83,7 @@ class TranslateTask(ExampleTask[Pair]):
 
     @cached_property
     def validation(self) -> dict[str, list[Pair]]:
-        """None is dropped, but the loss is of what fits the context."""
+        """No validation pair is dropped, but the loss covers only what fits the context."""
         room = self.context - 1
         return {
             name: [(s[:room], t[:room]) for s, t in map(self.data.valid[name].__getitem__, numbers)]
@@ -92,7 +92,7 @@ class TranslateTask(ExampleTask[Pair]):
 
     @cached_property
     def _scored(self) -> dict[str, list[int]]:
-        """Pairs of like lengths come together."""
+        """These are the indices of the pairs to score in each set, sorted by length."""
         sets = {}
         for name, pairs in self.data.valid.items():
             numbers = self.scored_numbers(len(pairs), int(pairs.lengths[:, 1].sum()))
@@ -116,7 +116,7 @@ class TranslateTask(ExampleTask[Pair]):
         return dict(generated)
 
     def scores(self, sums: Mapping[str, Sums]) -> dict[str, Any]:
-        """The loss is without smoothing."""
+        """Return the translation scores, and the loss without label smoothing."""
         tokens = sum(self.tokens(self.validation[name]) for name in sums)
         loss, found = total(sums, "cross_entropy") / tokens, total(sums, "translations")
         how = self.settings.task.bleu_tokenizer, self.settings.task.bleu_lowercase
@@ -125,7 +125,7 @@ class TranslateTask(ExampleTask[Pair]):
         return {"loss": loss, "perplexity": math.exp(min(loss, 700)), **scores, **counts}
 
     def sample(self, model: Translator | None) -> str | None:
-        """From the last `generate_for_scores`."""
+        """Return some of the translations from the last call of `generate_for_scores`."""
         return "\n\n".join(self._samples.values())
 
     def generate(self, prompts: list[str], max_tokens: int | None = None) -> list[dict[str, Any]]:
@@ -133,7 +133,7 @@ class TranslateTask(ExampleTask[Pair]):
         sources = [encode(prompt.strip()) if max_tokens != 0 else [] for prompt in prompts]
         found = translate(self.model, tokenizer, sources, self.settings.task, max_tokens)
         if long := sum(len(parts) > 1 for parts in found):
-            log.info(f"{long:,} texts are longer than those trained on, so they went in parts.")
+            log.info(f"{long:,} texts exceed task.split_length, so they were translated in parts.")
         return [
             {"prompt": prompt, "text": as_line(tokenizer, parts), "ids": [*chain(*parts)]}
             for prompt, parts in zip(prompts, found, strict=True)
@@ -146,7 +146,10 @@ def translation_scores(
     tokenizer: str | None = None,
     lowercase: bool = False,
 ) -> tuple[dict[str, float], str]:
-    """Of detokenised text, with sacrebleu's signatures. The word error rate is a fraction."""
+    """Return BLEU, chrF and the word error rate of detokenised text, and sacrebleu's signatures.
+
+    The word error rate is a fraction.
+    """
     from sacrebleu.metrics import BLEU, CHRF
 
     # `force` only silences a warning about text that looks tokenised.
