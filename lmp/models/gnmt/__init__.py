@@ -22,7 +22,7 @@ class GnmtSpec(ModelSpec[TyingSettings]):
 
     def fill_shape(self, model: TyingSettings) -> None:
         if model.layers < 2:
-            raise InputError("GNMT needs 2 or more model.layers: the first only feeds attention.")
+            raise InputError("GNMT needs at least 2 model.layers: the first only feeds attention.")
 
     def muon_rates(self, width: int) -> tuple[float, float, float, float]:
         narrowness = math.sqrt(min(1, 256 / width))
