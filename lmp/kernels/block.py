@@ -1,4 +1,4 @@
-"""The decoder's block on the kernels: as one kernel where it can be, or one for each operation.
+"""The decoder's block runs as one kernel where it can, or else as one for each operation.
 
 Both compute what `Block` in lmp/models/transformer/model.py does. Once that class is edited they
 would compute something else, so they then leave the work to it.
@@ -89,7 +89,7 @@ def _by_operations(
     return ops.residual_add(x, ops.linear(gated, block.ffn_out), rate)
 
 
-# The next four have twins in block.h, with their fields in the same order.
+# The next four classes have twins in block.h, with their fields in the same order.
 
 
 class BlockWeights(NamedTuple):
@@ -198,7 +198,7 @@ class _FusedBlock(Function):
 
 
 class _FrozenBlock:
-    """For decoding: the weights are packed once, and each step reuses the last one's memory."""
+    """A decoding block packs its weights once, and each step reuses the last one's memory."""
 
     def __init__(self, block: Any, dtype: torch.dtype) -> None:
         self.block, self.dtype, self.weights = block, dtype, BlockWeights.of(block)
@@ -210,7 +210,7 @@ class _FrozenBlock:
         block, dtype, weights, kept = self.block, self.dtype, self.weights, self.kept
         if kept is None or kept.middle.shape != x.shape:
             kept = Activations.empty(block, x, dtype)
-            # A prompt's activations are large, and no later step has their block.
+            # A prompt's activations are large, and no later step has their shape.
             self.kept = kept if x.shape[1] == 1 else None
         heads = Heads.of(block, kept.qkv, weights.q_norm, weights.k_norm, rope)
         if self.panels is None:

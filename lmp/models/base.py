@@ -1,4 +1,4 @@
-"""What the tasks and the training loop may assume about a model."""
+"""These base classes say what the tasks and the training loop may assume about a model."""
 
 import math
 from abc import ABC, abstractmethod

@@ -114,6 +114,8 @@ def test_a_hub_model_is_pinned_to_its_commit(published, text, tmp_path, monkeypa
         ({"attention_bias": True}, "attention_bias is true"),
         ({"rope_scaling": {"rope_type": "llama3"}}, 'rope_type is "llama3"'),
         ({"rope_scaling": {"type": "linear"}}, 'rope_type is "linear"'),
+        ({"rope_scaling": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": -1}, "hidden_size cannot be -1"),
         ({"num_key_value_heads": 3}, "num_key_value_heads (3) must divide"),
@@ -122,7 +124,7 @@ def test_a_hub_model_is_pinned_to_its_commit(published, text, tmp_path, monkeypa
         ({"num_hidden_layers": 10**12}, "num_hidden_layers cannot be"),
         ({"num_hidden_layers": 1}, "layers.1.input_layernorm.weight is extra"),
         ({"eos_token_id": 99999}, "eos_token_id"),
-        ({"vocab_size": 100}, "only 100 rows"),
+        ({"vocab_size": 100}, "only 100 embeddings"),
     ],
 )
 def test_a_config_that_we_would_compute_wrongly_is_refused(published, changes, message):

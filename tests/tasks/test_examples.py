@@ -26,6 +26,12 @@ def pairs(dataset):
     return list(zip(*(corpus.documents() for corpus in dataset.train), strict=True))
 
 
+def filled(dataset):
+    """Return the settings, with those that follow from the data."""
+    dataset.fill_settings(dataset.settings, None)
+    return dataset.settings
+
+
 def items(dataset):
     return [item.content() for item in dataset._train[0].items]
 
@@ -85,7 +91,8 @@ def test_pairs_from_a_table(opened, name, text, settings):
 def test_labelled_texts(opened, name, text, parts):
     dataset = opened("classify", {name: text})
     assert items(dataset) == list(zip(parts, ["10", "9"], strict=True))
-    assert dataset.implied() == {"task.labels": ["9", "10"], "task.paired": len(parts[0]) == 2}
+    task = filled(dataset).task
+    assert (task.labels, task.paired) == (["9", "10"], len(parts[0]) == 2)
 
 
 CONLL = "-DOCSTART- -X- O\n\n# text = vitamin B-12\n#1 NN O\nNew\t{}\nYork NNP {}\n\t\nOslo {}\n"
@@ -140,7 +147,8 @@ def test_every_table_is_read_in_the_direction_of_the_first(opened):
         "translate", {"a.csv": "de,zh\nJa.,是的。\n", "b.csv": "zh,de\n不是。,Nein.\n"}
     )
     assert pairs(dataset) == [("Ja.", "是的。"), ("Nein.", "不是。")]
-    assert dataset.implied().items() >= {"data.field": "de", "task.bleu_tokenizer": "char"}.items()
+    settings = filled(dataset)
+    assert (settings.data.field, settings.task.bleu_tokenizer) == ("de", "char")
 
 
 def test_single_texts_and_pairs_are_not_mixed(opened):

@@ -109,8 +109,10 @@ def test_a_budget_far_beyond_the_text_gets_a_warning(text):
 @pytest.mark.parametrize("recipe", overrides.recipe_names())
 def test_recipes_resolve(recipe, monkeypatch):
     monkeypatch.setattr(devices, "memory", lambda device: 10**12)
-    layer = overrides.normalise(overrides.from_recipe(recipe))
-    assert resolved_from(layer, LARGE).model.layers == layer["model.layers"]
+    given = overrides.normalise(overrides.from_recipe(recipe))
+    if given.get("task.kind") == "translate":  # These would follow from the data.
+        given = {"task.bleu_tokenizer": "13a", "task.bleu_lowercase": False} | given
+    assert resolved_from(given, LARGE).model.layers == given["model.layers"]
 
 
 @pytest.fixture

@@ -205,7 +205,7 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(rope, dict):
         raise InputError("rope_scaling and rope_parameters must be JSON objects.")
     kind = rope.get("rope_type", rope.get("type"))
-    others = {key: rope.get(key) for key in ("rope_theta", "partial_rope_factor")}
+    others = {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     return without_none({"rope_type": kind, **others})
 
 
