@@ -3,6 +3,7 @@
 Where one token both starts and ends a document, it stands between two documents only once.
 """
 
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
@@ -83,7 +84,8 @@ def _streams(corpus: Corpus, tokenizer: Tokenizer, parts: list[str]) -> list[Tok
         )
         with ExitStack() as stack:
             files = [stack.enter_context((folder / f"{part}.bin").open("wb")) for part in parts]
-            writers = [_Writer(file, tokenizer, encoder) for file in files]
+            worker = stack.enter_context(ThreadPoolExecutor(1))
+            writers = [_Writer(file, tokenizer, encoder, worker) for file in files]
             for held, passage in marked:
                 writers[held].add(passage)
             return {part: writer.finish() for part, writer in zip(parts, writers, strict=True)}
@@ -99,9 +101,13 @@ def _dtype(tokenizer: Tokenizer) -> str:
 
 
 class _Writer:
-    """This collects passages, and writes their ids a batch at a time."""
+    """This collects passages. The `worker` encodes and writes one batch while the next is read."""
 
-    def __init__(self, file: BinaryIO, tokenizer: Tokenizer, encode: BatchEncoder) -> None:
+    def __init__(
+        self, file: BinaryIO, tokenizer: Tokenizer, encode: BatchEncoder, worker: Executor
+    ) -> None:
+        self._worker = worker
+        self._writing: Future[None] | None = None
         self._file, self._encode, self._dtype = file, encode, _dtype(tokenizer)
         self._start, self._end = tokenizer.start_id, tokenizer.end_id
         self._line_ends = tokenizer.settings.line_ends
@@ -128,11 +134,21 @@ class _Writer:
         """Write what is left, and return the size of all the text in bytes."""
         if self._texts:
             self._flush()
+        self._wait()
         return self._bytes
 
     def _flush(self) -> None:
-        ids, ends = self._encode(self._texts)
-        places, controls = np.array(self._controls, int).reshape(-1, 2).T
-        ids = np.insert(ids.astype(self._dtype), np.append(0, ends)[places], controls)
-        self._file.write(ids.data)
+        self._wait()
+        self._writing = self._worker.submit(self._write, self._texts, self._controls)
         self._texts, self._controls, self._waiting = [], [], 0
+
+    def _wait(self) -> None:
+        if self._writing:
+            self._writing.result()
+
+    def _write(self, texts: list[str], controls: list[tuple[int, int]]) -> None:
+        ids, ends = self._encode(texts)
+        places, tokens = np.array(controls, int).reshape(-1, 2).T
+        self._file.write(
+            np.insert(ids.astype(self._dtype), np.append(0, ends)[places], tokens).data
+        )

@@ -2,12 +2,10 @@
 
 import io
 import random
-from array import array
 from bisect import bisect
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import sentencepiece
@@ -16,12 +14,12 @@ from lmp.data.tokenizers.base import (
     CONTROL,
     RESERVED,
     BatchEncoder,
-    Encoded,
     Trainable,
     most_frequent,
     room,
     words,
 )
+from lmp.data.tokenizers.distinct_words import WordMemo, count_words
 from lmp.errors import InputError
 from lmp.hardware.host import cores
 from lmp.settings import TokenizerSettings
@@ -35,8 +33,6 @@ _WORD_CHARACTERS = 500
 _WORDS_WORTH_THREADS = 64
 # The trainer needs about 80 bytes for each character of the distinct words.
 _DISTINCT_CHARACTERS = 5_000_000
-_MOST_BYTES = 64_000_000
-_BYTES_PER_ENTRY = 150
 
 
 class SubwordTokenizer(Trainable):
@@ -59,8 +55,7 @@ class SubwordTokenizer(Trainable):
     @classmethod
     def learn(cls, texts: Iterable[str], vocab_size: int, settings: TokenizerSettings) -> bytes:
         most = room(vocab_size, RESERVED, minimum=RESERVED + 4)
-        counts = Counter(word for text in texts for word in words(text))
-        counts = _learnable(_affordable(counts), most * 3 // 4, settings.min_count)
+        counts = _learnable(_affordable(count_words(texts)), most * 3 // 4, settings.min_count)
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -121,65 +116,18 @@ def _affordable(counts: Counter[str]) -> Counter[str]:
 
 def _learnable(counts: Counter[str], alphabet_size: int, min_count: int) -> Counter[str]:
     """Split the words at characters left to byte fallback, and at the trainer's length limit."""
-    characters = Counter[str]()
-    for word, count in counts.items():
-        for character in word:
-            characters[character] += count
+    points = np.frombuffer("".join(counts).encode("utf-32-le"), "<u4")
+    totals = np.bincount(points, np.repeat([*counts.values()], [*map(len, counts)]))
+    characters = Counter({chr(point): int(totals[point]) for point in totals.nonzero()[0]})
     kept = set(most_frequent(characters, alphabet_size, min_count)) - _UNLEARNABLE | {" "}
     breaks = dict.fromkeys(map(ord, characters.keys() - kept), "\t")
     # A space must have a token: sentencepiece would spell it with the bytes of U+2581.
     learnable = Counter({" ": 1 + characters.total() // 1000})
     for word, count in counts.items():
+        if len(word) <= _WORD_CHARACTERS and kept.issuperset(word):
+            learnable[word] = learnable.get(word, 0) + count
+            continue
         for part in word.translate(breaks).split("\t"):
             for start in range(0, len(part), _WORD_CHARACTERS):
                 learnable[part[start : start + _WORD_CHARACTERS]] += count
     return learnable
-
-
-class WordMemo:
-    """This encodes much text fast: each distinct word is encoded once, and arrays do the rest."""
-
-    def __init__(self, encode_words: Callable[[list[str]], list[list[int]]]) -> None:
-        self._encode_words = encode_words
-        self._packed: dict[bytes, bytes] = {}
-        self._size = 0
-
-    def __call__(self, texts: list[str]) -> Encoded:
-        utf8, text_ends = _joined([text.encode() for text in texts])
-        is_space = np.frombuffer(utf8, np.uint8) == ord(" ")
-        is_edge = np.ones(len(utf8) + 1, bool)
-        is_edge[1:-1] = is_space[1:] > is_space[:-1]
-        is_edge[text_ends] = True
-        edges = np.flatnonzero(is_edge)
-
-        words = _slices(utf8, edges).dictionary_encode()
-        packed, ends = _joined(self._look_up(words.dictionary.to_pylist()))
-        _, offsets, ids = _slices(packed, np.append(0, ends)).take(words.indices).buffers()
-        id_edges = np.frombuffer(offsets, np.int64, len(edges)) // 4
-        return Encoded(
-            np.frombuffer(ids, np.uint32, id_edges[-1]), id_edges[edges.searchsorted(text_ends)]
-        )
-
-    def _look_up(self, words: list[bytes]) -> list[bytes]:
-        if self._size > _MOST_BYTES:
-            self._packed, self._size = {}, 0
-        new = [word for word in words if word not in self._packed]
-        packed = [
-            array("I", ids).tobytes() for ids in self._encode_words([*map(bytes.decode, new)])
-        ]
-        self._packed.update(zip(new, packed, strict=True))
-        self._size += sum(map(len, new + packed)) + _BYTES_PER_ENTRY * len(new)
-        return [*map(self._packed.__getitem__, words)]
-
-
-def _joined(parts: list[bytes]) -> tuple[bytes, np.ndarray]:
-    """Return the concatenated parts, and the offset at which each ends."""
-    return b"".join(parts), np.fromiter(map(len, parts), np.int64, len(parts)).cumsum()
-
-
-def _slices(data: bytes, edges: np.ndarray) -> Any:
-    """Return an Arrow array of the slices of `data` between the edges, without a copy."""
-    import pyarrow
-
-    buffers = [None, pyarrow.py_buffer(edges), pyarrow.py_buffer(data)]
-    return pyarrow.Array.from_buffers(pyarrow.large_binary(), len(edges) - 1, buffers)

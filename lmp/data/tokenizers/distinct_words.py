@@ -1,0 +1,94 @@
+"""Count and encode much text fast. Python sees only each distinct word, and Arrow does the rest.
+
+A word is what `words` in base.py finds: any spaces, and then all up to the next space.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from lmp.data.tokenizers.base import Encoded
+
+_BATCH_CHARACTERS = 4_000_000
+# Every batch looks through all the remembered words, so more would slow it down.
+_MOST_BYTES = 32_000_000
+
+
+def count_words(texts: Iterable[str]) -> Counter[str]:
+    """Count the words, in the order of their first occurrence."""
+    counts = Counter[bytes]()
+    for batch in _batches(texts):
+        words, _ = _split(batch)
+        seen = np.bincount(_as_numpy(words.indices)).tolist()
+        for word, count in zip(words.dictionary.to_pylist(), seen, strict=True):
+            counts[word] = counts.get(word, 0) + count
+    return Counter({word.decode(): count for word, count in counts.items()})
+
+
+class WordMemo:
+    """This encodes batches of texts, and remembers the ids of each word that it has encoded."""
+
+    def __init__(self, encode_words: Callable[[list[str]], list[list[int]]]) -> None:
+        self._encode_words = encode_words
+        self._words = self._ids = _slices(b"", np.zeros(1, np.int64))
+
+    def __call__(self, texts: list[str]) -> Encoded:
+        words, text_ends = _split(texts)
+        _, offsets, ids = self._look_up(words.dictionary).take(words.indices).buffers()
+        edges = np.frombuffer(offsets, np.int64, len(words) + 1) // 4
+        return Encoded(np.frombuffer(ids, np.uint32, edges[-1]), edges[text_ends])
+
+    def _look_up(self, words: Any) -> Any:
+        """Return the packed ids of each of these distinct words."""
+        import pyarrow.compute
+
+        if self._words.nbytes + self._ids.nbytes > _MOST_BYTES:
+            self._words = self._ids = words[:0]
+        wanted = pyarrow.compute.is_in(self._words, words)
+        known, known_ids = self._words.filter(wanted), self._ids.filter(wanted)
+        new = words.filter(pyarrow.compute.invert(pyarrow.compute.is_in(words, known)))
+        encoded = self._encode_words([*map(bytes.decode, new.to_pylist())])
+        packed = np.fromiter(chain.from_iterable(encoded), np.uint32).tobytes()
+        new_ids = _slices(packed, 4 * np.cumsum([0, *map(len, encoded)], dtype=np.int64))
+
+        join = pyarrow.concat_arrays
+        self._words, self._ids = join([self._words, new]), join([self._ids, new_ids])
+        return join([known_ids, new_ids]).take(pyarrow.compute.index_in(words, join([known, new])))
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        if (size := size + len(text)) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _split(texts: list[str]) -> tuple[Any, np.ndarray]:
+    """Return all the words as a dictionary array, and how many there are up to each text's end."""
+    parts = [text.encode() for text in texts]
+    utf8, text_ends = b"".join(parts), np.cumsum([*map(len, parts)], dtype=np.int64)
+    is_space = np.frombuffer(utf8, np.uint8) == ord(" ")
+    is_edge = np.ones(len(utf8) + 1, bool)
+    is_edge[1:-1] = is_space[1:] > is_space[:-1]
+    is_edge[text_ends] = True
+    edges = np.flatnonzero(is_edge)
+    return _slices(utf8, edges).dictionary_encode(), edges.searchsorted(text_ends)
+
+
+def _slices(data: bytes, edges: np.ndarray) -> Any:
+    """Return an Arrow array of the slices of `data` between the edges, without a copy."""
+    import pyarrow
+
+    buffers = [None, pyarrow.py_buffer(edges), pyarrow.py_buffer(data)]
+    return pyarrow.Array.from_buffers(pyarrow.large_binary(), len(edges) - 1, buffers)
+
+
+def _as_numpy(indices: Any) -> np.ndarray:
+    """Arrow's own conversions would import pandas, which takes longer than all the counting."""
+    return np.frombuffer(indices.buffers()[1], np.int32, len(indices))
