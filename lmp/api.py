@@ -10,7 +10,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from lmp import kernels
-from lmp.config.catalog import TIME, draft
+from lmp.config.catalog import TIME, as_when_stored, draft, is_complete
 from lmp.config.overrides import flatten, from_file, from_recipe, merge, normalise
 from lmp.data import tokens
 from lmp.data.corpus import Corpus
@@ -151,6 +151,7 @@ def _request(
     own = {} if config is None else from_file(Path(config))
     given = normalise(merge(shipped, own, flags, budget, flatten(settings or {})))
     experiment = Experiment(default_name(given, recipe) if name is None else name)
+    given = as_when_stored(given) if is_complete(own) else given
     trace = None if profile is None else Path(profile)
     if trace and trace.is_dir():
         raise InputError(f"{trace} is a folder. Give --profile a file, such as trace.json.")

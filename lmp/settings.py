@@ -42,6 +42,8 @@ class Rules:
     """A later override that gives this key another value removes the setting."""
     opt_in: bool = False
     """The setting has an effect only on the tasks whose spec lists it."""
+    if_not_stored: Any = None
+    """A run that was stored before the setting existed behaves as if it had this value."""
 
 
 def setting(default: Any = None, **rules: Any) -> Any:
@@ -129,7 +131,7 @@ class DataSettings(Section):
     encoding: str | None = None
     """Text files that are not Unicode are read in this encoding, such as cp1252."""
     document: Literal["file", "paragraph", "line"] = setting("file", opt_in=True)
-    """In plain text, each of these is one document."""
+    """This chooses what one document is in plain text."""
     max_documents: Positive | None = None
     """Only this many documents or examples of the training data are read."""
     max_bytes: Positive | None = setting(opt_in=True)
@@ -210,6 +212,9 @@ class OptimSettings(Section):
         float, Field(gt=0, le=1e30, description="a number, above 0 and at most 1e30"), NUMBER
     ] = automatic()
     """This is the peak learning rate of the blocks' matrices."""
+    sparse_tables: bool = automatic(on_branch="kept", if_not_stored=False)
+    """The embeddings and the head are trained by RMSprop with one moment for each row, which
+    leaves alone the rows of the tokens that a step did not use."""
     embedding_lr_scale: AtLeastZero = automatic()
     """The embeddings' learning rate is this multiple of `lr`. 0 freezes them."""
     head_lr_scale: AtLeastZero = automatic()
@@ -224,7 +229,8 @@ class OptimSettings(Section):
     momentum: BelowOne = automatic()
     """This is the momentum of Muon or SGD."""
     weight_decay: AtLeastZero = automatic()
-    """Matrices and embeddings shrink by `lr` times this in each step. Vectors never do."""
+    """Matrices and embeddings shrink by `lr` times this in each step. With `adam` and `sgd`, it is
+    added to the gradient instead. Vectors never decay."""
     bias_correction: bool = True
     """Adam corrects the bias of its moments. BERT's original Adam does not."""
     clip: AtLeastZero = 1.0
@@ -272,6 +278,12 @@ class TrainSettings(Section):
     """One update covers this many sequences, over all processes."""
     batch_tokens: Positive | None = automatic(group="batch", on_branch="kept")
     """One update covers about this many tokens, over all processes."""
+    candidates: Count | None = automatic(opt_in=True, on_init_from="inherited", if_not_stored=0)
+    """Training uses a sampled softmax, which scores each target against this many tokens drawn
+    from the vocabulary. 0 gives the full softmax, which validation always uses."""
+    start_from_counts: bool | None = automatic(opt_in=True, if_not_stored=False)
+    """The embedding and the head start from the counts of neighbouring tokens in the training
+    text, and not from random values."""
     micro_batch_size: Positive = automatic(on_resume="rounding")
     """A process computes this many sequences at once, and accumulates their gradients."""
     device: Annotated[
@@ -313,14 +325,15 @@ class TrainSettings(Section):
     log_every: Positive = automatic(on_resume="free")
     """The training metrics are recorded once in this many steps."""
     eval_every: Positive = automatic(on_resume="free", on_branch="reset")
-    """The model is validated once in this many steps. With `patience` or `target`, this cannot
-    change on resume."""
+    """The model is validated once in this many steps. A run with `patience` or `target` must keep
+    the value that it started with."""
     eval_tokens: Count = automatic()
     """Validation during training scores this many tokens of each set. 0 scores them all."""
     save_every: Positive = automatic(on_resume="free", on_branch="reset")
     """A checkpoint is saved once in this many steps."""
     keep: Positive = setting(3, on_resume="free")
-    """This many of the newest checkpoints are kept, beside the best one."""
+    """This many of the newest checkpoints are kept, beside the best one and the one at which `wsd`
+    starts its decay."""
     mlperf_log: bool = False
     """The run writes `mlperf.log` in its folder, and by default validates after each epoch."""
 

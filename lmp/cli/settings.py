@@ -7,6 +7,7 @@ import click
 
 from lmp.cli import options
 from lmp.cli.output import show, show_json, show_table
+from lmp.errors import InputError
 
 
 @click.command()
@@ -26,6 +27,8 @@ def settings(ctx: click.Context, key: str, as_json: bool) -> None:
     entries, wanted = reference.describe(flags), key.lower().lstrip("-")
     if wanted:
         entries = [entry for entry in entries if wanted in _names(entry)]
+    if wanted == "time":
+        raise InputError("--time is no setting. A run stores the settings that it led to.")
     if not entries:
         catalog.declaration(wanted)  # This raises an error that suggests the closest setting.
     if as_json:

@@ -96,6 +96,24 @@ def draft(given: Overrides) -> Draft:
     return settings
 
 
+def as_when_stored(given: Overrides) -> Overrides:
+    """Give the settings that a stored run lacks the values that its release behaved like."""
+    spec = task_spec(given.get("task.kind", TaskSettings().kind))
+    before = {key: section.rules(name).if_not_stored for key, section, name in _shared()}
+    return {key: value for key, value in without_none(before).items() if takes(spec, key)} | given
+
+
+def is_complete(given: Overrides) -> bool:
+    """Say whether a file lists most settings, as a run's config.toml does and a typed one not."""
+    listed = [key in given for key, _, _ in _shared()]
+    return 2 * sum(listed) > len(listed)
+
+
+def _shared() -> Iterator[tuple[str, type[Section], str]]:
+    for table, section in SHARED.items():
+        yield from ((f"{table}.{name}", section, name) for name in section.model_fields)
+
+
 def takes(spec: TaskSpec, key: str) -> bool:
     """Return whether the setting `key` affects the task. An opt-in one must be in its spec."""
     section, name = declaration(key)

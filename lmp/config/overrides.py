@@ -4,13 +4,14 @@ import codecs
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from lmp.config.catalog import TIME, declaration, validate
+from lmp.config.catalog import TIME, declaration, sections, validate
 from lmp.errors import InputError
 from lmp.settings import Overrides, Rules, without_none
 
@@ -117,9 +118,17 @@ def normalise(given: Overrides) -> Overrides:
     """Validate each value by itself, and convert it to its stored form, such as "2k" to 2000."""
     spelled = without_none(given)
     for key in [key for key in spelled if key != TIME]:
-        section, name = declaration(key)
-        spelled[key] = getattr(validate(section, key.partition(".")[0], {name: given[key]}), name)
+        spelled[key] = _stored_form(key, given[key])
     return spelled
+
+
+def _stored_form(key: str, value: Any) -> Any:
+    """Models may declare one name differently, so any of their declarations may accept it here."""
+    (first, name), table = declaration(key), key.partition(".")[0]
+    for section in (section for section in sections(table) if name in section.model_fields):
+        with suppress(InputError):
+            return getattr(validate(section, table, {name: value}), name)
+    return validate(first, table, {name: value})  # This raises the error.
 
 
 def as_toml(tables: Mapping[str, Any]) -> str:

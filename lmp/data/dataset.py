@@ -43,8 +43,6 @@ class Prepared(Protocol):
 class Dataset(ABC):
     train: list[Corpus]
     valid: list[Corpus]
-    vocabulary_factor = 1
-    """The default vocabulary size is multiplied by this."""
 
     kept_for_scoring: tuple[str, ...] = ("field", "pair_field", "label_field")
     """Other data is scored with the run's values of these data settings."""

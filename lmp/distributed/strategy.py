@@ -31,6 +31,12 @@ def _off_device(value: Tensor, count: int) -> Any:
     return list(value[:count].cpu().numpy().copy()) if value.ndim else value.item()
 
 
+def _coalesced(gradient: Tensor) -> Tensor:
+    """Give each row of a sparse gradient one entry. Autograd forgets when that is so already."""
+    rows = gradient._indices()[0].numpy()
+    return gradient._coalesced_(True) if (rows[1:] > rows[:-1]).all() else gradient.coalesce()
+
+
 class Strategy:
     """This strategy runs in one process, and its subclasses spread the same work over several.
 
@@ -90,6 +96,9 @@ class Strategy:
 
     def reduce(self, sums: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Finish adding up all processes' gradients, and return the totals of their `sums`."""
+        for parameter in self.parameters.values():
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = _coalesced(parameter.grad)
         return dict(sums)
 
     def run_pipeline(
@@ -101,9 +110,13 @@ class Strategy:
     def broadcast_buffers(self) -> None:
         """Give every process the main process's values of the model's buffers."""
 
+    def gradients(self) -> list[Tensor]:
+        """Return this process's gradients. A sparse one is represented by the rows that it has."""
+        found = [p.grad for p in self.parameters.values() if p.grad is not None]
+        return [gradient.values() if gradient.is_sparse else gradient for gradient in found]
+
     def gradient_norm(self) -> Tensor:
-        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        return torch.stack(torch._foreach_norm(gradients)).norm()
+        return torch.stack(torch._foreach_norm(self.gradients())).norm()
 
     def map_matrices(
         self, function: Callable[[Tensor], Tensor], stack: Tensor, rows: int

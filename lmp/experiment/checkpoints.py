@@ -154,10 +154,11 @@ class Checkpoints:
             stored = {"format": FORMAT, "progress": state.model_dump(), "sha256": checksums}
             storage.write_sealed(aside / _STATE, stored)
 
-    def prune(self, keep: int, best: int | None) -> None:
+    def prune(self, keep: int, spared: Collection[int | None]) -> None:
+        """Remove all but the `keep` newest checkpoints, and those of the `spared` steps."""
         with storage.writing(self.path):
             for step in self.steps()[:-keep]:
-                if step != best:
+                if step not in spared:
                     storage.remove(self._folder(step))
 
     def set_aside_after(self, step: int) -> None:

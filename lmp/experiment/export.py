@@ -91,6 +91,11 @@ def _exportable(stored: StoredModel, format: str) -> Any:
         )
     if format == "gguf" and not issubclass(own, GgufFormat):
         raise InputError(f"A model of {which} cannot be written as GGUF. Use --format hf.")
+    if stored.experiment and stored.experiment.manifest().code_edit:
+        raise InputError(
+            f"{stored.name} was trained with edited model code, which no other tool has, so it "
+            "cannot be exported."
+        )
     stored.require_heads()
     return own(settings, stored.tokenizer, stored.fetch)
 

@@ -11,13 +11,14 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from lmp import storage
-from lmp.config.catalog import TIME, draft
+from lmp.config.catalog import TIME, as_when_stored, draft
 from lmp.config.overrides import as_toml, from_file, from_recipe, merge, normalise, rules_of
 from lmp.data.tokenizers import load_tokenizer
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
 from lmp.experiment.checkpoints import Checkpoints
 from lmp.settings import Overrides, Settings, differences
+from lmp.tasks.spec import model_spec
 from lmp.terminal import duration, human, log, printable
 
 FORMAT = 1
@@ -43,6 +44,7 @@ class Manifest(BaseModel, defer_build=True):
     data: dict[str, list[str]]  # the text_sha256 of each training and validation corpus
     tokenizer: str
     environment: dict[str, Any]
+    code_edit: str | None = None  # see Network.code_edit
 
 
 class Experiment:
@@ -85,7 +87,7 @@ class Experiment:
 
     def settings(self) -> Settings:
         defining = self.manifest().settings
-        settings = draft(merge(from_file(self._config)))
+        settings = draft(as_when_stored(merge(from_file(self._config))))
         if edits := differences(defining, settings.select(), defining):
             raise InputError(
                 "\n".join([f"{self._config} was edited:", *edits])
@@ -95,6 +97,13 @@ class Experiment:
             if value is None:
                 raise InputError(f"{self._config} was edited: {key} is gone. Put it back.")
         return settings
+
+    def warn_of_other_code(self, settings: Settings) -> None:
+        if self.manifest().code_edit != model_spec(settings).network.code_edit():
+            log.warning(
+                f'The model\'s code is not what it was when "{self.name}" was started, so the same '
+                "weights may now compute something else."
+            )
 
     def load_tokenizer(self) -> Tokenizer:
         if not (self.tokenizer.is_dir() or self.has_run()):

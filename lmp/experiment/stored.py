@@ -74,7 +74,7 @@ def open_stored(source: str, choice: str | None = None) -> StoredModel:
     if not Experiment(name).has_run() and Path(name, "config.json").is_file():
         raise InputError(f'There is no run "{name}". For the folder of that name, write ./{name}')
     experiment = Experiment.existing(name)
-    settings = experiment.settings()
+    experiment.warn_of_other_code(settings := experiment.settings())
     checkpoint, part = experiment.checkpoints.choose(suffix or choice or "last")
     pinned = f"{name}:{'average' if part == 'average' else checkpoint.state.step}"
     parts = {name: own for own in (part, "buffers") for name in checkpoint.names(own)}
@@ -109,8 +109,10 @@ def _open_published(source: str) -> StoredModel:
 def scored_data(stored: StoredModel, specs: list[str], given: Overrides) -> Any:
     """Return the data to score, as the validation part of a data set."""
     if unusable := [key for key in given if not rules_of(key).on_eval]:
-        can = "--beam and its penalties" if "task.beam" in unusable else "data settings only"
-        raise InputError(f"{min(unusable)} cannot be set for scoring. Give {can}.")
+        raise InputError(
+            f"{min(unusable)} cannot be set for scoring. Give data settings only. "
+            "A search is set by --beam and the penalties' flags."
+        )
     settings, data = stored.settings, stored.settings.data
     spec = task_spec(settings.task.kind)
     if specs:

@@ -6,8 +6,7 @@ would compute something else, so they then leave the work to it.
 
 import ctypes
 import inspect
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
@@ -31,7 +30,7 @@ def block_kernel(block: Any, x: Tensor, rope: Tensor, past: Any) -> Tensor | Non
     if past is not None and past.kernel:
         return past.kernel(x, rope, past)
     dtype = kernel_dtype(block.qkv)
-    if not (dtype and suits(block) and _is_unedited(*filter(callable, vars(type(block)).values()))):
+    if not (dtype and suits(block) and _is_unedited(*_methods(type(block)))):
         return None
     if x.shape[-1] != block.width:
         raise ValueError(f"Expected {block.width} features, not {x.shape[-1]}")
@@ -57,11 +56,28 @@ def source_digest(*methods: Callable[..., Any]) -> str:
     return digest([code for line in lines if (code := line.partition("#")[0].rstrip())])[:16]
 
 
+def edit_of(block_class: type) -> str | None:
+    """Return a digest of the class's code, or None if it is the code that the kernels compute."""
+    return _edit(*_methods(block_class))
+
+
+def _methods(block_class: type) -> Iterable[Callable[..., Any]]:
+    return filter(callable, vars(block_class).values())
+
+
+@cache
+def _edit(*methods: Callable[..., Any]) -> str | None:
+    try:
+        found = source_digest(*methods)
+    except (OSError, TypeError):
+        return "code without a source file"
+    return None if found == BLOCK_SOURCE else found
+
+
 @cache
 def _is_unedited(*methods: Callable[..., Any]) -> bool:
-    with suppress(OSError, TypeError):  # Code that has no source file is not ours.
-        if source_digest(*methods) == BLOCK_SOURCE:
-            return True
+    if _edit(*methods) is None:
+        return True
     log.warning(
         "The decoder's Block differs from the one that the CPU kernels compute, so it runs in "
         "plain torch, which is slower."

@@ -1,8 +1,9 @@
 """Pair each kernel with its backward kernel in an autograd `Function`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import Function
@@ -21,6 +22,41 @@ from lmp.kernels.calls import (
 Gradients = tuple[Tensor | None, ...]
 
 
+class _Table(NamedTuple):
+    """This describes a matrix with a row for each token, for the backward pass."""
+
+    size: torch.Size
+    sparse: bool
+    """If true, the table's optimizer takes a gradient that holds only the rows in use."""
+
+    @classmethod
+    def of(cls, weight: Tensor) -> Self:
+        return cls(weight.shape, getattr(weight, "takes_sparse_gradient", False))
+
+    def gradient(
+        self,
+        ids: Tensor,
+        d_rows: Tensor,
+        dtype: torch.dtype,
+        dropout: Dropout,
+        scale: Tensor | None = None,
+    ) -> Tensor:
+        """Add up the gradients of the rows `ids`, which may repeat."""
+        if self.sparse:
+            used = np.flatnonzero(np.bincount(ids.numpy().ravel()))
+            places = np.empty(self.size[0], np.int64)
+            places[used] = np.arange(len(used))
+            ids = torch.from_numpy(places[ids.numpy()])
+        sums = d_rows.new_zeros(len(used) if self.sparse else self.size[0], self.size[1])
+        call("embed_backward", dtype, sums, d_rows, ids, *rows_and_width(d_rows), dropout)
+        if scale is not None:
+            sums *= scale
+        if not self.sparse:
+            return sums
+        rows = torch.from_numpy(used)[None]
+        return torch.sparse_coo_tensor(rows, sums, self.size, check_invariants=False)
+
+
 class Embed(Function):
     @staticmethod
     def forward(
@@ -28,16 +64,35 @@ class Embed(Function):
     ) -> Tensor:
         out = embedding.new_empty(*ids.shape, embedding.shape[1])
         ctx.save_for_backward(ids)
-        ctx.size, ctx.dtype, ctx.dropout = embedding.shape, dtype, Dropout.draw(rate)
+        ctx.table, ctx.dtype, ctx.dropout = _Table.of(embedding), dtype, Dropout.draw(rate)
         call("embed", dtype, out, embedding, ids, *rows_and_width(out), ctx.dropout)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
-        (ids,), d_embedding = ctx.saved_tensors, d_out.new_zeros(ctx.size)
-        sizes = rows_and_width(d_out)
-        call("embed_backward", ctx.dtype, d_embedding, d_out.contiguous(), ids, *sizes, ctx.dropout)
-        return None, d_embedding, None, None
+        (ids,) = ctx.saved_tensors
+        return None, ctx.table.gradient(ids, d_out.contiguous(), ctx.dtype, ctx.dropout), None, None
+
+
+class SampledCrossEntropy(Function):
+    """The forward pass finds the gradients too, so that no logit is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Tensor, ids: Tensor, offsets: Tensor) -> Tensor:
+        batch, length, width = hidden.shape
+        losses, d_hidden = head.new_empty(batch, length), torch.empty_like(hidden)
+        d_rows, sizes = head.new_empty(*ids.shape, width), (batch, length, ids.shape[1] - length)
+        given = hidden, head, ids, offsets, *sizes, width
+        call("sampled_cross_entropy", hidden.dtype, losses, d_hidden, d_rows, *given)
+        ctx.save_for_backward(d_hidden, d_rows, ids)
+        ctx.table = _Table.of(head)
+        return losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> Gradients:
+        d_hidden, d_rows, ids = ctx.saved_tensors
+        d_head = ctx.table.gradient(ids.clamp_min(0), d_rows, d_hidden.dtype, Dropout(), scale)
+        return d_hidden.float() * scale, d_head, None, None
 
 
 class RmsNorm(Function):

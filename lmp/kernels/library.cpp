@@ -1,3 +1,4 @@
 // The whole library is one translation unit, since starting the compiler is much of its cost.
 #include "block.h"
 #include "orthogonal.h"
+#include "sampled.h"

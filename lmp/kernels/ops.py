@@ -9,7 +9,7 @@ from torch import Tensor
 from lmp.kernels import available, functions, plain
 from lmp.kernels.calls import PANEL, PRECISIONS, Heads, call, multiplier, weight_gradient
 from lmp.kernels.functions import run
-from lmp.kernels.plain import IGNORED, Ops
+from lmp.kernels.plain import IGNORED, Ops, Sampled
 
 
 def kernel_dtype(parameter: Tensor) -> torch.dtype | None:
@@ -87,6 +87,19 @@ class KernelOps(Ops):
         _check_range(targets.masked_fill(targets == IGNORED, 0), vocab_size)
         hidden, targets = self._activation(hidden), targets.long().contiguous()
         return plain.eager_gradients(_score_in_chunks, hidden, weight, targets, vocab_size)
+
+    def sampled_cross_entropy(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor, sampled: Sampled
+    ) -> Tensor:
+        if not fit(weight.shape[1], sampled.candidates.shape[1]):
+            return super().sampled_cross_entropy(hidden, weight, targets, sampled)
+        ids = torch.cat((sampled.candidates, targets), 1).long()
+        if hidden.shape != (*targets.shape, weight.shape[1]) or sampled.offsets.shape != ids.shape:
+            raise ValueError("The hidden states, the targets and the offsets differ in shape")
+        _check_range(sampled.candidates, len(weight))
+        _check_range(targets.masked_fill(targets == IGNORED, 0), len(weight))
+        offsets = sampled.offsets.float().contiguous()
+        return run(functions.SampledCrossEntropy, self._activation(hidden), weight, ids, offsets)
 
     def _activation(self, x: Tensor) -> Tensor:
         return x.to(self.dtype).contiguous()

@@ -4,7 +4,7 @@ The cross-entropy works in chunks, so that the logits of a whole batch are never
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,20 @@ ACCELERATOR_CHUNK_LOGITS = 2**27
 MIN_CHUNK_ROWS = 128
 
 
+class Sampled(NamedTuple):
+    """A sampled softmax scores each target against some candidates, not the whole vocabulary."""
+
+    candidates: Tensor
+    """Each sequence has its own, as [batch, count]."""
+    offsets: Tensor
+    """These are added to the logits of a sequence's candidates and then of its targets, as
+    [batch, count + time]. Each is minus the log of its token's chance to be a candidate."""
+
+
 class Ops:
+    """These are the operations that all models share. With `train.kernels`, a CPU runs `KernelOps`
+    in their place, so an edit here needs that setting off."""
+
     def embed(self, ids: Tensor, embedding: Tensor, dropout: float) -> Tensor:
         return F.dropout(F.embedding(ids, embedding), dropout)
 
@@ -53,6 +66,24 @@ class Ops:
             logits = F.linear(hidden, head)[:, :vocab_size].float()
             return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
         return eager_gradients(_score_in_chunks, hidden, head, targets, vocab_size)
+
+    def sampled_cross_entropy(
+        self, hidden: Tensor, head: Tensor, targets: Tensor, sampled: Sampled
+    ) -> Tensor:
+        """Estimate the summed loss of `hidden[batch, time, width]` from a few rows of `head`.
+
+        The gradient is that of a softmax over each target and the other candidates, all with their
+        offsets. The value leaves out the target's offset, which brings it close to the full loss.
+        """
+        candidates, count = sampled.candidates, sampled.candidates.shape[1]
+        rows = F.embedding(torch.cat((candidates, targets.clamp_min(0)), 1), head)
+        logits = (hidden @ rows[:, :count].mT).float() + sampled.offsets[:, None, :count]
+        # The lowest float stands for -inf, which gives NaN if every candidate is the target.
+        hits, lowest = candidates[:, None] == targets[..., None], torch.finfo(logits.dtype).min
+        margin = logits.masked_fill(hits, lowest).logsumexp(2) - (hidden * rows[:, count:]).sum(2)
+        trained = F.softplus(margin - sampled.offsets[:, count:])
+        losses = F.softplus(margin.detach()) + (trained - trained.detach())
+        return (losses * (targets != IGNORED)).sum()
 
 
 def within(lengths: Tensor, room: int) -> Tensor:

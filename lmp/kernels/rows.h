@@ -192,3 +192,15 @@ KERNEL cross_entropy(float* losses, real* logits, const i64* targets, i64 rows, 
         }
     }
 }
+
+// Apply one step of RMSprop to the rows `ids` of a table. Each row has one second moment, which the
+// caller has decayed already, and to which `share` of its gradient's mean square is added here.
+KERNEL row_rmsprop(float* weight, float* variances, const float* gradient, const i64* ids, i64 rows,
+                   i64 width, float lr, float share, float eps) {
+    each_row(rows, [=](i64 row) {
+        const float* own = gradient + row * width;
+        float variance = variances[ids[row]] += share * dot(own, own, width) / width;
+        float scale = lr / (__builtin_sqrtf(variance) + eps), *to = weight + ids[row] * width;
+        for (i64 i = 0; i < width; i += LANES) store(to + i, load(to + i) - load(own + i) * scale);
+    });
+}

@@ -1,4 +1,4 @@
-"""Run Muon's Newton-Schulz iteration as one kernel."""
+"""Run parts of the optimizers as kernels: Muon's orthogonalization, and a table's update."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from lmp.kernels import available
 from lmp.kernels.calls import PANEL, PRECISIONS, call, multiplies_fast
 
 
-def applies(stack: Tensor, dtype: torch.dtype) -> bool:
+def can_orthogonalize(stack: Tensor, dtype: torch.dtype) -> bool:
     """Return whether `orthogonalize` supports these arguments on this machine."""
     return (
         stack.is_cpu
@@ -27,9 +27,20 @@ def orthogonalize(
 
     The stack and the result are in fp32.
     """
-    if not applies(stack, dtype):
+    if not can_orthogonalize(stack, dtype):
         raise ValueError(f"There is no kernel for a stack of {tuple(stack.shape)} in {dtype}")
     out = stack.new_empty(stack.shape)
     given = stack.contiguous(), *stack.shape, *map(float, coefficients), iterations
     call("orthogonalize", dtype, out, *given)
     return out
+
+
+def row_rmsprop(
+    dtype: torch.dtype, weight: Tensor, variance: Tensor, gradient: Tensor, *numbers: float
+) -> None:
+    """Update the rows of a table that a sparse `gradient` from the kernels has.
+
+    The `numbers` are the learning rate, the new gradient's share of the variance, and epsilon.
+    """
+    rows, values = gradient.indices()[0], gradient.values()
+    call("row_rmsprop", dtype, weight, variance, values, rows, *values.shape, *map(float, numbers))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lmp.kernels.ops import KernelOps, kernel_dtype
-from lmp.kernels.plain import IGNORED, Ops
+from lmp.kernels.plain import IGNORED, Ops, Sampled
 from lmp.models.parameters import Declaration, Initializer, Role, declaration_of, vocab_matrix
 from lmp.models.recompute import recomputed
 from lmp.models.spec import TyingSettings
@@ -65,6 +65,11 @@ class Network(Module):
         """Build the model without any memory, to be asked for its sizes."""
         with torch.device("meta"):
             return cls(settings, vocab_size)
+
+    @classmethod
+    def code_edit(cls) -> str | None:
+        """Return a digest of the model's code if that was edited, and is no longer stock."""
+        return None
 
     @torch.no_grad()
     def load(self, fetch: Fetch) -> Self:
@@ -136,7 +141,21 @@ class GenerativeModel(Network):
     embedding: Any
     head: Any
     """Both are a [vocabulary, width] parameter, or a torch layer with such a weight. If the head is
-    None, the embedding serves as one."""
+    None, the embedding serves as one, and so needs small initial values."""
+
+    def __init__(self, settings: Settings, vocab_size: int) -> None:
+        super().__init__(settings, vocab_size)
+        self._trained_logits = settings.train.candidates or vocab_size
+
+    @classmethod
+    def create(cls, settings: Settings, vocab_size: int) -> Self:
+        model = super().create(settings, vocab_size)
+        if {name for name in model.declarations if name.startswith("head.")} - {"head.weight"}:
+            raise TypeError(
+                f"The head of {cls.__name__} must be one matrix, such as nn.Linear(width, "
+                "vocab_size, bias=False). Put any other layers in finish()."
+            )
+        return model
 
     @property
     def output_weight(self) -> Tensor:
@@ -154,14 +173,16 @@ class GenerativeModel(Network):
 
     def flops_per_token(self) -> int:
         head_width = self.declarations[self._head_name()].size[1]
-        return super().flops_per_token() + 6 * self.vocab_size * head_width
+        return super().flops_per_token() + 6 * self._trained_logits * head_width
 
     def logits(self, hidden: Tensor, ops: Ops | None = None) -> Tensor:
         ops = ops or self.ops()
         return ops.linear(hidden, self.output_weight)[..., : self.vocab_size].float()
 
-    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """Sum the cross-entropy over the targets that are not `IGNORED`."""
+    def loss(self, hidden: Tensor, targets: Tensor, sampled: Sampled | None = None) -> Tensor:
+        """Sum the cross-entropy, or a sampled estimate, over the targets that are not `IGNORED`."""
+        if sampled:
+            return self.ops().sampled_cross_entropy(hidden, self.output_weight, targets, sampled)
         hidden, targets = hidden.flatten(0, -2), targets.flatten()
         return self.ops().cross_entropy(hidden, self.output_weight, targets, self.vocab_size)
 
@@ -170,8 +191,13 @@ class GenerativeModel(Network):
         return {}
 
     def extra_loss_sums(self, hidden: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        terms = self.extra_losses(hidden).items()
-        return {term: (value * (targets != IGNORED)).sum() for term, value in terms}
+        terms = self.extra_losses(hidden)
+        if set(terms) != set(self.loss_weights):
+            raise ValueError(
+                f"extra_losses returns the terms {[*terms]}, but loss_weights has weights for "
+                f"{[*self.loss_weights]}."
+            )
+        return {term: (value * (targets != IGNORED)).sum() for term, value in terms.items()}
 
 
 @dataclass
@@ -195,6 +221,13 @@ class LanguageModel(GenerativeModel, ABC):
 
     carries_state = False
     """Whether it has a method `read`, which takes in a text of any length in parts."""
+
+    def __init_subclass__(cls) -> None:
+        if "forward" in vars(cls):
+            raise TypeError(
+                f"{cls.__name__} overrides forward, which training would skip. Put that work in "
+                "embed(), the blocks or finish()."
+            )
 
     @property
     def max_seq_len(self) -> int:

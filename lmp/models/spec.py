@@ -57,6 +57,13 @@ class ModelSpec(Generic[Own]):
     def fill_shape(self, model: Own) -> None:
         """Fill in the model's own automatic settings, now that it has layers, width and context."""
 
+    def can_start_from_counts(self, model: Own) -> bool:
+        """Say whether the untrained model's logits are `head` times the normalised `embedding`."""
+        return False
+
+    def narrow_feed_forward(self, model: Own) -> None:
+        """Choose a narrower feed-forward layer than usual, if the model has one."""
+
     def muon_rates(self, width: int) -> tuple[float, float, float, float]:
         """Return the learning rates of matrices, embeddings, heads and vectors under Muon."""
         narrowness = math.sqrt(min(1, 256 / width))
@@ -98,7 +105,7 @@ class TyingSettings(ModelSettings):
 class EmbeddingSettings(ModelSettings):
     embedding_width: Positive = automatic()
     """The embeddings have this many features, by default `width`, and are projected to `width`.
-    An encoder of the family `bert` cannot differ from its `width`."""
+    For an encoder of the family `bert`, it must equal `width`."""
 
 
 def usual_head_width(width: int) -> int:

@@ -6,6 +6,7 @@ to, and benchmarks/sweep.py tests them.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -53,7 +54,7 @@ class Sizing:
     """This fills in the settings that a draft lacks. By default it assumes running text."""
 
     scoring_cost = 1 / 3
-    """Scoring a token takes this share of the time that training on it does."""
+    """Scoring a token takes this share of the time that training on it with a full softmax does."""
     max_epochs = math.inf
     """A time budget never repeats the data more often than this."""
 
@@ -89,9 +90,17 @@ class Sizing:
         repeats = tokens / corpus - 1
         return tokens if repeats <= 0 else corpus * (1 - most * math.expm1(-repeats / most))
 
+    def vocabulary_factor(self) -> int:
+        """Return what the default vocabulary size is multiplied by. It must not read `stats`."""
+        return 1
+
     def max_vocab_size(self, tokens: float) -> int:
         """Return the largest vocabulary that can be learned from this many training tokens."""
         return power_of_two(4096 * (tokens / 2e6) ** 0.25, 1024, 32768)
+
+    def ladder(self) -> Sequence[tuple[int, int]]:
+        """Return the (layers, width) to choose from."""
+        return self.model_spec.ladder
 
     def parameters(self, tokens: float) -> float:
         """Return how many parameters the blocks should have, for this many useful tokens."""
@@ -105,12 +114,16 @@ class Sizing:
             off_given = _distance(size[0], model.layers) + _distance(size[1], model.width)
             return _distance(count, self.parameters(tokens)) + off_given
 
-        layers, width = min(spec.ladder, key=misfit)
+        layers, width = min(self.ladder(), key=misfit)
         context = spec.context(model, tokens)
         most = min(self.stats.train_tokens // 4, self.draft.train.batch_tokens or context)
         context = min(context, 2 ** int(math.log2(max(8, most))))
         model.fill(layers=layers, width=multiple(width, model.width_multiple()), context=context)
-        spec.fill_shape(model)
+        self.fill_shape()
+
+    def fill_shape(self) -> None:
+        """Fill in what follows from the layers, the width and the context."""
+        self.model_spec.fill_shape(self.draft.model)
 
     def batch_tokens(self, tokens: float) -> int:
         return power_of_two(4096 * (self.useful_tokens(tokens) / 6e6) ** 0.5, 512, 2**21)
@@ -132,7 +145,7 @@ class Sizing:
     def fill_optimizer(self, epochs: float) -> None:
         optim, train, width = self.draft.optim, self.draft.train, self.draft.model.width
         if optim.kind == "muon":
-            lr, embedding, head, vector = self.model_spec.muon_rates(width)
+            lr, embedding, head, vector = self.muon_lrs(epochs)
             # A short run needs less momentum, which averages over fewer steps.
             optim.fill(momentum=0.9 if train.steps < 1500 else 0.95, betas=[0.8, 0.99])
         else:
@@ -147,8 +160,12 @@ class Sizing:
         # The rule is for decoupled weight decay, and would erase what an earlier run has learned.
         decays = optim.kind in ("muon", "adamw") and not train.init_from
         decay = self.weight_decay(max(rounded(lr), optim.lr), train.steps, epochs)
-        optim.fill(weight_decay=decay if decays else 0.0)
+        optim.fill(weight_decay=decay if decays else 0.0, sparse_tables=False)
         self.draft.model.fill(dropout=self.dropout(epochs))
+
+    def muon_lrs(self, epochs: float) -> tuple[float, float, float, float]:
+        """Return the learning rates of matrices, embeddings, heads and vectors under Muon."""
+        return self.model_spec.muon_rates(self.draft.model.width)
 
     def dropout(self, epochs: float) -> float:
         """Return a dropout rate that grows with the epochs, since repeated text is memorised."""

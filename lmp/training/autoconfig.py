@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from lmp.terminal import human
 
 _SECONDS_TO_REPAY_COMPILING = 300
 _USABLE = 0.85
+_SCORING_SHARE = 0.025
+# A short run scores less text each time, so that its validation curve still has this many points.
+_CURVE_POINTS, _MIN_SCORED_TOKENS = 4, 1024
 # A larger micro-batch only pushes the activations out of a CPU's caches.
 _CPU_TOKENS = 8192
 # With this many, a pipeline stage idles for less than a fifth of each step.
@@ -112,17 +116,29 @@ def scored_tokens(settings: Settings, stats: DataStats) -> int:
     return min(settings.train.eval_tokens or stats.valid_tokens, stats.valid_tokens)
 
 
+def scoring_cost(settings: Settings, stats: DataStats) -> float:
+    """Return how many training tokens take as long as scoring one token does."""
+    full = replace(settings, train=settings.train.model_copy(update={"candidates": 0}))
+    scored, trained = (outline(own, stats.vocab_size).flops_per_token() for own in (full, settings))
+    return sizing_for(settings, stats).scoring_cost * scored / trained
+
+
 def _fill_intervals(draft: Draft, sizing: Sizing, shape: BatchShape, layout: Layout) -> None:
     """Choose intervals so that validation takes at most about 3% of a run, and saving 1%."""
     train, stats, steps = draft.train, sizing.stats, draft.train.steps
     tokens = round(steps * shape.tokens)
-    train.fill(log_every=min(50, _tidy(steps / 50)), eval_tokens=max(2**17, tokens // 200))
-    affordable = int(tokens / (33 * sizing.scoring_cost * scored_tokens(draft, stats)))
+    allowance = _SCORING_SHARE * tokens / scoring_cost(draft, stats)
+    wanted_tokens = max(2**17, tokens // 200)
+    if task_spec(draft.task.kind).running_text:
+        wanted_tokens = min(wanted_tokens, max(_MIN_SCORED_TOKENS, int(allowance / _CURVE_POINTS)))
+    train.fill(log_every=min(50, _tidy(steps / 50)), eval_tokens=wanted_tokens)
+    affordable = int(allowance / scored_tokens(draft, stats))
     may_stop = train.patience or train.target is not None
     evaluations = min(20, max(20 if may_stop else 1, affordable))
     if train.mlperf_log:
         train.fill(eval_every=min(steps, math.ceil(stats.train_tokens / shape.tokens - 1e-9)))
-    train.fill(eval_every=steps if evaluations == 1 else _tidy(steps / evaluations))
+    interval = steps / evaluations  # Rounding it up to a tidy number would lose some of a few.
+    train.fill(eval_every=math.ceil(interval) if evaluations < 10 else _tidy(interval))
     step_seconds = _typical_step_seconds(draft, stats, shape, layout)
     save_seconds = 0.02 + outline(draft, stats.vocab_size).parameter_count() / 4e7
     wanted = min(train.eval_every, 600 / step_seconds)
@@ -188,6 +204,8 @@ def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
     model = outline(settings, vocab_size)
     parameters = model.parameter_count()
     moments = parameters * (1 if settings.optim.kind == "sgd" else 2)
+    if settings.optim.sparse_tables and settings.optim.kind != "sgd":
+        moments -= 2 * (model.parameter_count("embedding") + model.parameter_count("head"))
     if settings.optim.kind == "muon":
         moments -= model.parameter_count("matrix")
     divided = (2.5 + bool(settings.train.average_ratio)) * parameters + moments
@@ -208,4 +226,6 @@ def activation_bytes(settings: Settings, vocab_size: int) -> int:
     fused = bool(train.kernels or train.compile)
     block = model.block_bytes(4 if train.precision == "fp32" else 2, fused)
     kept = 4 * settings.model.width if train.recompute else block
-    return len(model.all_blocks()) * kept + 2 * block
+    # Plain torch keeps a sampled softmax's logits, and each sequence has its candidates' rows.
+    sampled = (train.candidates or 0) * (16 + 12 * model.width // model.context)
+    return len(model.all_blocks()) * kept + 2 * block + sampled

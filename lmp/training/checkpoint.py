@@ -13,6 +13,7 @@ from lmp.experiment.checkpoints import Checkpoint, Checkpoints, TrainState
 from lmp.experiment.stored import StoredModel
 from lmp.tensorfile import Fetch, Tensors
 from lmp.training.init_from import first_weights
+from lmp.training.optim import decay_start
 from lmp.training.trainer import Trainer
 
 
@@ -83,7 +84,8 @@ def save(trainer: Trainer, checkpoints: Checkpoints) -> None:
     parts = {part: _whole(trainer, tensors) for part, tensors in tensors_by_part(trainer).items()}
     if strategy.is_main:
         checkpoints.save(trainer.state, parts, trainer.model.stored_buffers())
-        checkpoints.prune(trainer.settings.train.keep, trainer.state.best_step)
+        spared = trainer.state.best_step, decay_start(trainer.settings)
+        checkpoints.prune(trainer.settings.train.keep, spared)
     else:
         for tensors in parts.values():
             for name in sorted(tensors.shapes):

@@ -16,9 +16,12 @@ from lmp.tasks.sizing import rounded
 from lmp.tasks.spec import model_spec, task_spec
 from lmp.tensorfile import Fetch
 from lmp.terminal import log
+from lmp.training.optim import decay_start, learning_rate
 
 # Trained weights would not survive the learning rate that suits random ones.
 _CONTINUED_LR = 0.25
+# A branch warns if its learning rate is more than this many times its parent's last.
+_LR_JUMP = 1.25
 # A published model names no learning rate. Adam's is this constant divided by the model's width,
 # and the other optimizers use these multiples of Adam's.
 _IMPORTED_LR_TIMES_WIDTH = 0.015
@@ -78,6 +81,19 @@ def _branch_defaults(given: Overrides, old: Settings) -> Overrides:
     return {key: value for key, value in old.select().items() if key not in forgotten}
 
 
+def warn_of_lr_jump(parent: StoredModel, branch: Settings) -> None:
+    old, step = parent.settings, parent.step
+    before, after = learning_rate(old, step - 1), learning_rate(branch, step)
+    if after > _LR_JUMP * before and step > old.schedule.warmup_steps:
+        start = decay_start(old) or step
+        kept = parent.experiment and start in parent.experiment.checkpoints.steps()
+        remedy = f" To avoid that, branch from {parent.name}:{start}, where the decay starts."
+        log.warning(
+            f"The learning rate jumps from {before:.2g} to {after:.2g} at this branch, so the loss "
+            f"will rise at first.{remedy if kept and start < step else ''}"
+        )
+
+
 def _new_run_defaults(given: Overrides, task: str, parent: StoredModel) -> Overrides:
     old, fine_tunes = parent.settings, task_spec(task).fine_tunes
     defaults = old.select(on_init_from="inherited") if task == old.task.kind else {}
@@ -94,7 +110,8 @@ def _continued_lrs(given: Overrides, old: Settings) -> Overrides:
     if given.get("optim.kind", old.optim.kind) != old.optim.kind:
         return {}
     optim = flatten(dict(old.optim), "optim.")
-    kept = {key: value for key, value in optim.items() if key.endswith("_lr_scale")}
+    # The tables' learning rates suit the rule that updated them.
+    kept = {key: optim[key] for key in optim if key.endswith(("_lr_scale", ".sparse_tables"))}
     if given.get("train.keep_optimizer"):
         kept = optim | {"schedule.kind": old.schedule.kind}
     return kept | {"optim.kind": old.optim.kind, "optim.lr": old.optim.lr * _CONTINUED_LR}

@@ -18,6 +18,7 @@ from lmp.terminal import log
 from lmp.training import checkpoint
 from lmp.training.mlperf import Events
 from lmp.training.monitor import Monitor
+from lmp.training.optim import decay_start
 from lmp.training.report import target_reached
 from lmp.training.trainer import Trainer
 
@@ -34,7 +35,7 @@ def train(
         logger.settings(state.step, trainer.settings)
         events.start()
     began = time.monotonic() - state.seconds
-    monitor = Monitor(trainer)
+    monitor, branch_point = Monitor(trainer), decay_start(trainer.settings)
 
     def due(every: int) -> bool:
         return state.step % every == 0 or state.step == steps
@@ -47,7 +48,7 @@ def train(
             events.stepped()
             step, signal = state.step, strategy.all_reduce_max(stop.signal)
             logging, scoring = due(settings.log_every), due(settings.eval_every)
-            saving = due(settings.save_every) or bool(signal)
+            saving = due(settings.save_every) or step == branch_point or bool(signal)
             if pausing := logging or scoring or saving or step == first:
                 monitor.settle()
                 metrics = monitor.take_metrics() if logging else {}

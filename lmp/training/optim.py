@@ -1,4 +1,4 @@
-"""Implement Muon, AdamW, Adam and SGD over named parameters, and the learning rate schedules.
+"""Implement Muon, Adam, SGD and RMSprop over named parameters, and the learning rate schedules.
 
 The optimizers are built on torch's functions, not its `Optimizer` classes, whose first use imports
 the compiler and so takes longer than a short run's start. Their state is plain named tensors.
@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from lmp.distributed.strategy import Size, Strategy
-from lmp.kernels import muon
+from lmp.distributed.strategy import Distributed, Size, Strategy
+from lmp.kernels import updates
 from lmp.models.parameters import Role
 from lmp.settings import OptimSettings, Settings
 
@@ -25,14 +25,16 @@ _ITERATIONS = 5
 # Muon stacks matrices to save calls. That stops paying off at about this size, long before the
 # copies would strain the memory.
 _STACK_ELEMENTS = 2**25
+# Weight decay reads a whole table, so sparse updates apply that of several steps at once.
+_TABLE_DECAY_INTERVAL = 4
 # These schedules have no end point that `min_lr` could set.
 WITHOUT_MIN_LR = ("constant", "linear", "inverse-sqrt", "multistep")
 
 
 def orthogonalize(stack: Tensor, dtype: torch.dtype, kernels: bool = False) -> Tensor:
     """Move the singular values of each matrix to about 1."""
-    if kernels and muon.applies(stack, dtype):
-        return muon.orthogonalize(stack, dtype, _NEWTON_SCHULZ, _ITERATIONS)
+    if kernels and updates.can_orthogonalize(stack, dtype):
+        return updates.orthogonalize(stack, dtype, _NEWTON_SCHULZ, _ITERATIONS)
     tall = stack.shape[1] > stack.shape[2]
     x = (stack / (stack.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
     x = x.mT if tall else x
@@ -99,6 +101,40 @@ class Sgd(Group):
         torch._foreach_add_(self.weights, momenta, alpha=-lr)
 
 
+class RowRmsprop(Group):
+    """This group updates tables by RMSprop, with one second moment for each row.
+
+    Without momentum, a row that has no gradient does not move, so a gradient may be sparse.
+    """
+
+    slots = ()
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], settings: OptimSettings, dtype: torch.dtype
+    ) -> None:
+        """`dtype` names the build of the kernels that the run uses."""
+        super().__init__(parameters, settings)
+        self.dtype = dtype
+        self.state = {"row_variance": [weight.new_zeros(len(weight), 1) for weight in self.weights]}
+
+    def step(self, update: int, lr: float, decay: float) -> None:
+        beta, eps = self.settings.betas[1], self.settings.eps
+        lr_corrected = lr * math.sqrt(1 - beta**update)
+        for weight, gradient, variance in zip(
+            self.weights, self.gradients, self.state["row_variance"], strict=True
+        ):
+            if decay and update % _TABLE_DECAY_INTERVAL == 0:
+                weight.mul_((1 - lr * decay) ** _TABLE_DECAY_INTERVAL)
+            variance.mul_(beta)
+            if gradient.is_sparse:
+                updates.row_rmsprop(
+                    self.dtype, weight, variance, gradient, lr_corrected, 1 - beta, eps
+                )
+            else:
+                variance.add_(gradient.square().mean(1, keepdim=True), alpha=1 - beta)
+                weight.addcdiv_(gradient, variance.sqrt() + eps, value=-lr_corrected)
+
+
 class Muon(Group):
     """This group updates matrices of one shape, which are orthogonalized together.
 
@@ -155,6 +191,10 @@ class Optimizer:
             if settings.kind == "muon" and role == "matrix":
                 for shape, stack in _stacks(members, shapes, strategy.layout.replicas):
                     self._groups.append((role, Muon(stack, settings, shape[0], iterate)))
+            elif settings.sparse_tables and role in ("embedding", "head"):
+                self._groups.append((role, RowRmsprop(members, settings, dtype)))
+                for table in members.values():  # The other strategies exchange whole gradients.
+                    vars(table)["takes_sparse_gradient"] = not isinstance(strategy, Distributed)
             else:
                 rule = Sgd if settings.kind == "sgd" else Adam
                 self._groups.append((role, rule(members, settings)))
@@ -222,8 +262,17 @@ def learning_rate(settings: Settings, step: int) -> float:
         case "inverse-sqrt":
             return peak * math.sqrt((warmup + 1) / (step + 1))
         case "wsd":
-            decay = round((schedule.decay_ratio or 0) * steps)
-            return floor + (peak - floor) * min(1, (steps - step) / max(1, decay))
+            return floor + (peak - floor) * min(1, (steps - step) / max(1, _decay_steps(settings)))
+
+
+def decay_start(settings: Settings) -> int | None:
+    """Return the last step that a longer `wsd` run would have taken alike, if there is one."""
+    start = settings.train.steps - _decay_steps(settings)
+    return start if settings.schedule.kind == "wsd" and start else None
+
+
+def _decay_steps(settings: Settings) -> int:
+    return round((settings.schedule.decay_ratio or 0) * settings.train.steps)
 
 
 def _multistep(settings: Settings, update: int) -> float:

@@ -90,13 +90,16 @@ def plan_new_run(
             f"The branch starts at step {done:,}, and its budget counts from step 0. "
             f"Give more than that, such as --steps {2 * done}."
         )
+    if parent and done:
+        init_from.warn_of_lr_jump(parent, settings)
     return Plan(settings, tokenizer, dataset, data, parent)
 
 
 def _tokenizer_settings(
     draft: Draft, dataset: Dataset, budget: TimeBudget | None
 ) -> TokenizerSettings:
-    settings, factor = draft.tokenizer.model_copy(), dataset.vocabulary_factor
+    settings = draft.tokenizer.model_copy()
+    factor = sizing_for(draft, DataStats(1, 1, 1)).vocabulary_factor()
     if not settings.vocab_size and (budget or factor > 1):
         size = sum(corpus.stats.bytes for corpus in dataset.train)
         most = budget.max_vocab_size(draft, size) if budget else MAX_VOCAB_SIZE

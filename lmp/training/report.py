@@ -30,6 +30,7 @@ def announce(plan: Plan, given: Overrides, layout: Layout) -> None:
     shape = ", ".join(f"{key} {sizes[key]}" for key in _SHOWN if key in sizes)
     unit = "sequences" if train.batch_size else "tokens"
     batch = f"{train.batch_size or train.batch_tokens:,} {unit}"
+    sampled = f"; sampled softmax of {train.candidates:,}" if train.candidates else ""
     held_out = "" if settings.data.valid else " (held out)"
     method = "compiled" if train.compile else "with kernels" if train.kernels else "eager"
     processes = f"{layout.processes} process{'es' * (layout.processes > 1)}"
@@ -40,7 +41,7 @@ def announce(plan: Plan, given: Overrides, layout: Layout) -> None:
         f"Model: {human(parameters)} parameters; {settings.task.kind} {model.kind}; {shape}\n"
         f"Budget: {train.steps:,} steps of {batch}, {human(tokens)} tokens, "
         f"{tokens / corpus:,.2f} epochs; {settings.optim.kind} at {settings.optim.lr}, "
-        f"{schedule.kind} schedule\n"
+        f"{schedule.kind} schedule{sampled}\n"
         f"Device: {train.device}, {train.precision}, {method}{spread}"
     )
     missed_kernels = train.device == "cpu" and given.get("train.kernels") is not False

@@ -16,7 +16,7 @@ from lmp.experiment.checkpoints import Checkpoint, TrainState
 from lmp.experiment.folder import Experiment, Manifest
 from lmp.hardware import devices
 from lmp.settings import Overrides, Settings, differences
-from lmp.tasks.spec import open_dataset
+from lmp.tasks.spec import model_spec, open_dataset
 from lmp.terminal import log
 from lmp.training import Request, checkpoint, loop, report
 from lmp.training.mlperf import Events
@@ -99,6 +99,7 @@ def _train(plan: Plan, request: Request, experiment: Experiment, strategy: Strat
 def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
     settings = plan.settings
     if experiment.has_run():
+        experiment.warn_of_other_code(settings)
         experiment.describe(settings, experiment.manifest())
         return
     as_toml(settings.tables())  # refuse a path that TOML cannot hold before anything is written
@@ -111,6 +112,7 @@ def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
         data=plan.dataset.fingerprints(),
         tokenizer=plan.tokenizer.fingerprint,
         environment=devices.environment(torch.device(settings.train.device)),
+        code_edit=model_spec(settings).network.code_edit(),
     )
     experiment.describe(settings, manifest)
 

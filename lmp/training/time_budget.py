@@ -14,7 +14,7 @@ from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import outline, sizing_for
 from lmp.terminal import duration, log
 from lmp.training import checkpoint
-from lmp.training.autoconfig import resolve, scored_tokens
+from lmp.training.autoconfig import resolve, scored_tokens, scoring_cost
 from lmp.training.trainer import Trainer
 
 # Until a real step has been timed, training is assumed to reach this share of the matmul FLOP/s.
@@ -58,9 +58,13 @@ class TimeBudget:
             self._flops = batch * trainer.model.flops_per_token() / step_seconds
 
         assert trainer
+        if settings.train.start_from_counts:  # This takes a while, and the run reuses the result.
+            checkpoint.initialise(trainer)
         step_seconds = self._step_seconds(trainer, _LONG_SHARE)
         evaluations = math.ceil(settings.train.steps / settings.train.eval_every)
-        scoring_steps = evaluations * scored_tokens(settings, stats) * sizing.scoring_cost / batch
+        scoring_steps = (
+            evaluations * scored_tokens(settings, stats) * scoring_cost(settings, stats) / batch
+        )
         steps = self._left() * (1 - _SAVING_SHARE) / step_seconds - scoring_steps
         if steps > (most := sizing.max_epochs * stats.train_tokens / batch):
             log.info(f"More than {sizing.max_epochs} epochs would not help, so this ends early.")
@@ -107,7 +111,7 @@ def _with_shape_of(timed: Settings, draft: Draft) -> Draft:
 
 def _warmed_up(trainer: Trainer) -> Trainer:
     """Take the trainer past its first step, which allocates and compiles."""
-    checkpoint.initialise(trainer)
+    checkpoint.initialise(trainer, lambda name, _: trainer.model.initial_value(name, 0))
     trainer.settings.train.steps = 2**40  # so that it never outruns its schedule
     trainer.update()
     devices.synchronize(trainer.strategy.device)

@@ -127,7 +127,7 @@ class Trainer:
         return sums, norm / factor
 
     def _scale_gradients(self, factor: Tensor) -> None:
-        torch._foreach_mul_([w.grad for w in self.weights.values() if w.grad is not None], factor)
+        torch._foreach_mul_(self.strategy.gradients(), factor)
 
     @torch.no_grad()
     def _track_average(self) -> None:

@@ -12,7 +12,7 @@ UNEVEN = {"train.batch_size": 7, "train.micro_batch_size": 2, "train.average_rat
 BY_TOKENS = {"train.batch_size": None, "train.batch_tokens": 64, "train.micro_batch_size": None}
 EVERY_WAY = ["ddp-2", "fsdp-2", "pipeline-2"]
 WAYS = dict.fromkeys(CASES, EVERY_WAY[:1]) | dict.fromkeys(["electra", "span"], EVERY_WAY[:2])
-WAYS |= dict.fromkeys(["lstm", "bert", "translate", "gnmt"], EVERY_WAY)
+WAYS |= dict.fromkeys(["lstm", "sampled", "bert", "translate", "gnmt"], EVERY_WAY)
 
 
 def train_in(layout, *arguments, **options):
@@ -44,7 +44,9 @@ def test_seven_pairs_and_one_to_validate_are_each_used_once(tmp_path, layout):
     assert_close("many", "one", 1e-4)
 
 
-@pytest.mark.parametrize(("case", "layout"), [("electra", "fsdp-2"), ("translate", "pipeline-2")])
+@pytest.mark.parametrize(
+    ("case", "layout"), [("electra", "fsdp-2"), ("sampled", "fsdp-2"), ("translate", "pipeline-2")]
+)
 def test_a_stopped_job_resumes_exactly(data, case, layout):
     settings = {"model.dropout": 0.1} | (BY_TOKENS if case == "translate" else {})
     train_in(layout, data, case, "whole", settings)

@@ -9,6 +9,7 @@ import torch
 from lmp.kernels import block
 from lmp.models.transformer import model as decoder
 from tests.models.helpers import assert_near, random_batch, random_model
+from tests.support import run, train
 
 pytestmark = pytest.mark.usefixtures("compiled")
 
@@ -59,3 +60,16 @@ def test_a_method_that_is_replaced_while_running_takes_effect(monkeypatch):
     monkeypatch.setattr(decoder.Block, "rotate", lambda self, x, rope: x)
     assert_near(outputs(kernels=True), outputs(kernels=False), 1e-5)
     assert not torch.allclose(outputs(kernels=True)["read"], before["read"], atol=1e-3)
+
+
+@pytest.mark.usefixtures("exp")
+def test_a_run_remembers_that_its_block_was_edited(text, tmp_path, monkeypatch):
+    train(text, "stock")
+    with monkeypatch.context() as patch:
+        patch.setattr(decoder.Block, "rotate", lambda self, x, rope: x)
+        train(text, "edited")
+        assert "code is not what it was" not in run("eval", "edited").stderr
+        assert "code is not what it was" in run("eval", "stock").stderr
+    assert "code is not what it was" in run("eval", "edited").stderr
+    refusal = run("export", "edited", "--format", "hf", "--out", tmp_path / "out", status=2)
+    assert "edited model code" in refusal.stderr

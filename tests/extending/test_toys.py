@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import lmp
 from lmp.tasks.spec import tasks_and_models
 from tests.distributed.support import assert_close, train_in
-from tests.extending import toys
+from tests.extending import toy_model, toys
 from tests.support import (
     checkpoints,
     folder,
@@ -160,3 +160,15 @@ def test_only_tasks_and_models_know_their_names():
         if isinstance(node, ast.Constant) and node.value in names
     }
     assert found == {("settings.py", "causal")}  # This is the default of task.kind.
+
+
+def test_a_model_is_refused_if_training_would_ignore_a_part_of_it(text, monkeypatch):
+    with pytest.raises(TypeError, match="overrides forward"):
+        type("Own", (toy_model.Mixer,), {"forward": lambda self, ids: ids})
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"\['z'\].*\['penalty'\]"):
+        patch.setattr(toy_model.Mixer, "extra_losses", lambda self, hidden: {"z": hidden.mean()})
+        train(text, "unweighted", MIXER)
+    linear = torch.nn.Linear
+    monkeypatch.setattr(toy_model.nn, "Linear", lambda *sizes, bias=True: linear(*sizes))
+    with pytest.raises(TypeError, match="must be one matrix"):
+        train(text, "biased", MIXER)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lmp.kernels import block, muon
+from lmp.kernels import block, updates
 from lmp.kernels.ops import KernelOps
 from tests.models.helpers import (
     TOLERANCE,
@@ -159,7 +159,7 @@ def test_sharp_attention_and_logits_stay_accurate():
 @pytest.mark.parametrize("size", [(1, 32, 32), (3, 64, 160), (5, 192, 96)])
 def test_orthogonalize_matches_the_formula(precision, size):
     stack, dtype = torch.randn(size, generator=torch.Generator().manual_seed(0)), DTYPES[precision]
-    if not muon.applies(stack, dtype):
+    if not updates.can_orthogonalize(stack, dtype):
         pytest.skip("torch multiplies faster on this CPU")
     a, b, c = coefficients = 3.4445, -4.7750, 2.0315
     x = stack.double() / stack.norm(dim=(1, 2), keepdim=True)
@@ -167,13 +167,13 @@ def test_orthogonalize_matches_the_formula(precision, size):
         gram = x @ x.mT
         x = a * x + (b * gram + c * gram @ gram) @ x
 
-    found = muon.orthogonalize(stack, dtype, coefficients, 5)
+    found = updates.orthogonalize(stack, dtype, coefficients, 5)
     assert_near(found, x, TOLERANCE[precision])
     torch.set_num_threads(2)
-    assert_same(muon.orthogonalize(stack, dtype, coefficients, 5), found)
-    assert not muon.orthogonalize(stack * 0, dtype, coefficients, 5).any()
+    assert_same(updates.orthogonalize(stack, dtype, coefficients, 5), found)
+    assert not updates.orthogonalize(stack * 0, dtype, coefficients, 5).any()
 
 
 def test_orthogonalize_refuses_other_widths():
     with pytest.raises(ValueError, match="no kernel"):
-        muon.orthogonalize(torch.ones(1, 32, 33), torch.float32, (1, 1, 1), 5)
+        updates.orthogonalize(torch.ones(1, 32, 33), torch.float32, (1, 1, 1), 5)

@@ -17,6 +17,8 @@ SMALL = {"tokenizer.kind": "bpe", "tokenizer.vocab_size": 330, "model.context": 
 CASES = {
     **{kind: {"model.kind": kind} for kind in ("elman", "gru", "lstm-1997", "lstm-2000")},
     "lstm": {"model.kind": "lstm", "model.residual": True, "model.tied": False},
+    "sampled": SMALL
+    | {"train.candidates": 32, "train.start_from_counts": True, "optim.sparse_tables": True},
     "lstm-2002": {"model.kind": "lstm-2002", "model.cells": 4},
     **{task: SMALL | {"task.kind": task} for task in ("bert", "classify", "tag", "translate")},
     "electra": SMALL | {"task.kind": "electra", "model.generator_ratio": 0.5},

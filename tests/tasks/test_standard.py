@@ -88,7 +88,7 @@ def test_a_setting_that_cannot_work_is_refused_before_anything_is_written(
     assert not folder("run").exists()
 
 
-@pytest.mark.parametrize("case", ["lstm", "electra", "span", "translate", "gnmt"])
+@pytest.mark.parametrize("case", ["lstm", "sampled", "electra", "span", "translate", "gnmt"])
 def test_bf16_stays_near_fp32(data, case):
     for precision in ("fp32", "bf16"):
         train_case(data, case, precision, {"train.precision": precision, "train.eval_tokens": 32})

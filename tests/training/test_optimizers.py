@@ -81,3 +81,37 @@ def test_a_scale_multiplies_its_groups_rate_and_zero_freezes_it():
     plain, scaled = ours(), ours(vector_lr_scale=3.0, head_lr_scale=0.0)
     torch.testing.assert_close(scaled["gain"], 3 * plain["gain"])
     assert not scaled["table"].any()
+
+
+def table_after(steps, sparse, decay=0.0):
+    """Each step has a gradient for a few rows. The last row never has one."""
+    torch.manual_seed(0)
+    table = torch.randn(20, 32, requires_grad=True)
+    start, gradients = table.detach().clone(), torch.randn(steps, 20, 32)
+    gradients *= (torch.rand(steps, 20, 1) < 0.3) * (torch.arange(20) < 19)[:, None]
+    given = {"betas": [0.9, 0.95], "weight_decay": decay, "sparse_tables": True}
+    optimizer = Optimizer({"table": table}, ROLES, OptimSettings(**SCALES | given), "fp32")
+    for update, gradient in enumerate(gradients, 1):
+        table.grad = gradient.to_sparse(1) if sparse else gradient
+        optimizer.step(update, 0.01)
+    return start, gradients, table.detach()
+
+
+@pytest.mark.usefixtures("compiled")
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_tables_row_moves_as_adam_without_momentum_moves_its_rms(sparse):
+    expected, gradients, found = table_after(8, sparse)
+    sizes = torch.zeros(20, 1, requires_grad=True)
+    adam = torch.optim.Adam([sizes], 0.01, betas=(0.0, 0.95), eps=1e-10)
+    for gradient in gradients:
+        sizes.data.zero_()
+        sizes.grad = gradient.square().mean(1, keepdim=True).sqrt()
+        adam.step()
+        expected += sizes.detach() * (gradient / sizes.grad).nan_to_num()
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.usefixtures("compiled")
+def test_a_row_without_gradients_only_decays():
+    start, _, found = table_after(8, sparse=True, decay=0.5)
+    torch.testing.assert_close(found[19], start[19] * (1 - 0.01 * 0.5) ** 8)

@@ -45,6 +45,12 @@ class TransformerSpec(ModelSpec[TransformerSettings]):
     def set_defaults(self, draft: Draft[Any, TransformerSettings]) -> None:
         draft.model.fill(tied=False)
 
+    def can_start_from_counts(self, model: TransformerSettings) -> bool:
+        return not model.tied
+
+    def narrow_feed_forward(self, model: TransformerSettings) -> None:
+        model.fill(ffn_width=multiple(2 * model.width, 32))
+
     def fill_shape(self, model: TransformerSettings) -> None:
         head_width = model.head_width or usual_head_width(model.width)
         model.fill(heads=multiple(model.width / head_width, model.kv_heads or 1))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lmp.kernels.block import block_kernel, suits
+from lmp.kernels.block import block_kernel, edit_of, suits
 from lmp.kernels.plain import Ops, compute_dtype
 from lmp.models.base import LanguageModel, Module
 from lmp.models.parameters import constant, normal, parameter, vocab_matrix
@@ -30,6 +30,10 @@ class Transformer(LanguageModel):
         small = normal(0.2 * width**-0.5)
         self.head = None if model.tied else vocab_matrix("head", small, vocab_size, width)
         self._suits_kernels = suits(model)
+
+    @classmethod
+    def code_edit(cls) -> str | None:
+        return edit_of(Block)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.ops().embed(ids, self.embedding, self.dropout_rate)

@@ -23,6 +23,8 @@ class Window(NamedTuple):
     start: int
     end: int
     scored: int
+    position: int = 0
+    """A training window has this position in the order of the data."""
 
 
 def covering(ids: np.ndarray, context: int, stride: int, most: int = 0) -> Iterator[Window]:
@@ -47,7 +49,7 @@ def pack(
     targets = np.full_like(inputs, IGNORED)
     for row, window in enumerate(windows):
         if window is not None:
-            ids, start, end, scored = window
+            ids, start, end, scored, _ = window
             span = (
                 ids[start : end + 1] if end < len(ids) else ids[np.r_[start : end + 1] % len(ids)]
             )

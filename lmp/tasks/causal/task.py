@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lmp.data.dataset import Streams
@@ -17,12 +17,13 @@ from lmp.decoding.beam import Beam
 from lmp.decoding.generation import Continuation, Sampler
 from lmp.distributed.strategy import Batch
 from lmp.errors import InputError
-from lmp.kernels.plain import IGNORED
+from lmp.kernels.plain import IGNORED, Sampled
 from lmp.models.base import LanguageModel
 from lmp.seeding import derive_seed
-from lmp.tasks.base import EvalRequest, LayeredObjective, Sums, Task, no_effect, total
+from lmp.tasks.base import EvalRequest, LayeredObjective, Sums, Task, as_batch, no_effect, total
 from lmp.tasks.causal import benchmarks, scoring
 from lmp.tasks.causal.benchmark_files import read_questions
+from lmp.tasks.causal.counts import Candidates, Text, bigram_tables
 from lmp.tasks.causal.scoring import Window
 from lmp.terminal import log
 
@@ -38,7 +39,8 @@ class NextToken(LayeredObjective):
 
     def finish(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         model, hidden, targets = self.model, self.model.finish(hidden), batch["targets"]
-        sums = {"loss": model.loss(hidden, targets), "tokens": (targets != IGNORED).sum()}
+        sampled = Sampled(batch["candidates"], batch["offsets"]) if "candidates" in batch else None
+        sums = {"loss": model.loss(hidden, targets, sampled), "tokens": (targets != IGNORED).sum()}
         return sums | model.extra_loss_sums(hidden, targets)
 
 
@@ -70,7 +72,7 @@ class CausalTask(Task[Window]):
         ring = self.data.train[source].ids[1:]
         offset = derive_seed(self.settings.train.seed, "offset", source, epoch)
         start = (offset + number * self.context) % len(ring)
-        return Window(ring, start, start + self.context, self.context)
+        return Window(ring, start, start + self.context, self.context, position)
 
     def counts(self, examples: Sequence[Window]) -> dict[str, int]:
         return dict.fromkeys(("loss", *self.loss_weights()), self.tokens(examples))
@@ -80,7 +82,29 @@ class CausalTask(Task[Window]):
 
     def collate(self, examples: Sequence[Window | None]) -> Batch:
         inputs, targets = scoring.pack(examples, self.context, self._unscored)
-        return {"inputs": torch.from_numpy(inputs), "targets": torch.from_numpy(targets)}
+        arrays = {"inputs": inputs, "targets": targets}
+        if self.settings.train.candidates and self.objective.training:
+            positions = [window.position if window else 0 for window in examples]
+            arrays["candidates"] = drawn = self._candidates.draw(positions)
+            arrays["offsets"] = self._candidates.offsets[np.hstack((drawn, targets.clip(0)))]
+        return as_batch(arrays)
+
+    def initial_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if self.settings.train.start_from_counts and name in ("embedding", "head"):
+            seed = derive_seed(self.settings.train.seed, "counts")
+            table = bigram_tables(self._text, shape[1], seed)[name]
+            return F.pad(table, (0, 0, 0, shape[0] - len(table)))
+        return super().initial_value(name, shape)
+
+    @cached_property
+    def _candidates(self) -> Candidates:
+        train = self.settings.train
+        seed = derive_seed(train.seed, "candidates")
+        return Candidates(self._text.counts(), train.candidates or 0, seed)
+
+    @property
+    def _text(self) -> Text:
+        return Text((*self.data.train,), (*self.settings.data.weights,), self.model.vocab_size)
 
     @cached_property
     def validation(self) -> dict[str, list[Window]]:

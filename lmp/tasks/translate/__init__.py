@@ -45,6 +45,9 @@ class TranslateSizing(ExampleSizing):
     usual_batching = "tokens"
     scoring_cost = 3.0  # Most of it is the beam search.
 
+    def vocabulary_factor(self) -> int:
+        return 2
+
     def parameters(self, tokens: float) -> float:
         """Allow many more parameters per token, since parallel text is scarce and informative."""
         return 2.2e6 * (tokens / 4e6) ** 0.65

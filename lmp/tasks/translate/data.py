@@ -70,7 +70,6 @@ class PairDataset(Dataset):
 
     settings: Settings[TranslateSettings]
     # A word that is split into several tokens is much harder to translate than to predict.
-    vocabulary_factor = 2
 
     def __init__(self, settings: Settings, scoring: bool = False) -> None:
         super().__init__(settings)

@@ -1,0 +1,109 @@
+"""Size a causal model, and choose the methods that make a large vocabulary cheap.
+
+Those are a sampled softmax, sparse updates of the tables, and a start from counts. They pay while
+the head is larger than the blocks. docs/performance.md says what the constants were fitted to.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from lmp.errors import InputError
+from lmp.models.spec import multiple, power_of_two
+from lmp.tasks.sizing import Sizing, rounded
+
+# Each of these maps a number of training tokens to the best value for it. The values for a billion
+# tokens or more follow nanochat.
+_TOKENS_PER_PARAMETER = {2e6: 45, 2e7: 45, 3e8: 16}
+_BATCH_TOKENS = {1e5: 1024, 2.5e6: 4096, 2e7: 8192, 1.3e9: 2**19, 2e10: 1.5e6}
+# Blocks are wider and fewer once the head costs little.
+_SMALL_MODELS = ((1, 64), (2, 64), (2, 96), (3, 96), (3, 128), (4, 128), (4, 192))
+_MIN_SAMPLED_VOCABULARY = 2048
+_MAX_NARROW_WIDTH = 128
+
+
+class CausalSizing(Sizing):
+    @property
+    def _has_cheap_tables(self) -> bool:
+        """Say whether all three methods are open to this run, whatever its vocabulary."""
+        train = self.draft.train
+        wanted = train.candidates != 0 and self.draft.optim.kind == "muon" and not train.init_from
+        return wanted and self.model_spec.can_start_from_counts(self.draft.model)
+
+    @property
+    def _is_cheap(self) -> bool:
+        return self._has_cheap_tables and self.stats.vocab_size >= _MIN_SAMPLED_VOCABULARY
+
+    def vocabulary_factor(self) -> int:
+        return 4 if self._has_cheap_tables else 1
+
+    def max_vocab_size(self, tokens: float) -> int:
+        if not self._has_cheap_tables:
+            return super().max_vocab_size(tokens)
+        return power_of_two(tokens / 40, 4096, 32768)  # A larger one takes longer to learn.
+
+    def ladder(self) -> Sequence[tuple[int, int]]:
+        usual = super().ladder()
+        return (
+            [*_SMALL_MODELS, *(size for size in usual if size[1] >= 256)]
+            if self._is_cheap
+            else usual
+        )
+
+    def parameters(self, tokens: float) -> float:
+        if not self._is_cheap:
+            return super().parameters(tokens)
+        # On repeated text, time is better spent on a larger model than on more epochs.
+        repeats = max(1, tokens / self.stats.train_tokens / 2)
+        return tokens / max(16, _between(_TOKENS_PER_PARAMETER, tokens) / repeats**0.5)
+
+    def batch_tokens(self, tokens: float) -> int:
+        useful = self.useful_tokens(tokens)
+        if not self._is_cheap and useful < 2e7:
+            return super().batch_tokens(tokens)
+        return power_of_two(_between(_BATCH_TOKENS, useful), 512, 2**21)
+
+    def fill_shape(self) -> None:
+        model, train, vocab_size = self.draft.model, self.draft.train, self.stats.vocab_size
+        blocks = self.model_spec.layer_size * model.layers * model.width**2
+        candidates = multiple(4 * model.width, 64)
+        pays = (
+            self._is_cheap and vocab_size * model.width >= blocks and vocab_size >= 4 * candidates
+        )
+        train.fill(candidates=candidates if pays else 0, start_from_counts=pays)
+        if pays and model.width <= _MAX_NARROW_WIDTH:
+            self.model_spec.narrow_feed_forward(model)
+        super().fill_shape()
+        if train.candidates and train.candidates >= vocab_size:
+            raise InputError(
+                f"train.candidates ({train.candidates}) must be fewer than the {vocab_size:,} "
+                "tokens of the vocabulary. 0 gives the full softmax."
+            )
+        if train.start_from_counts and not self.model_spec.can_start_from_counts(model):
+            raise InputError("train.start_from_counts needs a Transformer with model.tied=false.")
+
+    def fill_optimizer(self, epochs: float) -> None:
+        optim = self.draft.optim
+        optim.fill(sparse_tables=bool(self._has_cheap_tables and self.draft.train.candidates))
+        if optim.sparse_tables and optim.kind == "muon":
+            optim.fill(betas=[0.8, 0.995])
+        super().fill_optimizer(epochs)
+
+    def muon_lrs(self, epochs: float) -> tuple[float, float, float, float]:
+        matrix, embedding, head, vector = super().muon_lrs(epochs)
+        if self.draft.optim.sparse_tables:
+            embedding, head = (0.04, 0.01) if epochs > 1.5 else (0.02, 0.02)
+            head *= math.sqrt(min(1, 64 / self.draft.model.width))
+        return matrix, embedding, head, vector
+
+    def weight_decay(self, lr: float, steps: int, epochs: float) -> float:
+        """Large tables memorise a repeated text sooner, so they must forget sooner too."""
+        if self.draft.optim.sparse_tables:
+            return rounded(min(1, max(1, epochs / 0.5) / (lr * steps)))
+        return super().weight_decay(lr, steps, epochs)
+
+
+def _between(points: Mapping[float, float], tokens: float) -> float:
+    """Interpolate between the points on logarithmic axes. Beyond the ends, it is constant."""
+    return math.exp(np.interp(math.log(tokens), np.log([*points]), np.log([*points.values()])))

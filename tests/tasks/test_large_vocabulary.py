@@ -1,0 +1,115 @@
+"""The sampled softmax's candidates, the start from counts, and when the sizing rule uses them."""
+
+import numpy as np
+import pytest
+import torch
+
+from lmp.config.catalog import draft
+from lmp.data.tokens import TokenStream
+from lmp.tasks.causal.counts import Candidates, Text, bigram_tables
+from lmp.tasks.sizing import DataStats
+from lmp.training.autoconfig import resolve
+from tests.support import folder, run, run_json, train, values, weight_bytes
+from tests.tasks.support import CASES
+
+ZIPF = 1e6 / np.arange(1, 501)[np.random.RandomState(0).permutation(500)]
+NEW = ("candidates", "start_from_counts", "sparse_tables")
+
+
+def test_a_token_is_drawn_as_often_as_its_offset_says():
+    candidates, draws = Candidates(ZIPF, 64, seed=1), 20_000
+    seen = np.bincount(candidates.draw(range(draws)).ravel(), minlength=500)
+    expected = draws * np.exp(-candidates.offsets.astype(float))
+    assert expected.sum() == pytest.approx(64 * draws)
+    assert (abs(seen - expected) <= 5 * np.sqrt(expected)).all()
+    assert seen[ZIPF.argmax()] == draws
+
+
+def test_candidates_depend_on_the_seed_and_the_position_alone():
+    drawn = Candidates(ZIPF, 64, seed=1).draw([5, 2**40, 7])
+    assert (Candidates(ZIPF, 64, seed=1).draw([7, 5]) == drawn[[2, 0]]).all()
+    assert (drawn[0] != drawn[1]).any()
+    assert (Candidates(ZIPF, 64, seed=2).draw([5]) != drawn[0]).any()
+
+
+def text_of(tmp_path, vocab_size, *streams, weights=()):
+    paths = [tmp_path / f"{number}.bin" for number in range(len(streams))]
+    for path, ids in zip(paths, streams, strict=True):
+        np.array(ids, "<u2").tofile(path)
+    return Text(tuple(TokenStream(path, "<u2", 1, 0) for path in paths), weights, vocab_size)
+
+
+def test_long_streams_are_counted_by_their_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr("lmp.tasks.causal.counts._COUNTED_TOKENS", 64_000)
+    counts = text_of(tmp_path, 3, [0] * 10**5, [1] * 10**6, weights=(3, 1)).counts()
+    assert counts == pytest.approx([48_000, 16_000, 1], rel=0.01)
+
+
+def test_the_tables_start_out_knowing_which_token_follows_which(tmp_path):
+    """Each of 200 tokens is followed by one of the next class of 20. Ten more never occur."""
+    ids = np.arange(50_000) % 10 * 20 + np.random.RandomState(0).randint(20, size=50_000)
+    tables = bigram_tables(text_of(tmp_path, 210, ids), 32, 0)
+    logits = torch.nn.functional.rms_norm(tables["embedding"], [32]) @ tables["head"].T
+    loss = torch.nn.functional.cross_entropy(logits[ids[:-1]], torch.tensor(ids[1:]))
+    # The best possible loss is log(20) = 3.0, and knowing only the frequencies gives 5.3.
+    assert np.log(20) - 0.05 < loss < 4.0
+    assert logits.isfinite().all()
+
+
+@pytest.mark.parametrize("ids", [[0, 0], [2] * 500, [0, 1] * 300, [0, 1, 2, 3]])
+def test_a_text_with_fewer_tokens_than_features_gives_modest_tables(tmp_path, ids):
+    tables = bigram_tables(text_of(tmp_path, 40, ids), 64, 0)
+    assert all(table.abs().max() < 20 for table in tables.values())
+
+
+def chosen(given, vocab_size=32768):
+    settings = resolve(draft({"train.tokens": 10**7} | given), DataStats(10**11, 10**6, vocab_size))
+    train = settings.train
+    return bool(train.candidates), bool(train.start_from_counts), settings.optim.sparse_tables
+
+
+def test_the_methods_are_used_only_while_the_head_outweighs_the_blocks(monkeypatch):
+    monkeypatch.setattr("lmp.hardware.devices.memory", lambda device: 10**12)
+    assert chosen({}) == (True, True, True)
+    assert chosen({}, vocab_size=300) == (False, False, False)
+    for given in ({"train.tokens": 10**9}, {"train.candidates": 0}, {"task.kind": "bert"}):
+        assert chosen(given) == (False, False, False)
+
+
+@pytest.mark.usefixtures("exp")
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"train.candidates": 5000}, "must be fewer than the"),
+        ({"train.start_from_counts": True, "model.tied": True}, "model.tied=false"),
+        ({"train.start_from_counts": True, "model.kind": "gru"}, "needs a Transformer"),
+        ({"train.candidates": 32, "task.kind": "bert"}, "has no effect on --task bert"),
+    ],
+)
+def test_a_method_that_cannot_work_is_refused(text, settings, message):
+    assert message in train(text, "run", settings, status=2).stderr
+
+
+@pytest.mark.usefixtures("exp")
+def test_validation_uses_the_full_softmax_and_training_estimates_it(text):
+    train(text, "run", CASES["sampled"] | {"train.steps": 60, "train.eval_tokens": 0})
+    loss = values("run", "valid/loss")[-1]
+    assert run_json("eval", "run")["loss"] == pytest.approx(loss, rel=1e-5)
+    assert np.mean(values("run", "train/loss")[-10:]) == pytest.approx(loss, rel=0.15)
+
+
+@pytest.mark.usefixtures("exp")
+def test_a_config_from_before_the_methods_keeps_them_off(text, tmp_path, monkeypatch):
+    monkeypatch.setattr("lmp.tasks.causal.sizing._MIN_SAMPLED_VOCABULARY", 0)
+    large = {"tokenizer.kind": "bpe", "model.layers": 1, "model.width": 16}
+    train(text, "new", large)
+    train(text, "old", large | {"train.candidates": 0})
+    assert weight_bytes("new") != weight_bytes("old")
+    lines = (config := folder("old") / "config.toml").read_text().splitlines()
+    config.write_text("\n".join(line for line in lines if not line.startswith(NEW)))
+    run("train", "--config", config, "--name", "again")
+    assert weight_bytes("again") == weight_bytes("old")
+
+    (typed := tmp_path / "typed.toml").write_text("[model]\nlayers = 1\nwidth = 16\n")
+    planned = run_json("train", text, "--config", typed, "--dry-run")
+    assert planned["settings"]["train"]["candidates"] == 64
