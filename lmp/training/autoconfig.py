@@ -140,9 +140,13 @@ def _fill_intervals(draft: Draft, sizing: Sizing, shape: BatchShape, layout: Lay
     interval = steps / evaluations  # Rounding it up to a tidy number would lose some of a few.
     train.fill(eval_every=math.ceil(interval) if evaluations < 10 else _tidy(interval))
     step_seconds = _typical_step_seconds(draft, stats, shape, layout)
-    save_seconds = 0.02 + outline(draft, stats.vocab_size).parameter_count() / 4e7
     wanted = min(train.eval_every, 600 / step_seconds)
-    train.fill(save_every=min(steps, _tidy(max(wanted, 100 * save_seconds / step_seconds))))
+    affordable_interval = 100 * save_seconds(draft, stats) / step_seconds
+    train.fill(save_every=min(steps, _tidy(max(wanted, affordable_interval))))
+
+
+def save_seconds(settings: Draft, stats: DataStats) -> float:
+    return 0.02 + outline(settings, stats.vocab_size).parameter_count() / 4e7
 
 
 def _typical_step_seconds(

@@ -14,7 +14,7 @@ from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import outline, sizing_for
 from lmp.terminal import duration, log
 from lmp.training import checkpoint
-from lmp.training.autoconfig import resolve, scored_tokens, scoring_cost
+from lmp.training.autoconfig import resolve, save_seconds, scored_tokens, scoring_cost
 from lmp.training.trainer import Trainer
 
 # Until a real step has been timed, training is assumed to reach this share of the matmul FLOP/s.
@@ -23,7 +23,8 @@ _PROBES = 3
 # These are shares of the time budget. A short timing chooses the model, and a longer one the number
 # of steps, since throughput varies. The last value caps either, in seconds.
 _SHORT_SHARE, _LONG_SHARE, _MAX_SECONDS = 0.004, 0.03, 60
-_SAVING_SHARE = 0.015
+# Python takes about this long to start before the clock does, and to exit.
+_PROCESS_SECONDS = 0.8
 
 
 class TimeBudget:
@@ -61,11 +62,10 @@ class TimeBudget:
         if settings.train.start_from_counts:  # This takes a while, and the run reuses the result.
             checkpoint.initialise(trainer)
         step_seconds = self._step_seconds(trainer, _LONG_SHARE)
-        evaluations = math.ceil(settings.train.steps / settings.train.eval_every)
-        scoring_steps = (
-            evaluations * scored_tokens(settings, stats) * scoring_cost(settings, stats) / batch
-        )
-        steps = self._left() * (1 - _SAVING_SHARE) / step_seconds - scoring_steps
+        shaped, left = _with_shape_of(settings, probe), self._left()
+        shaped.train.tokens, shaped.train.steps = None, max(1, round(left / step_seconds))
+        planned = self._strategy.broadcast(resolve(shaped, stats, self._strategy.layout))
+        steps = (left - _pauses(planned, stats, step_seconds / batch)) / step_seconds
         if steps > (most := sizing.max_epochs * stats.train_tokens / batch):
             log.info(f"More than {sizing.max_epochs} epochs would not help, so this ends early.")
             steps = most
@@ -98,6 +98,15 @@ class TimeBudget:
             devices.synchronize(trainer.strategy.device)
             steps += 1
         return self._strategy.broadcast((time.perf_counter() - began) / steps)
+
+
+def _pauses(settings: Settings, stats: DataStats, token_seconds: float) -> float:
+    """Estimate the seconds of a run that are not spent on training steps."""
+    train, saving = settings.train, save_seconds(settings, stats)
+    scoring = scored_tokens(settings, stats) * scoring_cost(settings, stats) * token_seconds
+    # After a validation come a sample and a checkpoint, which take about equally long.
+    validations = math.ceil(train.steps / train.eval_every) * (scoring + 2 * saving)
+    return _PROCESS_SECONDS + validations + (1 + train.steps // train.save_every) * saving
 
 
 def _with_shape_of(timed: Settings, draft: Draft) -> Draft:

@@ -29,14 +29,20 @@ def count_words(texts: Iterable[str]) -> Counter[str]:
 
 
 class WordMemo:
-    """This encodes batches of texts, and remembers the ids of each word that it has encoded."""
+    """This encodes batches of texts, and remembers the ids of each word that it has encoded.
 
-    def __init__(self, encode_words: Callable[[list[str]], list[list[int]]]) -> None:
-        self._encode_words = encode_words
+    Given the `tokens` of a BPE, it also cuts words between two bytes that no token joins, such as a
+    letter and a comma. That changes no id, and leaves far fewer distinct words.
+    """
+
+    def __init__(
+        self, encode_words: Callable[[list[str]], list[list[int]]], tokens: list[bytes] | None
+    ) -> None:
+        self._encode_words, self._cuts = encode_words, _cuts(tokens) if tokens else None
         self._words = self._ids = _slices(b"", np.zeros(1, np.int64))
 
     def __call__(self, texts: list[str]) -> Encoded:
-        words, text_ends = _split(texts)
+        words, text_ends = _split(texts, self._cuts)
         _, offsets, ids = self._look_up(words.dictionary).take(words.indices).buffers()
         edges = np.frombuffer(offsets, np.int64, len(words) + 1) // 4
         return Encoded(np.frombuffer(ids, np.uint32, edges[-1]), edges[text_ends])
@@ -69,13 +75,25 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
     yield batch
 
 
-def _split(texts: list[str]) -> tuple[Any, np.ndarray]:
+def _cuts(tokens: list[bytes]) -> np.ndarray:
+    """Return whether a text may be cut between two bytes, for each pair as a 16-bit number."""
+    cuts = np.ones((256, 256), bool)
+    cuts[0x80:0xC0] = False  # These bytes continue a character.
+    ids = np.frombuffer(b"\xff".join(tokens), np.uint8)  # UTF-8 never uses that byte.
+    cuts[ids[1:], ids[:-1]] = False
+    return cuts.ravel()
+
+
+def _split(texts: list[str], cuts: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
     """Return all the words as a dictionary array, and how many there are up to each text's end."""
     parts = [text.encode() for text in texts]
     utf8, text_ends = b"".join(parts), np.cumsum([*map(len, parts)], dtype=np.int64)
     is_space = np.frombuffer(utf8, np.uint8) == ord(" ")
     is_edge = np.ones(len(utf8) + 1, bool)
     is_edge[1:-1] = is_space[1:] > is_space[:-1]
+    if cuts is not None and utf8:
+        pairs = np.ndarray(len(utf8) - 1, "<u2", utf8, strides=(1,))
+        is_edge[1:-1] |= cuts[pairs]
     is_edge[text_ends] = True
     edges = np.flatnonzero(is_edge)
     return _slices(utf8, edges).dictionary_encode(), edges.searchsorted(text_ends)

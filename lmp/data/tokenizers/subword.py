@@ -90,7 +90,9 @@ class SubwordTokenizer(Trainable):
 
     def _batch_encoder(self) -> BatchEncoder:
         # No token crosses the end of a word, so a word has the same ids wherever it occurs.
-        return WordMemo(self._encode_words)
+        return WordMemo(
+            self._encode_words, self.token_bytes if self.settings.kind == "bpe" else None
+        )
 
     def _encode_words(self, batch: list[str]) -> list[list[int]]:
         if len(batch) < _WORDS_WORTH_THREADS:

@@ -41,7 +41,7 @@ class CausalSizing(Sizing):
     def max_vocab_size(self, tokens: float) -> int:
         if not self._has_cheap_tables:
             return super().max_vocab_size(tokens)
-        return power_of_two(tokens / 40, 4096, 32768)  # A larger one takes longer to learn.
+        return power_of_two(tokens / 150, 4096, 32768)  # A larger one takes longer to learn.
 
     def ladder(self) -> Sequence[tuple[int, int]]:
         usual = super().ladder()
