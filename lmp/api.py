@@ -13,7 +13,7 @@ from lmp import kernels
 from lmp.config.catalog import TIME, draft
 from lmp.config.overrides import flatten, from_file, from_recipe, merge, normalise
 from lmp.data import tokens
-from lmp.data.corpus import Corpus
+from lmp.data.dataset import TextDataset
 from lmp.data.tokenizers import load_tokenizer, save_tokenizer, train_tokenizer
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.distributed.layout import Method, is_main_process
@@ -21,7 +21,7 @@ from lmp.errors import InputError
 from lmp.experiment.folder import Experiment, default_name
 from lmp.settings import without_none
 from lmp.tasks.spec import task_spec
-from lmp.terminal import log, parse_time
+from lmp.terminal import parse_time
 from lmp.training import Request
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ Data = Place | Sequence[Place]
 
 _SEARCH = ("beam", "length_penalty", "coverage_penalty")
 _SHOWN_CHARACTERS = 300
+_MOST_SAMPLES = 1_000_000
+_PROMPTS_AT_ONCE = 256
 _FOR_TRAINING = (
     *("tokenizer.source", "tokenizer.separate", "data.valid", "data.weights"),
     *("data.pair_field", "data.label_field"),
@@ -56,8 +58,9 @@ def tokenize(
     if not chosen.data.train:
         raise InputError("There is no text to tokenize. Give DATA: a file, a folder or a glob.")
     with experiment.locked():
-        corpus = Corpus(chosen.data.train, chosen.data)
-        log.info(f"Read {corpus.describe()}")
+        dataset = TextDataset(chosen)
+        dataset.report(given)
+        (corpus,) = dataset.train
         tokenizer = train_tokenizer([corpus], chosen.tokenizer)
         taken = experiment.tokenizer.exists()
         if taken and load_tokenizer(experiment.tokenizer).fingerprint != tokenizer.fingerprint:
@@ -282,17 +285,24 @@ def generate(
     samples: int = 1,
     seed: int = 0,
     on_text: Callable[[int, str], None] | None = None,
+    on_result: Callable[[dict[str, Any]], None] | None = None,
 ) -> list[dict[str, Any]]:
     """Answer each prompt as the model's task does, and return what `lmp generate --json` prints.
 
     A causal model continues it `samples` times, by sampling or with a `beam`. A translation model
     translates it, BERT and ELECTRA fill its masks, and a fine-tuned encoder labels it.
     `on_text(index, chunk)` is called as each result grows; its chunks join to the result's text.
+    `on_result(result)` is called for each result in order, soon after it is finished.
     """
     texts, stops = _strings(prompts), _strings(stop)
     if (max_tokens or 0) < 0 or samples < 1 or "" in stops or (top_k or 1) < 1:
         raise InputError(
             "max_tokens must be 0 or more, samples and top-k at least 1, and no stop empty."
+        )
+    if samples > 1 and samples * len(texts) > _MOST_SAMPLES:
+        raise InputError(
+            f"That is {samples * len(texts):,} samples, and the limit is {_MOST_SAMPLES:,}. "
+            "Ask for fewer at a time, each time with another seed."
         )
     search = dict(zip(_SEARCH, (beam, length_penalty, coverage_penalty), strict=True))
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
@@ -300,10 +310,18 @@ def generate(
     # A task that does not sample is greedy anyway, and gives one result for any seed.
     ignorable = {"seed", "on_text", *([] if temperature else ["temperature"])}
     others = {"samples": samples if samples > 1 else None, "on_text": on_text}
-    results = model._call("generate", texts, ignorable, **search, **sampling, **ends, **others)
-    if on_text and not task_spec(model._stored.settings.task.kind).continues_prompts:
-        for index, result in enumerate(results):
-            on_text(index, result["text"])
+    options = {**search, **sampling, **ends, **others}
+    if task_spec(model._stored.settings.task.kind).continues_prompts:
+        return model._call("generate", texts, ignorable, on_result=on_result, **options)
+    results: list[dict[str, Any]] = []
+    size = _PROMPTS_AT_ONCE if on_result else len(texts) + 1
+    for start in range(0, len(texts) or 1, size):
+        for result in model._call("generate", texts[start : start + size], ignorable, **options):
+            if on_text:
+                on_text(len(results), result["text"])
+            if on_result:
+                on_result(result)
+            results.append(result)
     return results
 
 

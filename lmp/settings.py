@@ -121,21 +121,33 @@ class DataSettings(Section):
     weights: list[AboveZero] = setting([], opt_in=True)
     """Batches draw from the training sources in these proportions, one number for each source."""
     field: str | None = setting(opt_in=True)
-    """This column of a table holds the text, or the source of a translation."""
+    """This column holds the text, a translation's source, the words to tag or the passage."""
     pair_field: str | None = setting(opt_in=True)
-    """This column of a table holds the second text of a pair, or the target of a translation."""
+    """This column holds the second text of a pair, a translation's target or the question."""
     label_field: str | None = setting(opt_in=True)
-    """This column of a table holds the label."""
+    """This column holds the label, the tags or the answers."""
     encoding: str | None = None
     """Text files that are not Unicode are read in this encoding, such as cp1252."""
     document: Literal["file", "paragraph", "line"] = setting("file", opt_in=True)
     """In plain text, each of these is one document."""
+    separator: str | None = setting(opt_in=True)
+    """In plain text, this string ends a document, and is itself left out."""
+    skip_bad_files: bool = False
+    """Files that cannot be read are left out with a warning, and do not stop the command."""
     max_documents: Positive | None = None
     """Only this many documents or examples of the training data are read."""
     max_bytes: Positive | None = setting(opt_in=True)
-    """Only about this many bytes of the training text are read."""
+    """Only about this many bytes are read of the training text, and of validation text on the
+    Hub."""
 
     def check(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")  # Unlike a look-up, this refuses base64.
+        except (LookupError, ValueError) as error:
+            raise InputError(
+                f'data.encoding "{self.encoding}" is not a known encoding. '
+                "Use a name such as utf-8, cp1252, latin-1, shift_jis or gb18030."
+            ) from error
         if self.weights and len(self.weights) != len(self.train):
             raise InputError(
                 f"data.weights has {len(self.weights)} values for {len(self.train)} training "

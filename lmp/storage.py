@@ -62,6 +62,17 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def remove_abandoned(path: Path) -> None:
+    """Delete the temporary copies of `path` that killed processes have left."""
+    import psutil
+
+    for remains in path.parent.glob(f"{PARTIAL}*"):
+        writer, _, name = remains.name.removeprefix(PARTIAL).partition("-")
+        if name == path.name and writer.isdecimal() and not psutil.pid_exists(int(writer)):
+            with suppress(OSError):
+                remove(remains)
+
+
 def write_text(path: Path, text: str) -> None:
     with staged(path) as temporary:
         temporary.write_bytes(text.encode())

@@ -6,6 +6,8 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import click
@@ -22,13 +24,29 @@ from lmp.terminal import Notices, log, printable
 class Commands(click.Group):
     """This group reports an `LmpError` with its message and exit status, and no traceback."""
 
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().main(*arguments, **options)
+        except OSError as error:
+            # Any output that is left would fail again, when Python flushes it at exit.
+            with suppress(OSError):
+                _discard_output()
+            place = f"{error.filename}: " if error.filename else ""
+            click.echo(printable(f"Error: {place}{error.strerror or error}."), err=True)
+            sys.exit(1)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _escaped_refusals():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         notices = Notices()
         log.addHandler(notices)
         log.setLevel(logging.INFO)
         log.propagate = False
         try:
-            return super().invoke(ctx)
+            with _escaped_refusals():
+                return super().invoke(ctx)
         except LmpError as error:
             prefix = "" if isinstance(error, Interrupted) else "Error: "
             click.echo(prefix + printable(str(error)), err=True)
@@ -38,10 +56,25 @@ class Commands(click.Group):
             ctx.exit(128 + signal.SIGINT)
         except BrokenPipeError:
             # The reader closed the pipe. Python would raise again when it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            _discard_output()
         finally:
             log.removeHandler(notices)
             log.propagate = True
+
+
+def _discard_output() -> None:
+    descriptor = sys.stdout.fileno()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+@contextmanager
+def _escaped_refusals() -> Iterator[None]:
+    """Escape the control characters of an argument that Click repeats in its message."""
+    try:
+        yield
+    except click.ClickException as error:
+        error.message = printable(error.message)
+        raise
 
 
 @click.group(

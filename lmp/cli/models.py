@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from itertools import chain, repeat
 from textwrap import indent
 from typing import Any, BinaryIO
 
@@ -111,8 +112,7 @@ def generate(
     if as_json:
         show_json(api.generate(model, prompts, **sampling))
     elif not continues:
-        results = api.generate(model, prompts, **sampling)
-        show("\n".join(" ".join(result["text"].splitlines()) for result in results))
+        api.generate(model, prompts, on_result=_show_answer, **sampling)
     elif len(prompts) * sampling["samples"] == 1:
         unshown = prompts.copy()  # printed with the first chunk, after any notice or error
 
@@ -122,8 +122,16 @@ def generate(
         api.generate(model, prompts, on_text=stream, **sampling)
         stream(0, "\n")
     else:
-        results = api.generate(model, prompts, **sampling)
-        show("\n---\n".join(result["prompt"] + result["text"] for result in results))
+        rules = chain([""], repeat("---\n"))
+
+        def show_text(result: dict[str, Any]) -> None:
+            show(next(rules) + result["prompt"] + result["text"])
+
+        api.generate(model, prompts, on_result=show_text, **sampling)
+
+
+def _show_answer(result: dict[str, Any]) -> None:
+    show(" ".join(result["text"].splitlines()))
 
 
 def _lines(file: BinaryIO) -> list[str]:

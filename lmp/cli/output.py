@@ -10,7 +10,11 @@ from lmp.terminal import printable
 
 def show(text: str, end: str = "\n") -> None:
     """Print `text`, escaping control characters if standard output is a terminal."""
-    print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+    try:
+        print(printable(text) if sys.stdout.isatty() else text, end=end, flush=True)
+    except OSError as error:
+        error.filename = "standard output"
+        raise
 
 
 def show_json(value: Any) -> None:

@@ -6,17 +6,21 @@ Each result is kept in a folder that is named by a hash of everything that it de
 import json
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from lmp import storage
 from lmp.errors import InputError, RunError
+from lmp.terminal import log
 
 # This is part of every key. Raise it when the same input would be preprocessed differently.
-FORMAT = 2
+FORMAT = 3
 _ENTRY = "entry.json"
+_ALWAYS_CHECKED_BYTES = 2**22
+_thorough = ContextVar("thorough", default=False)
 
 Metadata = dict[str, Any]
 # File times are coarse: a second edit this soon after the first may leave them as they were.
@@ -24,34 +28,58 @@ SETTLING_NS = 2 * 10**9
 
 
 def cached(kind: str, key: object, build: Callable[[Path], Metadata]) -> tuple[Path, Metadata]:
-    """Return the cache folder for `key` and its metadata. On a miss, `build` makes both."""
+    """Return the cache folder for `key` and its metadata. `build` makes both if they are missing
+    or damaged."""
     folder = storage.cache_root() / kind / storage.digest(FORMAT, key)[:32]
     if (metadata := _read(folder)) is not None:
         return folder, metadata
     with storage.lock(folder, wait=True):
         if (metadata := _read(folder)) is not None:
             return folder, metadata
+        if folder.exists():
+            log.warning(f"{folder} is damaged, so it is made again.")
         with storage.writing(folder):
             for remains in (*folder.parent.glob(f"{storage.PARTIAL}*{folder.name}"), folder):
                 storage.remove(remains)
         with storage.staged(folder) as aside:
             aside.mkdir()
             metadata = build(aside)
-            entry = {"format": FORMAT, "facts": metadata, "sizes": _sizes(aside)}
-            storage.write_json(aside / _ENTRY, entry)
+            files = {p.name: [_stamp(p), storage.file_sha256(p)] for p in aside.iterdir()}
+            entry = {"format": FORMAT, "facts": metadata, "files": files}
+            storage.write_sealed(aside / _ENTRY, entry)
     return folder, metadata
+
+
+@contextmanager
+def checking_everything() -> Iterator[None]:
+    """Compare every cached file that is used with its checksum, however large it is."""
+    token = _thorough.set(True)
+    try:
+        yield
+    finally:
+        _thorough.reset(token)
 
 
 def _read(folder: Path) -> Metadata | None:
     try:
-        entry = storage.read_versioned(folder / _ENTRY, FORMAT)
-    except InputError:
+        entry = storage.read_sealed(folder / _ENTRY, FORMAT)
+        is_intact = all(_is_intact(folder / name, *own) for name, own in entry["files"].items())
+    except (InputError, OSError):
         return None
-    return entry.get("facts") if entry.get("sizes") == _sizes(folder) else None
+    return entry["facts"] if is_intact else None
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _ENTRY}
+def _is_intact(path: Path, stamp: str, sha256: str) -> bool:
+    """Check a file. A large one is read only after a write, so that a run starts at once."""
+    if _thorough.get() or path.stat().st_size <= _ALWAYS_CHECKED_BYTES:
+        return storage.file_sha256(path) == sha256
+    return _stamp(path) == stamp or checksums(str(path), [str(path)]) == [sha256]
+
+
+def _stamp(path: Path) -> str:
+    """Return a text that any write to the file changes, since no program can set ctime back."""
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
 def checksums(spec: str, paths: list[str]) -> list[str]:
@@ -64,17 +92,15 @@ def checksums(spec: str, paths: list[str]) -> list[str]:
     memo, sums = {}, []
     for path in paths:
         try:
-            now, status = time.time_ns(), os.stat(path)  # noqa: PTH116
-            # No program can set ctime back. On Windows it is the time of creation, and no use.
-            key = (
-                f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino} {path}"
-            )
+            age = time.time_ns() - Path(path).stat().st_ctime_ns
+            key = f"{_stamp(Path(path))} {path}"
             sums.append(known.get(key) or storage.file_sha256(Path(path)))
         except OSError as error:
             raise InputError(
                 f"Could not read {path}: {error.strerror}. Check the file and its permissions."
             ) from error
-        if os.name != "nt" and now - status.st_ctime_ns >= SETTLING_NS:
+        # On Windows, ctime is the time of creation, and no use.
+        if os.name != "nt" and age >= SETTLING_NS:
             memo[key] = sums[-1]
     if memo != known:
         with suppress(RunError):

@@ -19,6 +19,7 @@ from lmp.settings import DataSettings
 from lmp.terminal import human, log, progress
 
 _ALPHABET_CHARACTERS = 1_000_000
+_OPENING_CHARACTERS = 300
 _DOWNLOAD = "download.jsonl"
 
 
@@ -29,7 +30,10 @@ class CorpusStats:
     characters: int
     alphabet: int  # distinct characters near the start, a guide to the vocabulary size
     text_sha256: str
+    opening: str  # the start of the first document
     remarks: list[str]
+    warnings: list[str]
+    used_settings: list[str] | None  # None if a limit left some files unread
 
 
 class Corpus:
@@ -112,19 +116,21 @@ class Corpus:
     def _compute_stats(self, folder: Path) -> Metadata:
         read_stats, sha256, alphabet = ReadStats(), hashlib.sha256(), set[str]()
         documents = size = characters = 0
+        opening, total = "", sum(source.size for source in self._sources)
         with ExitStack() as stack:
             stream = self._read(read_stats)
             if any(spec.startswith("hf:") for spec in self.specs):
                 if not any(self._limits):
                     log.info(f"Downloading all of {self.label}. data.max_bytes sets a limit.")
                 stream = _record(stream, folder / _DOWNLOAD)
-            report = stack.enter_context(progress("Reading", sum(s.size for s in self._sources)))
+            report = stack.enter_context(progress("Reading", total))
             for text, ends in stream:
                 encoded = text.encode()
                 # UTF-8 never uses this byte, so it tells "a", "b" from "ab".
                 sha256.update(encoded + b"\xff" if ends else encoded)
                 if characters < _ALPHABET_CHARACTERS:
                     alphabet.update(text)
+                    opening = opening or text[:_OPENING_CHARACTERS]
                 documents += ends
                 size += len(encoded)
                 characters += len(text)
@@ -134,7 +140,10 @@ class Corpus:
             found = f" ({'; '.join(read_stats.remarks())})" if read_stats.remarks() else ""
             raise InputError(f"{self.label} holds no text{found}. Give at least a few lines.")
         counts = documents, size, characters, len(alphabet)
-        return asdict(CorpusStats(*counts, sha256.hexdigest(), read_stats.remarks()))
+        is_cut_short = any(self._limits) and read_stats.position < total
+        used = None if is_cut_short else sorted(read_stats.used)
+        notes = read_stats.remarks(), read_stats.warnings, used
+        return asdict(CorpusStats(*counts, sha256.hexdigest(), opening, *notes))
 
 
 def _record(stream: Iterator[Passage], path: Path) -> Iterator[Passage]:

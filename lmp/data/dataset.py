@@ -1,8 +1,9 @@
 """Open a run's training and validation data from its settings, and tokenize it."""
 
+import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, Protocol
@@ -16,10 +17,20 @@ from lmp.data.tokenizers import train_tokenizer
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.data.tokens import TokenStream, tokenize, tokenize_holding_out
 from lmp.errors import InputError
-from lmp.settings import Draft, Settings, TokenizerSettings, differences
+from lmp.settings import Draft, Overrides, Settings, TokenizerSettings, differences
 from lmp.terminal import log
 
 _OVERLAP_WARNING_THRESHOLD = 0.25
+_SHOWN_CHARACTERS, _SHOWN_WARNINGS = 160, 5
+# These values only say what happens anyway, so they suit any data.
+_USUAL = {"field": "text", "document": "file"}
+_NEEDS = {
+    "field": "a table",
+    "pair_field": "a table",
+    "label_field": "a table",
+    "document": "plain text",
+    "separator": "plain text that contains it",
+}
 
 
 class Prepared(Protocol):
@@ -69,6 +80,36 @@ class Dataset(ABC):
     def describe(self) -> list[str]:
         return [corpus.describe() for corpus in self.train + self.valid]
 
+    def example(self) -> str:
+        """Return the first example as the task sees it."""
+        return quoted((self.train + self.valid)[0].stats.opening)
+
+    def warnings(self) -> list[str]:
+        return [line for corpus in self.train + self.valid for line in corpus.stats.warnings]
+
+    def used_settings(self) -> Collection[str]:
+        """Return the names of the data settings that had an effect, or may have had."""
+        found = [corpus.stats.used_settings for corpus in self.train + self.valid]
+        return {name for names in found for name in (_NEEDS if names is None else names)}
+
+    def report(self, given: Overrides) -> None:
+        """Show what was read, and refuse any of the `given` data settings that had no effect."""
+        for name, needed in _NEEDS.items():
+            value = given.get(f"data.{name}")
+            if value not in (None, _USUAL.get(name)) and name not in self.used_settings():
+                raise InputError(
+                    f"data.{name} has no effect on this data, since it is for {needed}. "
+                    "Leave it out, or check the DATA."
+                )
+        for line in self.describe():
+            log.info(f"Read {line}")
+        log.info(f"Example: {self.example()}")
+        warnings = list(dict.fromkeys(self.warnings()))
+        for line in warnings[:_SHOWN_WARNINGS]:
+            log.warning(line)
+        if more := warnings[_SHOWN_WARNINGS:]:
+            log.warning(f"There are {len(more):,} more such warnings.")
+
     def fingerprints(self) -> dict[str, list[str]]:
         return {
             "train": [corpus.stats.text_sha256 for corpus in self.train],
@@ -88,6 +129,12 @@ class Dataset(ABC):
                     f'The validation text "{name}" is also in the training text, wholly or in '
                     "part, so its score will look better than it is."
                 )
+
+
+def quoted(text: str) -> str:
+    """Return the start of `text` in quotes, on one line."""
+    shown = json.dumps(text[:_SHOWN_CHARACTERS], ensure_ascii=False)
+    return shown + "…" * (len(text) > _SHOWN_CHARACTERS)
 
 
 def set_names(corpora: list[Corpus]) -> list[str]:
@@ -127,7 +174,7 @@ class Streams:
 class TextDataset(Dataset):
     """This is unlabelled text. The training sources form one corpus, unless they have weights."""
 
-    kept_for_scoring = ("document",)
+    kept_for_scoring = ("document", "separator")
 
     def __init__(self, settings: Settings, scoring: bool = False) -> None:
         super().__init__(settings)
@@ -137,7 +184,9 @@ class TextDataset(Dataset):
         else:
             groups = [[spec] for spec in data.train] if data.weights else [data.train]
             self.train = [Corpus(specs, data) for specs in groups if specs]
-            self.valid = [Corpus([spec], data, limited=False) for spec in data.valid]
+            # The validation split of a large corpus on the Hub can be a long download by itself.
+            by_bytes = data.model_copy(update={"max_documents": None})
+            self.valid = [Corpus([spec], by_bytes, spec.startswith("hf:")) for spec in data.valid]
 
     def locations(self) -> dict[str, list[str]]:
         return {

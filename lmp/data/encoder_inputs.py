@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, chain, islice, pairwise
+from pathlib import Path
 
 import numpy as np
 
@@ -52,3 +54,31 @@ def pack(sequences: Sequence[EncoderInput | None], room: int) -> dict[str, np.nd
 
 def longest(sequences: Sequence[EncoderInput | None]) -> int:
     return max((len(one.ids) for one in sequences if one is not None), default=1)
+
+
+def save(groups: Sequence[Sequence[EncoderInput]], path: Path) -> None:
+    """Write groups of sequences, without their targets."""
+    found = list(chain.from_iterable(groups))
+    np.savez(
+        path,
+        groups=[len(group) for group in groups],
+        facts=[(x.first, x.cut, len(x.ids), len(x.positions), len(x.spans)) for x in found],
+        ids=np.concatenate([one.ids for one in found], dtype=np.int32),
+        positions=np.fromiter(chain.from_iterable(one.positions for one in found), np.int32),
+        spans=np.fromiter(chain.from_iterable(one.spans for one in found), (np.int32, 2)),
+    )
+
+
+def load(path: Path) -> list[list[EncoderInput]]:
+    with np.load(path) as stored:
+        firsts, cuts, *lengths = stored["facts"].T.tolist()
+        arrays = stored["ids"], stored["positions"].tolist(), stored["spans"]
+        parts = [
+            [array[start:end] for start, end in pairwise(accumulate(own, initial=0))]
+            for array, own in zip(arrays, lengths, strict=True)
+        ]
+        found = (
+            EncoderInput(ids, first, bool(cut), positions, (), spans)
+            for first, cut, ids, positions, spans in zip(firsts, cuts, *parts, strict=True)
+        )
+        return [list(islice(found, size)) for size in stored["groups"].tolist()]

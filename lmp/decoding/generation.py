@@ -17,6 +17,7 @@ from lmp.models.base import LanguageModel
 
 # Below this, dividing by the temperature would overflow, and the result is greedy anyway.
 _MIN_TEMPERATURE = 1e-6
+_LONG_PROMPT = 2048
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,19 @@ def extend(
     model: LanguageModel, tokenizer: Tokenizer, texts: Sequence[Continuation], sampler: Sampler
 ) -> None:
     """Sample tokens for every text until it ends or reaches its limit."""
+    for batch in _by_length(model, texts):
+        _extend(model, tokenizer, batch, sampler)
+
+
+def _by_length(model: LanguageModel, texts: Sequence[Continuation]) -> list[list[Continuation]]:
+    """Give each very long text a batch of its own, so that the others are not padded to it."""
+    long = [text for text in texts if min(len(text.history), model.max_seq_len) > _LONG_PROMPT]
+    return [[text for text in texts if text not in long], *([text] for text in long)]
+
+
+def _extend(
+    model: LanguageModel, tokenizer: Tokenizer, texts: Sequence[Continuation], sampler: Sampler
+) -> None:
     device = model.device
     penalty = torch.zeros(model.vocab_size, device=device)
     penalty[tokenizer.suppressed_ids] = -torch.inf
@@ -150,11 +164,11 @@ def search(
     model: LanguageModel, tokenizer: Tokenizer, texts: Sequence[Continuation], beam: Beam
 ) -> None:
     """Append to every text the best continuation that beam search finds."""
-    if texts := [text for text in texts if text.room]:
-        limits = [text.room for text in texts]
-        hypotheses = _Texts(model, [text.history for text in texts], max(limits))
+    for batch in filter(None, _by_length(model, [text for text in texts if text.room])):
+        limits = [text.room for text in batch]
+        hypotheses = _Texts(model, [text.history for text in batch], max(limits))
         found = beam.search(hypotheses, limits, tokenizer.end_id, tokenizer.suppressed_ids)
-        for text, ids in zip(texts, found, strict=True):
+        for text, ids in zip(batch, found, strict=True):
             for token in (*ids, tokenizer.end_id):
                 if text.room:
                     text.add(token)

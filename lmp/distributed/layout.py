@@ -78,8 +78,18 @@ class Rank:
     @classmethod
     def from_environment(cls) -> "Rank | None":
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
-        values = [os.environ.get(name, "") for name in names]
-        return cls(*map(int, values)) if all(map(str.isdecimal, values)) else None
+        missing = [name for name in names if not os.environ.get(name, "").isdecimal()]
+        if (
+            missing
+            and not {"RANK", "WORLD_SIZE"} & {*missing}
+            and int(os.environ["WORLD_SIZE"]) > 1
+        ):
+            raise InputError(
+                f"RANK and WORLD_SIZE say that this process is one of a job, but it lacks "
+                f"{' and '.join(missing)}. Start it with torchrun, or set those too. To train "
+                "alone, unset WORLD_SIZE."
+            )
+        return None if missing else cls(*(int(os.environ[name]) for name in names))
 
 
 def is_main_process() -> bool:

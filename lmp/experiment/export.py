@@ -55,6 +55,7 @@ def export(
 
     stored = open_stored(source, checkpoint)
     model, difference = _exportable(stored, format), None
+    storage.remove_abandoned(path)
     with storage.staged(path) as aside:
         if format == "gguf":
             from lmp.interop import gguf_export

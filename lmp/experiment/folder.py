@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from lmp import storage
 from lmp.config.catalog import TIME, draft
 from lmp.config.overrides import as_toml, from_file, from_recipe, merge, normalise, rules_of
+from lmp.data.readers.source import READER_VERSION
 from lmp.data.tokenizers import load_tokenizer
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
@@ -41,6 +42,7 @@ class Manifest(BaseModel, defer_build=True):
     request: Overrides  # what the user gave, to recognise the same command again
     settings: Overrides  # those that define the run, to notice an edited config.toml
     data: dict[str, list[str]]  # the text_sha256 of each training and validation corpus
+    reader_version: int = 1  # of the code that turned the files into that text
     tokenizer: str
     environment: dict[str, Any]
 
@@ -75,7 +77,10 @@ class Experiment:
         return experiment
 
     def has_run(self) -> bool:
-        return self._manifest.exists() or self.checkpoints.path.exists()
+        checkpoints = self.checkpoints.path
+        # A link to other storage is made before the run starts.
+        is_begun = self.checkpoints.steps() if checkpoints.is_symlink() else checkpoints.exists()
+        return self._manifest.exists() or bool(is_begun)
 
     def manifest(self) -> Manifest:
         try:
@@ -113,6 +118,20 @@ class Experiment:
         storage.write_sealed(self._manifest, manifest.model_dump())
 
     @contextmanager
+    def explaining_corrected_reading(self) -> Iterator[None]:
+        """Add to an error about the data that an earlier lmp may have read the files wrongly."""
+        try:
+            yield
+        except InputError as error:
+            if self.manifest().reader_version >= READER_VERSION:
+                raise
+            raise InputError(
+                f"{error}\nAn earlier lmp began this run. If the files are as they were, it read "
+                "them in a way that has since been corrected, and the run cannot go on. Start "
+                f"another, with --init-from {self.name} to keep its weights."
+            ) from error
+
+    @contextmanager
     def locked(self) -> Iterator[None]:
         """Lock the folder for writing, and remove what a killed process left half written."""
         with storage.lock(self.path, wait=False):
@@ -142,9 +161,16 @@ class Experiment:
         """Refuse links, which in an untrusted folder could make lmp read or overwrite any file."""
         if self.path.is_file():
             raise InputError(f"{self.path} is a file. Choose another name.")
-        for parent, folders, files in os.walk(self.path):
+        is_allowed = os.environ.get("LMP_LINKED_CHECKPOINTS") == "1"
+        for parent, folders, files in os.walk(self.path, followlinks=is_allowed):
             for path in (Path(parent, name) for name in folders + files):
-                if path.is_symlink() or (path.exists() and not (path.is_file() or path.is_dir())):
+                if path == self.checkpoints.path and path.is_symlink() and path.is_dir():
+                    if not is_allowed:
+                        raise InputError(
+                            f"{path} is a link. If you made it, allow it with "
+                            "LMP_LINKED_CHECKPOINTS=1. Otherwise replace it with a copy."
+                        )
+                elif path.is_symlink() or (path.exists() and not (path.is_file() or path.is_dir())):
                     raise InputError(
                         f"{path} is a link or a special file, which an experiment folder may not "
                         "hold. Replace it with a copy."

@@ -44,7 +44,7 @@ class History:
     settings: Settings
     state: TrainState
     """This is the state in the newest checkpoint."""
-    lines: list[Line]
+    folder: Path
 
     @classmethod
     def read(cls, experiment: Experiment) -> "History":
@@ -53,24 +53,32 @@ class History:
         status = "finished"
         if not state.finished:
             status = "running" if is_running(experiment) else "stopped"
-        lines = read_metrics(experiment.path)
-        return cls(experiment.name, status, experiment.settings(), state, lines)
+        return cls(experiment.name, status, experiment.settings(), state, experiment.path)
+
+    @property
+    def lines(self) -> list[Line]:
+        """The metrics are read anew each time, so that only one run's are ever in memory."""
+        return read_metrics(self.folder)
 
     def position(self) -> tuple[int, int, float]:
         """Return the step, tokens and seconds. A live run is ahead of its newest checkpoint."""
-        saved = self.state
-        if self.status != "running" or not self.lines or self.lines[-1]["step"] <= saved.step:
+        saved, lines = self.state, self.lines if self.status == "running" else []
+        if not lines or lines[-1]["step"] <= saved.step:
             return saved.step, saved.tokens, saved.seconds
-        step, seconds = self.lines[-1]["step"], self._seconds()
+        step, seconds = lines[-1]["step"], self._seconds()
         before = max((time for at, time in seconds.items() if at <= saved.step), default=0.0)
         return step, step * self._batch_tokens(), saved.seconds + seconds[step] - before
 
     def best(self) -> Line | None:
-        """Return the metrics line with the best validation score."""
+        """Return the metrics line with the best validation score. The loss settles ties."""
         step, name = self.position()[0], self.settings.train.best_by
         scored = [line for line in self.lines if f"valid/{name}" in line and line["step"] <= step]
         shortfall = best_metric(self.settings).shortfall
-        return min(scored, key=lambda line: shortfall(line[f"valid/{name}"], 0), default=None)
+
+        def rank(line: Line) -> tuple[float, float]:
+            return shortfall(line[f"valid/{name}"], 0), line.get("valid/loss", math.inf)
+
+        return min(scored, key=rank, default=None)
 
     def curve(self, tag: str, against: str) -> tuple[list[float], list[float]]:
         """Return the "steps", "tokens" or "time" at which `tag` was logged, and its values."""
@@ -119,7 +127,7 @@ def histories(names: Sequence[str]) -> list[History]:
     for manifest in sorted(storage.experiments_root().glob("[!.]*/manifest.json")):
         try:
             found.append(History.read(Experiment(manifest.parent.name)))
-        except InputError as error:
+        except (InputError, OSError) as error:
             log.warning(f"Left out {manifest.parent}: {error}")
     return found
 

@@ -118,8 +118,7 @@ def scored_data(stored: StoredModel, specs: list[str], given: Overrides) -> Any:
         reading_settings = replace(settings, data=reading).select() | given
         settings = draft(reading_settings | {"data.train": [], "data.valid": specs})
         dataset = open_dataset(settings, scoring=True)
-        for line in dataset.describe():
-            log.info(f"Read {line}")
+        dataset.report(given)
         prepared = dataset.tokenize(stored.tokenizer)
         for remark in prepared.remarks:
             log.warning(remark)

@@ -5,12 +5,14 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lmp.data.readers.hub import reason
 from lmp.errors import InputError
 from lmp.tensorfile import open_tensors
 
@@ -84,23 +86,37 @@ class HubFiles(Files):
         self.source = f"hf:{self._name}@{self._revision}"
 
     def find(self, name: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import errors, hf_hub_download
 
         try:
             return Path(hf_hub_download(self._name, name, revision=self._revision))
-        except Exception as error:  # The library's errors share no narrower class.
-            if isinstance(error, errors.LocalEntryNotFoundError):
-                # Offline, the cache may still remember that there is no such file.
-                if try_to_load_from_cache(self._name, name, revision=self._revision):
-                    return None
-            elif isinstance(error, errors.EntryNotFoundError):
-                return None
-            cause = error.__cause__ or error
-            reason = " ".join(str(cause).split())[:300].rstrip(".") or type(cause).__name__
+        except errors.GatedRepoError as error:
             raise InputError(
-                f"Could not fetch {name} of {self.label} ({reason}). Check the name and the "
+                f"{self.label} is gated. Accept its licence on its page of the Hub, and then run "
+                "`hf auth login`."
+            ) from error
+        except Exception as error:  # The library's errors share no narrower class.
+            cause = error.__cause__ or error
+            if name != "config.json" and self._is_absent(name, error):
+                return None
+            raise InputError(
+                f"Could not fetch {name} of {self.label} ({reason(cause)}). Check the name and the "
                 "connection. A private or gated model needs `hf auth login`."
             ) from error
+
+    def _is_absent(self, name: str, error: Exception) -> bool:
+        """Return whether a download failed because the model has no such file."""
+        from huggingface_hub import try_to_load_from_cache
+
+        # A mirror answers 404 without the header from which the library would know the reason.
+        for one in (error, error.__cause__):
+            if (response := getattr(one, "response", None)) is not None:
+                return response.status_code == 404
+        # Without a network, the cache may remember that the file is missing. If it has the
+        # weights, which are fetched last, it has every other file of the model too.
+        cached = partial(try_to_load_from_cache, self._name, revision=self._revision)
+        weights = (cached(filename=own) for own in ("model.safetensors", _INDEX))
+        return bool(cached(filename=name)) or any(isinstance(path, str) for path in weights)
 
 
 def open_files(source: str) -> Files:

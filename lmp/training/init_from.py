@@ -92,7 +92,7 @@ def _new_run_defaults(given: Overrides, task: str, parent: StoredModel) -> Overr
 
 def _continued_lrs(given: Overrides, old: Settings) -> Overrides:
     if given.get("optim.kind", old.optim.kind) != old.optim.kind:
-        return {}
+        return _gentle_lrs(given["optim.kind"], old)
     optim = flatten(dict(old.optim), "optim.")
     kept = {key: value for key, value in optim.items() if key.endswith("_lr_scale")}
     if given.get("train.keep_optimizer"):
@@ -102,7 +102,13 @@ def _continued_lrs(given: Overrides, old: Settings) -> Overrides:
 
 def _imported_defaults(given: Overrides, old: Settings) -> Overrides:
     """Choose gentle learning rates, and sequences far shorter than the model's longest."""
-    kind, longest = given.get("optim.kind", "adamw"), model_spec(old).imported_context
+    longest = model_spec(old).imported_context
+    context = min(old.model.context, longest, given.get("train.batch_tokens", longest))
+    return _gentle_lrs(given.get("optim.kind", "adamw"), old) | {"model.context": context}
+
+
+def _gentle_lrs(kind: str, old: Settings) -> Overrides:
+    """Choose learning rates for trained weights, if this optimizer has not trained them."""
     factor = _IMPORTED_LR_FACTORS.get(kind, 1)
     # Beside Muon, the embeddings and the vectors are still trained by Adam.
     scale = 1 / factor if kind == "muon" else 1.0
@@ -110,7 +116,6 @@ def _imported_defaults(given: Overrides, old: Settings) -> Overrides:
         "optim.kind": kind,
         "optim.lr": rounded(factor * _IMPORTED_LR_TIMES_WIDTH / old.model.width),
         **{f"optim.{role}_lr_scale": scale for role in ("embedding", "head", "vector")},
-        "model.context": min(old.model.context, longest, given.get("train.batch_tokens", longest)),
     }
 
 

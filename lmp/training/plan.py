@@ -4,6 +4,7 @@ The main process makes every choice. Each host reads the text for itself, and no
 """
 
 import shlex
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -62,8 +63,7 @@ def plan_new_run(
     devices.choose_device(settings.train.device)  # This raises if the device is missing.
 
     dataset = _open_on_each_host(settings, places, strategy)
-    for line in dataset.describe():
-        log.info(f"Read {line}")
+    dataset.report(request.given)
     if strategy.is_main:
         dataset.fill_settings(settings, parent.settings if parent else None)
         settings.data.train, settings.data.valid = dataset.locations().values()
@@ -170,9 +170,12 @@ def plan_resumed_run(
     strategy: Strategy,
 ) -> Plan:
     _refuse_layout(settings, strategy.layout)
-    dataset, tokenizer, parent = _open_on_each_host(settings, places, strategy), None, None
+    with experiment.explaining_corrected_reading() if strategy.is_main else nullcontext():
+        dataset, tokenizer, parent = _open_on_each_host(settings, places, strategy), None, None
+        if strategy.is_main:
+            refuse_changed_text(dataset, settings, experiment)
     if strategy.is_main:
-        refuse_changed_text(dataset, settings, experiment)
+        dataset.report({})
         tokenizer = experiment.load_tokenizer()
     tokenizer = _broadcast_tokenizer(tokenizer, strategy)
     data = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lmp.config.overrides import as_toml, rules_of
+from lmp.data.readers.source import READER_VERSION
 from lmp.data.tokenizers import save_tokenizer
 from lmp.distributed.strategy import Strategy
 from lmp.errors import RunError
@@ -40,7 +41,7 @@ def run(own: Request, strategy: Strategy) -> dict[str, Any]:
     with experiment.locked() if writes else nullcontext(), _memory_errors():
         settings, newest = strategy.run_on_main(lambda: _so_far(given, experiment))
         if settings and newest and newest.state.finished:
-            return strategy.run_on_main(lambda: _finished(given, experiment, settings, newest))
+            return strategy.run_on_main(lambda: _finished(request, experiment, settings, newest))
         if settings:
             plan = plan_resumed_run(settings, newest, places, experiment, strategy)
         else:
@@ -66,10 +67,13 @@ def _so_far(given: Overrides, experiment: Experiment) -> tuple[Settings | None, 
 
 
 def _finished(
-    given: Overrides, experiment: Experiment, settings: Settings, newest: Checkpoint
+    request: Request, experiment: Experiment, settings: Settings, newest: Checkpoint
 ) -> dict[str, Any]:
-    if _places(given):
-        refuse_changed_text(open_dataset(settings), settings, experiment)
+    if _places(request.given):
+        with experiment.explaining_corrected_reading():
+            refuse_changed_text(open_dataset(settings), settings, experiment)
+        if dict(settings.data) != dict(experiment.settings().data) and not request.dry_run:
+            experiment.describe(settings, experiment.manifest())
     log.info(f'The run "{experiment.name}" is already finished.')
     vocab_size, state = experiment.load_tokenizer().vocab_size, newest.state
     return report.summary(experiment, settings, vocab_size, state, state.tokens / state.step)
@@ -109,6 +113,7 @@ def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
         request=request.given,
         settings=settings.defining(),
         data=plan.dataset.fingerprints(),
+        reader_version=READER_VERSION,
         tokenizer=plan.tokenizer.fingerprint,
         environment=devices.environment(torch.device(settings.train.device)),
     )

@@ -4,7 +4,7 @@ Each check returns a sentence on what it found, or raises an `InputError` that s
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lmp import terminal
 from lmp.config.catalog import draft
+from lmp.data import cache
 from lmp.data.dataset import text_differences
 from lmp.distributed.group import run_in_group
 from lmp.distributed.job import Job
@@ -97,12 +98,18 @@ def _checkpoints(experiment: Experiment) -> str:
 
 def _data(experiment: Experiment, settings: Settings) -> str:
     try:
-        found = open_dataset(settings).fingerprints()
+        with cache.checking_everything():
+            dataset = open_dataset(settings)
+            found = dataset.fingerprints()
     except InputError as error:
         raise InputError(f"{error}\nIf the text has moved, give it as DATA and --valid.") from error
     if lines := text_differences(experiment.manifest().data, found):
         raise InputError("\n".join(["This is not the text that the run began with:", *lines]))
-    return "The text is as the run began."
+    # Preparing the data opens each of its cached files, and rebuilds any that is damaged. A bad
+    # tokenizer has a check of its own.
+    with cache.checking_everything(), suppress(InputError):
+        _ = dataset.tokenize(experiment.load_tokenizer()).lengths
+    return "The text is as the run began, and the cache matches its checksums."
 
 
 def _check_replay(

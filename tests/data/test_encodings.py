@@ -5,9 +5,9 @@ import gzip
 import lzma
 
 import pytest
-import zstandard
 
 from lmp.data.readers import limits
+from lmp.data.readers.decoding import zstd
 from lmp.errors import InputError
 from tests.data.support import TEXTS, read, saved_as, write
 
@@ -28,7 +28,7 @@ COMPRESSIONS = {
     "gz": gzip.compress,
     "bz2": bz2.compress,
     "xz": lzma.compress,
-    "zst": zstandard.compress,
+    "zst": zstd.compress,
 }
 LEGACY = {
     "cp1252": "Voilà, a “naïve” café.",

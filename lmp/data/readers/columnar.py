@@ -1,10 +1,11 @@
 """Read Parquet and Arrow files as records, a few rows at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lmp.data.readers.listing import File
-from lmp.data.readers.source import ReadStats, Record
+from lmp.data.readers.source import ReadStats
+from lmp.data.readers.table import Record
 from lmp.errors import InputError
 
 # Rows may be whole books, so a batch is sized in bytes.
@@ -17,12 +18,10 @@ def records(file: File, stats: ReadStats, columns: list[str] | None = None) -> I
     import pyarrow
 
     start, number = stats.position, 0
-    batches = _parquet_batches if file.format == "parquet" else _arrow_batches
     try:
-        # Python opens the file, since Arrow takes only paths that are valid UTF-8.
-        with open(file.path, "rb") as stored:  # noqa: PTH123
-            for batch, share_read in batches(stored, file.size, columns):
-                stats.position = start + int(file.size * share_read)
+        with file.open() as stored:
+            for batch in _batches(stored, file.format, columns):
+                stats.position = start + stored.tell()
                 batch.validate(full=True)  # Arrow trusts the offsets in a file unless asked.
                 yield from enumerate(batch.to_pylist(), number + 1)
                 number += batch.num_rows
@@ -34,28 +33,25 @@ def records(file: File, stats: ReadStats, columns: list[str] | None = None) -> I
         ) from error
 
 
-def _parquet_batches(
-    stored: Any, size: int, columns: list[str] | None
-) -> Iterator[tuple[Any, float]]:
-    from pyarrow.parquet import ParquetFile
+def features(file: File) -> Mapping[str, Any]:
+    from datasets import Features
 
-    # With a buffer, a row group is read page by page however large it is.
-    table = ParquetFile(stored, buffer_size=2**20, pre_buffer=False)
-    done = 0
-    for index in range(table.num_row_groups):
-        group = table.metadata.row_group(index)
-        rows = _batch_rows(group.num_rows, group.total_byte_size)
-        for batch in table.iter_batches(rows, [index], columns, use_threads=False):
-            done += batch.num_rows
-            yield batch, done / table.metadata.num_rows
+    with file.open() as stored:
+        return Features.from_arrow_schema(next(_batches(stored, file.format, None)).schema)
 
 
-def _arrow_batches(
-    stored: Any, size: int, columns: list[str] | None
-) -> Iterator[tuple[Any, float]]:
-    from pyarrow import ipc
+def _batches(stored: Any, format: str, columns: list[str] | None) -> Iterator[Any]:
+    from pyarrow import ipc, parquet
 
-    # Feather files have an index at the end; `datasets` saves bare streams.
+    if format == "parquet":
+        # With a buffer, a row group is read page by page however large it is.
+        table = parquet.ParquetFile(stored, buffer_size=2**20, pre_buffer=False)
+        for index in range(table.num_row_groups):
+            group = table.metadata.row_group(index)
+            rows = _batch_rows(group.num_rows, group.total_byte_size)
+            yield from table.iter_batches(rows, [index], columns, use_threads=False)
+        return
+    # Feather files have an index at the end, whereas `datasets` saves bare streams.
     if stored.peek(6).startswith(b"ARROW1"):
         table = ipc.open_file(stored)
         batches = map(table.get_batch, range(table.num_record_batches))
@@ -64,8 +60,7 @@ def _arrow_batches(
     for batch in batches:
         batch = batch if columns is None else batch.select(columns)
         rows = _batch_rows(batch.num_rows, batch.nbytes)
-        for offset in range(0, batch.num_rows, rows):
-            yield batch.slice(offset, rows), stored.tell() / size
+        yield from (batch.slice(offset, rows) for offset in range(0, batch.num_rows, rows))
 
 
 def _batch_rows(rows: int, size: int) -> int:

@@ -2,138 +2,237 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain, islice, takewhile
+from typing import NamedTuple
 
 from lmp.data.readers import limits
-from lmp.data.readers.csv_dialect import Dialect, find_dialect, split_rows
-from lmp.data.readers.decoding import lines
-from lmp.data.readers.listing import File
-from lmp.data.readers.source import ReadStats, Record, folded, is_number_or_date
-from lmp.errors import InputError
+from lmp.data.readers.source import ReadStats
+from lmp.data.readers.table import (
+    USUAL_NAMES,
+    BadRow,
+    Record,
+    folded,
+    is_number_or_date,
+    word_count,
+)
 
-_WINDOW_LINES = 2000
-_WINDOW_CHARACTERS = 2**20
-_TOTALS = {"total", "totals", "grand_total", "sum"}
+# A table of one column has no separator. UTF-8 cannot hold this one, so no text contains it.
+_NO_DELIMITER = "\ud800"
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
+_TOTALS = re.compile(r"(grand_)?totals?:?|sum:?")
 _ENCLOSED = re.compile(r'"(?:[^"]++|"")*+"')
-
-# A row is the number of the line where it begins, and its cells.
-Row = tuple[int, list[str]]
-
-
-def records(
-    chunks: Iterable[str], file: File, wanted: str | None, stats: ReadStats
-) -> Iterator[Record]:
-    """Yield each row as a dict by column name. The name `wanted` helps to find the header."""
-    csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
-    rest = lines(chunks, file)
-    head = _window(rest)
-    dialect = find_dialect(head, "\t" if file.format == "tsv" else ",", wanted)
-    stats.titles += dialect.titles
-    names, width = dialect.names, len(dialect.names)
-    body = chain(islice(head, dialect.start, None), rest)
-    for number, cells in _without_totals(_rows(body, dialect, file), stats):
-        if len(cells) > width and any(map(str.strip, cells[width:])):
-            raise InputError(
-                f"{file.name}, line {number} has {len(cells)} cells where the table has {width}. "
-                f"Put double quotes around text that contains {dialect.delimiter!r}."
-            )
-        if not any(cells):
-            yield number, None
-        elif width == 1 or cells != dialect.header:  # Joined files repeat their header.
-            yield number, dict(zip(names, cells, strict=False))
+_HEAD_LINES, _HEAD_CHARACTERS = 2000, 2**20
+_MOST_TITLE_ROWS = 30
+# The first lines settle how quotes are read if the other way leaves this many more rows ragged.
+_CLEAR_MARGIN = 20
 
 
-def _without_totals(rows: Iterator[Row], stats: ReadStats) -> Iterator[Row]:
-    """Leave out a last row that is the word "Total" and numbers, as spreadsheets add."""
-    held = None
-    for row in rows:
-        cells = row[1]
-        if held and any(cells):
-            yield held
-            held = None
-        if len(cells) > 1 and len(cells[0]) < 20 and _is_totals(*cells):
-            held = row
+class Row(NamedTuple):
+    start: int
+    """This many lines come before the row."""
+    end: int
+    cells: list[str]
+    """A row that cannot be parsed has no cells."""
+
+
+class Delimited:
+    """This finds the delimiter and the header of a file, and then reads its rows."""
+
+    def __init__(self, reopen: Callable[[ReadStats], Iterator[str]], usual: str, named: list[str]):
+        """`reopen` yields the lines. `usual` is the suffix's delimiter, and `named` are columns."""
+        csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_CHARACTERS))
+        self._reopen, self._head = reopen, _head(self._lines(reopen(ReadStats())))
+        hint = _EXCEL_HINT.fullmatch(self._head[0]) if self._head else None
+        delimiters = [*(hint[1] if hint else f"{usual},\t;|"), _NO_DELIMITER]
+        tables = {d: _sample(self._head, d)[bool(hint) :] for d in dict.fromkeys(delimiters)}
+        names = {folded(name) for name in named if not name.isdigit()} or USUAL_NAMES
+        if headers := {d: row for d, rows in tables.items() if (row := _naming(rows, names))}:
+            self._delimiter = min(headers, key=lambda d: (headers[d].start, -len(headers[d].cells)))
         else:
-            yield row
-    if held:
-        stats.skip("totals row")
+            self._delimiter = max(tables, key=lambda d: _regularity(tables[d], d, usual))
+        rows = tables[self._delimiter]
+        header = headers.get(self._delimiter) or _first_if_header(rows)
+        self._header = header.cells if header else []
+        self._start, self._titles = (header.end, rows.index(header)) if header else (bool(hint), 0)
+        self._names = _names(self._header, _usual_width(rows))
+        self._header_line = line = self._head[header.start] if header else ""
+        self._delimiter = _NO_DELIMITER if len(self._header) == 1 else self._delimiter
+        self._padded = 0 < line.count(self._delimiter) == line.count(f"{self._delimiter} ")
+
+    def records(self, stats: ReadStats, _: object = None) -> Iterator[Record]:
+        stats.skipped["title row"] += self._titles
+        width, totals = len(self._names), None
+        for start, end, cells in self._rows(stats):
+            if totals and any(cells):  # Only the last row can be the totals.
+                yield totals
+                totals = None
+            record = start + 1, dict(zip(self._names, cells, strict=False))
+            if not cells:
+                problem = BadRow('has a stray quote. In a quoted cell, write each quote as ""')
+                yield from ((line + 1, problem) for line in range(start, end))
+            elif len(cells) > width and any(map(str.strip, cells[width:])):
+                advice = f"Put double quotes around text that contains {self._delimiter!r}"
+                yield start + 1, BadRow(f"has {len(cells)} cells, and not {width}. {advice}")
+            elif not any(cells):
+                yield start + 1, None
+            elif len(cells) > 1 and len(cells[0]) < 20 and _is_totals(*cells):
+                totals = record
+            elif width == 1 or cells != self._header:  # Joined files repeat their header.
+                yield record
+        stats.skipped["totals row"] += bool(totals)
+
+    def _lines(self, lines: Iterator[str]) -> Iterator[str]:
+        """Leave out a Markdown code fence that was copied with the table."""
+        first = next(lines, "")
+        is_fenced = re.fullmatch(r"```\w* *", first)
+        return chain([""], takewhile("```".__ne__, lines)) if is_fenced else chain([first], lines)
+
+    def _body(self, stats: ReadStats) -> Iterator[str]:
+        return islice(self._lines(self._reopen(stats)), self._start, None)
+
+    def _rows(self, stats: ReadStats) -> Iterator[Row]:
+        body, quotes_are_text = self._body(stats), False
+        for start, line in enumerate(body, self._start):
+            if '"' in line and not quotes_are_text:
+                if self._quotes_enclose_cells():
+                    yield from _parsed(chain([line], body), self._delimiter, self._padded, start)
+                    return
+                quotes_are_text = True
+            yield Row(start, start + 1, self._split(line))
+
+    def _split(self, line: str) -> list[str]:
+        cells = line.split(self._delimiter)
+        return [cell.lstrip(" ") for cell in cells] if self._padded else cells
+
+    def _quotes_enclose_cells(self) -> bool:
+        """Take the reading of quotes, as marks or as text, that leaves fewer rows ragged."""
+        for lines in (lambda: self._head[self._start :], lambda: self._body(ReadStats())):
+            quoted = (row.cells for row in _parsed(lines(), self._delimiter, self._padded))
+            margin = self._ragged(map(self._split, lines())) - self._ragged(quoted)
+            if abs(margin) > _CLEAR_MARGIN:
+                break
+        if margin or self._delimiter != "\t" or '"' in self._header_line:
+            return margin >= 0 or '"' in self._header_line
+        # Many TSV files know no quoting, and the programs that do seldom quote without need.
+        rows, enclosed, is_needed = 0, 0, False
+        for cells in map(self._split, filter(None, self._body(ReadStats()))):
+            rows += 1
+            for cell in (cell for cell in cells if '"' in cell):
+                if not _ENCLOSED.fullmatch(cell):
+                    return False
+                enclosed, is_needed = enclosed + 1, is_needed or '"' in cell[1:-1] or "," in cell
+        return is_needed or enclosed >= rows > 1
+
+    def _ragged(self, rows: Iterable[list[str]]) -> int:
+        width = len(self._names)
+        return sum(not c or (any(c) and (len(c) < width or any(c[width:]))) for c in rows)
+
+
+def _parsed(lines: Iterable[str], delimiter: str, padded: bool, first: int = 0) -> Iterator[Row]:
+    ended = (line + "\n" for line in lines)
+    reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=padded, strict=True)
+    while True:
+        start = first + reader.line_num
+        try:
+            cells = next(reader) or [""]
+        except StopIteration:
+            return
+        except csv.Error:
+            cells = []
+        yield Row(start, first + reader.line_num, cells)
+
+
+def _head(lines: Iterator[str]) -> list[str]:
+    head, size = [], 0
+    for line in islice(lines, _HEAD_LINES):
+        head.append(line)
+        if (size := size + len(line)) > _HEAD_CHARACTERS:
+            break
+    return head
+
+
+def _sample(head: list[str], delimiter: str) -> list[Row]:
+    """Return the first rows that are not blank. The quotes of a broken row are taken as text."""
+    rows = (
+        row if row.cells else Row(row.start, row.start + 1, head[row.start].split(delimiter))
+        for row in _parsed(head, delimiter, padded=True)
+    )
+    return list(islice(filter(_filled, rows), 200))
+
+
+def _naming(rows: list[Row], names: Collection[str]) -> Row | None:
+    """Return the first row with a cell in `names`, unless it comes after the table has begun."""
+    for index, row in enumerate(rows[:_MOST_TITLE_ROWS]):
+        named = [n for n, cell in enumerate(row.cells) if len(cell) < 200 and folded(cell) in names]
+        above, below = rows[:index], rows[index + 1 :]
+        # A title such as "Content" has a wider header below it.
+        is_title = _filled(row) == 1 and below and _filled(below[0]) > 1
+        is_title = (
+            is_title and _could_be_header(below[0]) and len({len(r.cells) for r in below}) == 1
+        )
+        if not named or is_title:
+            continue
+        if all(_filled(title) < max(2, _filled(row)) for title in above):
+            return None if _recurs(row, rows) and not _could_be_header(row) else row
+        column = [other.cells[named[0]] for other in below if len(other.cells) > named[0]]
+        heads_text = 2 * len(set(column)) > len(column) and _could_be_header(row)
+        return row if heads_text and not any(_recurs(title, rows) for title in above) else None
+    return None
+
+
+def _first_if_header(rows: list[Row]) -> Row | None:
+    """Return the first full row, which follows any titles, if it looks like names."""
+    full = max(Counter(map(_filled, rows)).most_common(1), default=(0, 0))[0]
+    for row in rows:
+        # pandas leaves its index column without a name.
+        has_index = not row.cells[0].strip() and len(row.cells) == _usual_width(rows)
+        if _filled(row) + has_index >= full:
+            return row if _could_be_header(row) and not _recurs(row, rows) else None
+    return None
+
+
+def _regularity(rows: list[Row], delimiter: str, usual: str) -> float:
+    """Score `delimiter` by the fraction of rows of equal width. No delimiter scores 0.5."""
+    if (width := _usual_width(rows)) == 1:
+        return 0.5 * (delimiter == _NO_DELIMITER)
+    alike = [row for row in rows if len(row.cells) == width]
+    return len(alike) / len(rows) + 0.01 * (delimiter == usual) + 0.1 * _could_be_header(alike[0])
+
+
+def _filled(row: Row) -> int:
+    return sum(1 for cell in row.cells if cell.strip())
+
+
+def _usual_width(rows: list[Row]) -> int:
+    counts = Counter(len(row.cells) for row in rows)
+    return max(counts, key=lambda width: (counts[width], width), default=1)
+
+
+def _could_be_header(row: Row) -> bool:
+    cells = [cell.strip() for cell in row.cells if cell.strip()]
+    if cells == [str(number) for number in range(len(cells))]:  # pandas numbers unnamed columns.
+        return True
+    return not any(is_number_or_date(c) or word_count(c) > 3 or c[-1] in ".!。" for c in cells)
+
+
+def _recurs(first: Row, rows: list[Row]) -> bool:
+    """Return whether a cell of `first` recurs in its column, as labels do and names do not."""
+    others = (row for row in rows if row.start > first.start and row.cells != first.cells)
+    pairs = (pair for row in others for pair in zip(first.cells, row.cells, strict=False))
+    return any(above == below and above.strip() and not above.isdigit() for above, below in pairs)
+
+
+def _names(header: list[str], usual_width: int) -> list[str]:
+    """Give each column a distinct name. A column without one is named by its number."""
+    width = max((n for n, cell in enumerate(header, 1) if cell.strip()), default=usual_width)
+    names: list[str] = []
+    for number, cell in enumerate(header[:width] or [""] * width, 1):
+        name = cell.strip() or str(number)
+        names.append(f"{name}_{number}" if name in names else name)
+    return names
 
 
 def _is_totals(name: str, *sums: str) -> bool:
-    return folded(name).rstrip(":") in _TOTALS and all(map(is_number_or_date, filter(None, sums)))
-
-
-def _rows(body: Iterator[str], dialect: Dialect, file: File) -> Iterator[Row]:
-    """Yield the rows. A file's first quotes decide whether quotes enclose cells or are text."""
-    numbered = enumerate(body, dialect.start + 1)
-    for number, line in numbered:
-        if '"' in line:
-            window = [line, *_window(body)]
-            body = chain(window, body)
-            if _encloses_cells(window, dialect):
-                yield from _quoted_rows(body, number, dialect, file)
-            else:
-                yield from enumerate(map(dialect.split, body), number)
-            return
-        yield number, dialect.split(line)
-
-
-def _quoted_rows(body: Iterator[str], first: int, dialect: Dialect, file: File) -> Iterator[Row]:
-    reader = split_rows(body, dialect.delimiter, dialect.padded, strict=True)
-    number = first
-    try:
-        for cells in reader:
-            yield number, cells
-            number = first + reader.line_num
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise limits.record_too_long(f"{file.name}, line {number}") from error
-        raise InputError(
-            f"{file.name}, line {number} has a stray quote or line end ({error}). Put double "
-            'quotes around the cell, and write each quote inside it twice ("").'
-        ) from error
-
-
-def _encloses_cells(window: list[str], dialect: Dialect) -> bool:
-    filled = [dialect.split(line) for line in window if line.strip()]
-    width = len(dialect.names)
-    if any(len(cells) < dialect.width or any(cells[width:]) for cells in filled):
-        # Read as mere text, quotes leave the table ragged. That is fine if none begins a cell.
-        return dialect.delimiter != "\t" or any(c.startswith('"') for row in filled for c in row)
-    if dialect.header_is_quoted:
-        return True
-    if width == 1:
-        return _is_well_quoted("\n".join(window), dialect.delimiter)
-    if dialect.delimiter != "\t":
-        return _is_valid_csv(window, dialect)
-    # Each line is a whole row, so a quote that is not closed within its cell is text.
-    cells = [cell for row in filled for cell in row if '"' in cell]
-    enclosed = [cell for cell in cells if _ENCLOSED.fullmatch(cell)]
-    # Many TSV files know no quoting, and the writers that do seldom quote without need.
-    needed = len(cells) >= len(filled) > 1 or any('"' in c[1:-1] or "," in c for c in cells)
-    return needed and len(enclosed) == len(cells)
-
-
-def _is_valid_csv(window: list[str], dialect: Dialect) -> bool:
-    reader = split_rows(window, dialect.delimiter, dialect.padded, strict=True)
-    try:
-        return all(len(cells) >= dialect.width for cells in reader if "".join(cells).strip())
-    except csv.Error:
-        return False
-
-
-def _is_well_quoted(text: str, delimiter: str) -> bool:
-    """Return whether, in a single column, each cell that opens with a quote ends with its match."""
-    openings = re.finditer(r'^"(?:[^"]++|"")*+(?:"(.*)|\Z)', text, re.MULTILINE)
-    return not any((match[1] or "").strip(delimiter) for match in openings)
-
-
-def _window(source: Iterator[str]) -> list[str]:
-    window, size = [], 0
-    for line in source:
-        window.append(line)
-        size += len(line)
-        if len(window) == _WINDOW_LINES or size > _WINDOW_CHARACTERS:
-            break
-    return window
+    return bool(_TOTALS.fullmatch(folded(name))) and all(map(is_number_or_date, filter(None, sums)))

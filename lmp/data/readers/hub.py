@@ -1,12 +1,23 @@
-"""Stream data sets from the Hugging Face Hub at a pinned revision."""
+"""Read a data set on the Hugging Face Hub at a pinned revision, as if its files were local.
+
+The `datasets` library says which files make up a split, and `huggingface_hub` fetches them.
+"""
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from io import BufferedReader
+from pathlib import Path
 from typing import Any
 
-from lmp.data.readers import fields
-from lmp.data.readers.source import Fragment, ReadStats, Record, Source, Table
+from lmp import storage
+from lmp.data.cache import Metadata, cached
+from lmp.data.readers.files import FileSource
+from lmp.data.readers.listing import UNREADABLE, File, format_of, training_split
+from lmp.data.readers.source import ReadStats
+from lmp.data.readers.table import Record, Table
 from lmp.errors import InputError, LmpError, RunError
 from lmp.settings import DataSettings
 
@@ -15,10 +26,36 @@ _SPEC = re.compile(
     r"(?::(?P<config>[^:]*)(?::(?P<split>[^:]*))?)?"
 )
 _COMMIT = re.compile("[0-9a-f]{40}")
-_TIMEOUT_SECONDS = 30
 
 
-class HubSource(Source):
+@dataclass(frozen=True)
+class HubFile(File):
+    url: str
+    streams: bool
+    """If true, only the part that is read is fetched. Otherwise the Hub's cache keeps it all."""
+
+    @contextmanager
+    def open(self) -> Iterator[BufferedReader]:
+        from huggingface_hub import HfFileSystem, hf_hub_download
+
+        try:
+            if self.streams:
+                stored = BufferedReader(HfFileSystem().open(self.url))
+            else:
+                name, commit, path = re.split(
+                    r"@(\w{40})/", self.url.removeprefix("hf://datasets/")
+                )
+                place = hf_hub_download(name, path, repo_type="dataset", revision=commit)
+                stored = Path(place).open("rb")  # noqa: SIM115
+            with stored:
+                yield stored
+        except Exception as error:
+            if type(error).__module__.startswith(("huggingface_hub", "httpx", "requests")):
+                raise _interruption(self.name, error) from error
+            raise
+
+
+class HubSource(FileSource):
     def __init__(self, spec: str, settings: DataSettings) -> None:
         if not (parts := _SPEC.fullmatch(spec)):
             raise InputError(
@@ -27,60 +64,87 @@ class HubSource(Source):
             )
         self._name, revision, self._config, self._split = parts.groups("")
         self._commit = revision if _COMMIT.fullmatch(revision) else self._pin(revision)
-        self.spec = self._spec_for(self._split)
+        self.spec = f"hf:{self._name}@{self._commit}:{self._config}:{self._split}".rstrip(":")
         self.settings = settings
 
     def content(self) -> str:
         return self.spec
 
-    def read(self, stats: ReadStats) -> Iterator[Fragment]:
-        with self._opening():
-            dataset = self._load()
-            sample = fields.Sample(self._records(dataset))
-        field = sample.choose(self.settings.field, f"hf:{self._name}")
-        yield from fields.documents(sample.records, field, f"hf:{self._name}, row", stats)
+    @cached_property
+    def files(self) -> list[File]:  # type: ignore[override]
+        urls = self._index["urls"]
+        if any(format_of(url) in UNREADABLE or f"@{self._commit}/" not in url for url in urls):
+            return [File(self.spec, 0, "arrow")]  # Only `datasets` can open archives and the like.
+        streams = bool(self.settings.max_bytes or self.settings.max_documents)
+        names = (f"hf:{self._name}{url.partition(self._commit)[2]}" for url in urls)
+        pairs = zip(names, urls, strict=True)
+        return [HubFile(name, 0, format_of(Path(url).name), url, streams) for name, url in pairs]
 
-    def tables(self, stats: ReadStats, column: str | None) -> Iterator[Table]:
-        with self._opening():
-            dataset = self._load()
-        yield Table(f"hf:{self._name}", "row", self._records(dataset))
+    def table(self, file: File, stats: ReadStats) -> Table:
+        from datasets import Features
 
-    def _pin(self, revision: str) -> str:
-        from huggingface_hub import HfApi
+        is_file = isinstance(file, HubFile)
+        table = (
+            super().table(file, stats) if is_file else Table(file.name, "row", self._rows, stats)
+        )
+        if features := self._index["features"]:
+            table.features = lambda: Features.from_dict(features)
+        return table
 
-        with self._opening():
-            info = HfApi().dataset_info(
-                self._name, revision=revision or None, timeout=_TIMEOUT_SECONDS, expand=["sha"]
-            )
-        return str(info.sha)
+    def _rows(self, *_: object) -> Iterator[Record]:
+        try:
+            rows = self._builder().as_streaming_dataset(self._index["split"])
+            # Decoding the images or audio beside the text would be slow and need more packages.
+            yield from enumerate(rows.decode(False) if rows.features else rows, 1)
+        except Exception as error:
+            raise _interruption(self.spec, error) from error
 
-    def _load(self) -> Any:
+    @cached_property
+    def _index(self) -> Metadata:
+        """This lists the split's files and features. It is cached, for use without a network."""
+
+        def ask(_: Path) -> Metadata:
+            with self._opening():
+                builder = self._builder()
+            files = {str(split): urls for split, urls in builder.config.data_files.items()}
+            prefix = f"hf:{self._name}:{self._config}:"
+            split = training_split(list(files), f"hf:{self._name}", prefix, self._split)
+            features = builder.info.features and builder.info.features.to_dict()
+            return {"split": split, "urls": list(files[split]), "features": features}
+
+        return cached("hub", self.spec, ask)[1]
+
+    def _builder(self) -> Any:
         import datasets
 
-        splits = datasets.load_dataset(
-            self._name, self._config or None, revision=self._commit, streaming=True
-        )
-        names = list(map(str, splits))
-        split = self._split or (names[0] if len(names) == 1 else "train")
-        if split not in names:
-            raise InputError(
-                f'hf:{self._name} has no split "{split}" (found: {", ".join(names)}). '
-                f"Choose one, as in {self._spec_for(names[0])}."
-            )
-        # Decoding the images or audio beside the text would be slow and need more packages.
-        return splits[split].decode(False) if splits[split].features else splits[split]
-
-    def _records(self, dataset: Any) -> Iterator[Record]:
+        # Given the bare name, `datasets` would prefer a local folder of that name.
+        url = f"hf://datasets/{self._name}"
         try:
-            yield from enumerate(dataset, 1)
-        except Exception as error:
-            raise RunError(
-                f"Reading hf:{self._name} failed ({_reason(error)}). "
-                "Check the connection, then run the same command again."
+            return datasets.load_dataset_builder(url, self._config or None, revision=self._commit)
+        except ValueError as error:
+            configs = datasets.get_dataset_config_names(url, revision=self._commit)
+            if self._config in configs or not (self._config or configs[1:]):
+                raise
+            raise InputError(
+                f"hf:{self._name} needs one of its configurations ({', '.join(configs)}), "
+                f"as in hf:{self._name}:{configs[0]}."
             ) from error
 
-    def _spec_for(self, split: str) -> str:
-        return f"hf:{self._name}@{self._commit}:{self._config}:{split}".rstrip(":")
+    def _pin(self, revision: str) -> str:
+        """Return the commit of `revision`. Without a network, that is the one seen last."""
+        from huggingface_hub import HfApi
+
+        memo = storage.cache_root() / "revisions" / storage.digest(self._name, revision)[:32]
+        with self._opening():
+            try:
+                info = HfApi().dataset_info(self._name, revision=revision or None, timeout=30)
+            except Exception as error:
+                if getattr(error, "response", None) is None and memo.exists():
+                    return memo.read_text()
+                raise
+        with suppress(RunError):
+            storage.write_text(memo, str(info.sha))
+        return str(info.sha)
 
     @contextmanager
     def _opening(self) -> Iterator[None]:
@@ -90,10 +154,18 @@ class HubSource(Source):
             raise
         except Exception as error:  # The libraries below share no narrower class of errors.
             raise InputError(
-                f"Could not open hf:{self._name} ({_reason(error)}). Check its name, revision and "
-                "configuration, and the connection. A private or gated one needs `hf auth login`."
+                f"Could not open hf:{self._name} ({reason(error)}). Check its name and the "
+                "connection. For a gated or private one, accept its licence on the Hub and run "
+                "`hf auth login`."
             ) from error
 
 
-def _reason(error: Exception) -> str:
+def _interruption(name: str, error: Exception) -> RunError:
+    return RunError(
+        f"Reading {name} failed ({reason(error)}). Check the connection, and that you have "
+        "accepted its licence if it is gated. Then run the same command again."
+    )
+
+
+def reason(error: BaseException) -> str:
     return " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__

@@ -6,18 +6,10 @@ CHUNK_BYTES = 2**18
 FRAGMENT_CHARACTERS = 2**20
 # The longest books have under 20M characters.
 RECORD_CHARACTERS = 64_000_000
-NESTING = 200
 
 
 def record_too_long(place: str) -> InputError:
     return InputError(
         f"{place}: a record is longer than the limit of {RECORD_CHARACTERS:,} characters. "
         "Look for a missing quote or line end, or save the text as .txt, which has no limit."
-    )
-
-
-def nested_too_deeply(place: str) -> InputError:
-    return InputError(
-        f"{place}: a record is nested deeper than the limit of {NESTING} levels. "
-        "Repair or remove it."
     )

@@ -3,24 +3,20 @@
 Each task adds the names of its heads.
 """
 
-import json
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import BertWordPieceTokenizer
 from torch import Tensor
 
 from lmp.data.encoder_inputs import frame, pack, special_tokens_of
-from lmp.data.tokenizers.base import SpecialTokens, Tokenizer
-from lmp.data.tokenizers.imported import ImportedTokenizer
-from lmp.errors import InputError
+from lmp.data.tokenizers.base import Tokenizer
 from lmp.interop import tokenizer_json
+from lmp.interop.bert_tokenizer import read_tokenizer
 from lmp.interop.format import FAST_CONFIG, PROBE_TEXTS, Format, mismatch
 from lmp.interop.hf_files import Files, Part, Weights
 from lmp.models.encoder import EncoderSettings
@@ -44,7 +40,6 @@ _IN_BLOCK = {
     "ffn_out": ("output.dense",),
     "ffn_norm": ("output.LayerNorm",),
 }
-_SPECIAL_TOKENS = {"cls": "[CLS]", "sep": "[SEP]", "pad": "[PAD]", "mask": "[MASK]"}
 # These have a row for each token, and then rows of padding.
 _BY_TOKEN = ("embeddings.tokens", "masked.bias")
 
@@ -150,7 +145,7 @@ class EncoderFormat(Format):
     def read(
         cls, files: Files, config: dict[str, Any], draft: Draft[Any, EncoderSettings]
     ) -> tuple[Tokenizer, Weights]:
-        tokenizer = _read_tokenizer(files, draft.tokenizer.vocab_size or 0)
+        tokenizer = read_tokenizer(files, config, draft.tokenizer.vocab_size or 0)
         weights = Weights(files, partial(_usual_name, family=draft.model.family))
         opened = cls(draft, tokenizer, weights.fetch)
         opened.fill_settings(weights.names)
@@ -172,36 +167,3 @@ def _usual_name(name: str, family: str) -> str:
     """
     name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
     return f"{family}.{name}" if name.startswith(("embeddings", "encoder.", "pooler.")) else name
-
-
-def _read_tokenizer(files: Files, vocab_size: int) -> Tokenizer:
-    options = files.json("tokenizer_config.json") if files.find("tokenizer_config.json") else {}
-    try:
-        if files.find("tokenizer.json") or not (words := files.find("vocab.txt")):
-            description = files.json("tokenizer.json")
-        else:
-            description = _word_pieces(words, options)
-        ids = {name: token for token, name in tokenizer_json.token_names(description).items()}
-        names = (options.get(f"{mark}_token") or usual for mark, usual in _SPECIAL_TOKENS.items())
-        special_tokens = SpecialTokens(
-            *(ids[name["content"] if isinstance(name, dict) else name] for name in names)
-        )
-        return ImportedTokenizer.of(
-            description, vocab_size, special_tokens.sep, special_tokens.sep, special_tokens
-        )
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise InputError(f"The tokenizer of {files.label} is unusable: {problem}.") from error
-
-
-def _word_pieces(words: Path, options: dict[str, Any]) -> dict[str, Any]:
-    kind = options.get("tokenizer_class") or "BertTokenizer"
-    if not kind.startswith(("BertTokenizer", "ElectraTokenizer")):
-        raise ValueError(f"{kind} needs code of its own")
-    tokenizer = BertWordPieceTokenizer(
-        str(words),
-        lowercase=options.get("do_lower_case") is not False,
-        strip_accents=options.get("strip_accents"),
-        handle_chinese_chars=options.get("tokenize_chinese_chars") is not False,
-    )
-    return json.loads(tokenizer.to_str())

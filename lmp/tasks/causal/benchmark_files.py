@@ -2,21 +2,17 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lmp.data.readers import ReadStats, columnar, json_records
-from lmp.data.readers.decoding import (
-    byte_chunks,
-    codec_name,
-    lines,
-    text_chunks,
-    unfenced,
-    unix_line_ends,
-)
+from lmp.data.readers import ReadStats
+from lmp.data.readers.decoding import lines, text_chunks, unix_line_ends
+from lmp.data.readers.files import LocalSource
 from lmp.data.readers.listing import File, Listing
-from lmp.data.readers.source import folded
+from lmp.data.readers.table import BadRow, folded
 from lmp.errors import InputError
+from lmp.settings import DataSettings
 
 _TABLES = ("jsonl", "json", "parquet", "arrow")
 # These are published beside their training sets or translations, which must not be mixed in.
@@ -113,7 +109,7 @@ def read_questions(kind: str, specs: Sequence[str], encoding: str | None = None)
         raise InputError(f"Give the file or folder that holds {kind} as DATA.")
     if remote := [spec for spec in specs if spec.startswith(("hf:", "builtin:"))]:
         raise InputError(f"A benchmark is read from local files, which {remote[0]} is not.")
-    encoding = encoding and codec_name(encoding)
+    DataSettings(encoding=encoding).check()
     listings, questions = [Listing(spec) for spec in specs], list[Question]()
     named = [listing.files[0] for listing in listings if listing.is_one_file]
     labels = [file for file in named if kind == "piqa" and file.path.endswith(".lst")]
@@ -143,13 +139,14 @@ def _question_files(kind: str, listing: Listing, labels: list[File]) -> list[Fil
 
 
 def _rows(file: File, encoding: str | None) -> Iterator[Row]:
-    if file.format in ("parquet", "arrow"):
-        unit, records = "row", columnar.records(file, ReadStats())
-    else:
-        unit, records = "line", json_records.records(unfenced(_text(file, encoding)), file)
-    for number, fields in records:
+    """Yield every row. A bad one is refused, since a score without it would not be comparable."""
+    file = file if file.format in _TABLES else replace(file, format="jsonl")
+    table = LocalSource(file.path, DataSettings(encoding=encoding)).table(file, ReadStats())
+    for number, fields in table.read(table.stats, None):
+        if isinstance(fields, BadRow):
+            raise InputError(f"{table.place(number)} {fields}. Repair it.")
         if fields is not None:
-            yield Row(fields, f"{file.name}, {unit} {number}")
+            yield Row(fields, table.place(number))
 
 
 def _add_labels(rows: list[Row], file: File, named: list[File], encoding: str | None) -> None:
@@ -167,7 +164,8 @@ def _add_labels(rows: list[Row], file: File, named: list[File], encoding: str | 
             f'{file.name} has no answers: neither a "label" in each line nor {beside.name} '
             "beside it. Give the validation set, valid.jsonl."
         )
-    answers = [line for line in lines(_text(labels, encoding), labels) if line.strip()]
+    text = text_chunks(labels, encoding, ReadStats())
+    answers = [line for line in lines(text, labels) if line.strip()]
     if len(answers) != len(rows):
         raise InputError(
             f"{file.name} has {len(rows):,} questions, but {labels.name} {len(answers):,} answers."
@@ -175,7 +173,3 @@ def _add_labels(rows: list[Row], file: File, named: list[File], encoding: str | 
     for number, (row, answer) in enumerate(zip(rows, answers, strict=True), 1):
         given = Row({"label": answer}, f"{labels.name}, answer {number}")
         row.fields["label"] = given.index("label", 2)
-
-
-def _text(file: File, encoding: str | None) -> Iterator[str]:
-    return text_chunks(byte_chunks(file, ReadStats()), file, encoding)

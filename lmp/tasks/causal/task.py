@@ -173,6 +173,7 @@ class CausalTask(Task[Window]):
         samples: int = 1,
         seed: int = 0,
         on_text: Callable[[int, str], None] | None = None,
+        on_result: Callable[[dict[str, Any]], None] = lambda result: None,
     ) -> list[dict[str, Any]]:
         decode: Callable[[Any, Any, Any], None]
         if beam:
@@ -197,7 +198,10 @@ class CausalTask(Task[Window]):
         most, size = self.model.max_seq_len, max(1, _GENERATED_AT_ONCE // (beam or 1))
         if any(len(text.history) + max_tokens - 1 > most for text in texts):
             log.info(f"The text may exceed the context of {most} tokens; the window then slides.")
+        results: list[dict[str, Any]] = []
         for start in range(0, len(texts), size):
-            decode(self.model, self.tokenizer, texts[start : start + size])
-        pairs = zip(prompts, texts, strict=True)
-        return [{"prompt": prompt, "text": own.text, "ids": own.ids} for prompt, own in pairs]
+            decode(self.model, self.tokenizer, batch := texts[start : start + size])
+            for own in batch:
+                results.append({"prompt": prompts[len(results)], "text": own.text, "ids": own.ids})
+                on_result(results[-1])
+        return results

@@ -1,5 +1,6 @@
 """These tasks fine-tune an encoder to label texts, to tag words or to find answers."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -38,8 +39,8 @@ class ClassifySettings(LabelSettings):
 
 class TagSettings(LabelSettings):
     scheme: Literal["bio", "iob1", "bioes"] = setting("bio", on_eval=True)
-    """The files' tags follow this scheme. In `iob1`, `I-X` may begin an entity. Predictions are
-    always BIO."""
+    """The files' tags follow this scheme. In `iob1`, `I-X` may begin an entity. The other two
+    both read BIO, BIOES, BILOU and BMES. Predictions are always BIO."""
 
 
 class SpanSettings(BatchingSettings):
@@ -101,6 +102,7 @@ class FineTuningSizing(ExampleSizing):
 
 class FineTuningSpec(TaskSpec[Any]):
     architecture, sizing = "encoder", FineTuningSizing
+    opt_in: Collection[str] = ("data.field", "data.pair_field", "data.label_field")
     fine_tunes = True
     context = 128
 
@@ -121,7 +123,6 @@ class ClassifySpec(FineTuningSpec):
     task = Lazy("lmp.tasks.finetune.classify:ClassifyTask")
     dataset = Lazy("lmp.tasks.finetune.classify:Texts")
     models = {"transformer": "lmp.tasks.finetune:ClassifierSpec"}
-    opt_in = ("data.field", "data.pair_field", "data.label_field")
     summary = ("accuracy", "macro_f1", "mcc")
     metrics = dict.fromkeys(summary, ACCURACY) | {"loss": LOSS}
 
@@ -139,7 +140,8 @@ class TagSpec(FineTuningSpec):
     task = Lazy("lmp.tasks.finetune.tag:TagTask")
     dataset = Lazy("lmp.tasks.finetune.tag:Sentences")
     models = {"transformer": "lmp.tasks.finetune:TaggerSpec"}
-    summary = ("f1", "precision", "recall")
+    opt_in = ("data.field", "data.label_field")
+    summary = ("f1", "precision", "recall", "accuracy")
     metrics = dict.fromkeys(summary, ACCURACY) | {"loss": LOSS}
 
     def example_prompt(self, task: TagSettings) -> str:

@@ -1,6 +1,7 @@
 """Classify a text, or a pair of texts, with one label."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
+from lmp.data.dataset import quoted
 from lmp.data.encoder_inputs import EncoderInput, frame
-from lmp.data.readers import open_source
-from lmp.data.readers.columns import Columns
+from lmp.data.readers.columns import Column, Columns, called
+from lmp.data.readers.files import FileSource
 from lmp.data.readers.source import ReadStats
+from lmp.data.readers.table import BadRow, Table
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
 from lmp.models.encoder import EncoderSettings
@@ -24,32 +27,58 @@ from lmp.tasks.finetune import ClassifySettings
 from lmp.tasks.finetune.data import Item, LabelledDataset
 from lmp.tasks.finetune.task import FineTuned, FineTuningTask, LabelFormat, Prediction, Scored
 
+_LABELS = ("label", "labels", "gold_label")
+_OTHER_LABELS = ("class", "category", "sentiment", "target", "y")
+_PAIRS = (
+    *(("text", "text_pair"), ("text_a", "text_b"), ("text1", "text2"), ("sentence1", "sentence2")),
+    *(("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence")),
+)
+
 
 @dataclass(eq=False)
 class Text(Item):
     parts: tuple[str, ...]
     label: str = ""
+    stored_label: str = ""
+    """This is the label as the file holds it, which may be the number of a named class."""
     place: str = ""
 
     @classmethod
-    def open(cls, spec: str, settings: Settings, stats: ReadStats) -> tuple[str, Iterator[Self]]:
-        data = settings.data
-        source = open_source(spec, data)
+    def read(
+        cls, source: FileSource, task: ClassifySettings, stats: ReadStats, scored: bool
+    ) -> Iterator[Self]:
+        def examples(table: Table) -> Iterator[Self]:
+            columns = Columns(table, source.settings)
+            chosen = [columns.choose("label_field", "labels", _label_candidates(columns))]
+            chosen += _text_columns(columns)
+            names, known = columns.class_names(chosen[0]), set(task.labels or ())
+            for number, row in table.rows():
+                try:
+                    stored, *parts = (column.text(row, table.stats).strip() for column in chosen)
+                except BadRow as problem:
+                    table.reject(number, problem)
+                    continue
+                spellings = names.get(stored, "" if names else stored), stored, f"LABEL_{stored}"
+                label = next(filter(known.__contains__, spellings), spellings[0])
+                if not any(parts):
+                    table.stats.skipped["empty row"] += 1
+                else:
+                    yield cls(tuple(parts), label, stored, table.place(number))
 
-        def read() -> Iterator[Self]:
-            for table in source.tables(stats, data.field or data.label_field):
-                columns = Columns(table, data, stats)
-                labels = columns.label()
-                names = [labels, *columns.texts(labels)]
-                for place, (label, *parts) in columns.cells(names):
-                    if not "".join(parts).strip():
-                        stats.empty += 1
-                    elif not label.strip():
-                        raise InputError(f'{place} has no "{labels}". Add one, or remove the row.')
-                    else:
-                        yield cls(tuple(part.strip() for part in parts), label.strip(), place)
+        return source.each_table(examples, stats)
 
-        return source.spec, read()
+    @classmethod
+    def labelled(cls, items: list[Self], known: list[str], stats: ReadStats) -> list[Self]:
+        """Drop the rows whose label is empty, -1 or "-", unless that is plainly a class."""
+        labels = set(known) or {item.label for item in items}
+        numbers = [int(label) for label in labels if re.fullmatch(r"[-+]?\d{1,9}", label)]
+        # A scale such as -1, 0, 1 reaches as far below zero as above.
+        is_scale = bool(numbers) and (min(numbers) < -1 or max(numbers) == 1)
+        classes = labels if known else {"-1" * is_scale, "-" * ("+" in labels)}
+        missing = {"-1", "-"} - classes | {""}
+        kept = [item for item in items if item.label not in missing]
+        stats.skipped["row without a label"] += len(items) - len(kept)
+        return kept
 
     @classmethod
     def from_prompt(cls, prompt: str) -> Self:
@@ -57,16 +86,20 @@ class Text(Item):
 
     @classmethod
     def implied(cls, items: Sequence[Self]) -> dict[str, Any]:
-        labels = sorted({item.label for item in items})
-        if all(map(str.isdecimal, labels)):
-            labels.sort(key=int)
+        stored = {item.label: item.stored_label for item in items}
+        labels = sorted(stored)
+        if all(map(str.isdecimal, stored.values())):
+            labels.sort(key=lambda label: int(stored[label]))
         return {"labels": labels, "paired": len(items[0].parts) == 2}
 
     def texts(self) -> tuple[str, ...]:
         return self.parts
 
     def content(self) -> Any:
-        return self.parts, self.label
+        return self.parts, self.stored_label
+
+    def shown(self) -> str:
+        return f"{' + '.join(map(quoted, self.parts))} → {self.label}"
 
     def check(self, task: ClassifySettings) -> None:
         if task.paired is not None and task.paired != (len(self.parts) == 2):
@@ -77,8 +110,8 @@ class Text(Item):
                 f"{place} has {found}, and the model reads {wanted}. In a pair, {how}."
             )
 
-    def labels(self) -> Iterator[tuple[str, str]]:
-        yield self.place, self.label
+    def labels(self) -> Sequence[str]:
+        return [self.label]
 
     def sequences(self, tokenizer: Tokenizer, settings: Settings) -> list[EncoderInput]:
         """Return one sequence. Tokens that do not fit are cut from the end of the longer text."""
@@ -88,8 +121,40 @@ class Text(Item):
             del parts[1][max(room // 2, room - len(parts[0])) :]
         del parts[0][room - sum(map(len, parts[1:])) :]
         sequence = frame(tokenizer, *parts)
-        sequence.cut, sequence.positions, sequence.targets = total > room, [0], [self.label]
+        sequence.cut, sequence.positions = total > room, [0]
         return [sequence]
+
+
+def _label_candidates(columns: Columns) -> Iterator[list[Column]]:
+    yield called(columns.free, _LABELS[:1])
+    yield called(columns.free, _LABELS)
+    texts = called(columns.free, {name for pair in _PAIRS for name in pair})
+    repeating = [column for column in columns.free if column.repeats and column not in texts]
+    for found in (called(columns.free, _OTHER_LABELS), repeating):
+        # A set to score may have a single class, but a constant column is otherwise no label.
+        yield [column for column in found if len(column.counts) > 1] or found
+
+
+def _text_columns(columns: Columns) -> list[Column]:
+    """Return the column of the text, or the two of a pair."""
+    pair: list[list[Column]] = []
+    if not columns.chosen.keys() & {"field", "pair_field"}:
+        pairs = ([called(columns.free, [name]) for name in names] for names in _PAIRS)
+        plain = called(columns.free, ["text"])
+        pair = next((found for found in pairs if all(found) and plain in ([], found[0])), [])
+    role = "text (data.pair_field names the second of a pair)"
+    found = [columns.choose("field", role, pair[:1] or _text_candidates(columns))]
+    if pair or "pair_field" in columns.chosen:
+        found.append(columns.choose("pair_field", "second text", pair[1:]))
+    return found
+
+
+def _text_candidates(columns: Columns) -> Iterator[list[Column]]:
+    yield called(columns.free, ["text"])
+    texts = columns.texts()
+    # One short column beside the prose may be half of a pair. Several are more like user and place.
+    yield [column for column in texts if column.is_prose and len(texts) > 2]
+    yield texts
 
 
 class Texts(LabelledDataset):
@@ -125,6 +190,8 @@ class ClassifyTask(FineTuningTask):
     def predict(self, text: Text, scored: Scored) -> Prediction:
         ((_, logits),), labels = scored, self.labels
         weights, best = np.exp(logits - logits.max()), int(logits.argmax())
+        if text.label:  # Scores need no probabilities, of which there are as many as labels.
+            return {"text": labels[best]}
         shares = dict(zip(labels, (weights / weights.sum()).tolist(), strict=True))
         return {"text": labels[best], "ids": [best], "probabilities": shares}
 

@@ -1,22 +1,31 @@
 """Read labelled examples for fine-tuning. They are few enough to be held in memory."""
 
+import ast
+import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from lmp.data import encoder_inputs
+from lmp.data.cache import Metadata, cached
 from lmp.data.corpus import Corpus
 from lmp.data.dataset import Dataset, held_out, set_names
 from lmp.data.encoder_inputs import EncoderInput
+from lmp.data.readers import open_source
+from lmp.data.readers.files import FileSource
 from lmp.data.readers.plain import fragments
 from lmp.data.readers.source import Fragment, ReadStats, Source
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
-from lmp.settings import DataSettings, Draft, Settings
+from lmp.settings import DataSettings, Draft, Settings, TaskSettings
 from lmp.storage import digest
 from lmp.tasks.finetune import labels_of
 
@@ -27,12 +36,18 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 class Item(ABC):
+    place = ""
+    """This is the file and the line or row that the example comes from."""
+
     @classmethod
     @abstractmethod
-    def open(
-        cls, spec: str, settings: Settings[Any], stats: ReadStats
-    ) -> tuple[str, Iterator[Self]]:
-        """Return a spec that reopens this data from any directory, and the data's examples."""
+    def read(cls, source: FileSource, task: Any, stats: ReadStats, scored: bool) -> Iterator[Self]:
+        """Yield the examples of `source`. With `scored`, they are not trained on."""
+
+    @classmethod
+    def labelled(cls, items: list[Any], known: list[str], stats: ReadStats) -> list[Any]:
+        """Return the examples that have a label, given the labels that are `known` so far."""
+        return items
 
     @classmethod
     @abstractmethod
@@ -52,14 +67,19 @@ class Item(ABC):
         """Return a JSON value with everything in the example that affects training."""
 
     @abstractmethod
-    def sequences(self, tokenizer: Tokenizer, settings: Settings[Any]) -> list[EncoderInput]: ...
+    def shown(self) -> str:
+        """Return the example with its label, on one line for the user."""
+
+    @abstractmethod
+    def sequences(self, tokenizer: Tokenizer, settings: Settings[Any]) -> list[EncoderInput]:
+        """Return the example's sequences, without their targets."""
 
     def check(self, task: Any) -> None:  # noqa: B027
         """Raise an error if the example does not have the form that the model expects."""
 
-    def labels(self) -> Iterator[tuple[str, str]]:
-        """Yield the location in the data and the name of each label."""
-        return iter(())
+    def labels(self) -> Sequence[str]:
+        """Return the label to predict at each position of the sequences, if there are labels."""
+        return ()
 
     def group(self) -> Hashable:
         """Return a key that is shared by examples too alike to split for validation."""
@@ -93,16 +113,22 @@ class _Items(Source):
     """This holds the examples of some DATA. As a `Source`, it gives their text to a tokenizer."""
 
     def __init__(
-        self, kind: type[Item], specs: Sequence[str], settings: Settings, limited: bool
+        self,
+        kind: type[Item],
+        specs: Sequence[str],
+        data: DataSettings,
+        task: TaskSettings,
+        scored: bool,
     ) -> None:
-        self.settings: DataSettings = settings.data
-        self._stats = ReadStats()
-        opened = [kind.open(spec, settings, self._stats) for spec in specs]
-        self.specs = [spec for spec, _ in opened]
-        self.spec, most = self.specs[0], settings.data.max_documents if limited else None
-        self.items = list(islice(chain.from_iterable(items for _, items in opened), most))
+        sources = [open_source(spec, data) for spec in specs]
+        self.settings, self.stats = data, ReadStats()
+        self.spec, self.specs = sources[0].spec, [source.spec for source in sources]
+        found = (item for s in sources for item in kind.read(s, task, self.stats, scored))
+        first = list(islice(found, data.max_documents))
+        self.items: list[Item] = kind.labelled(first, labels_of(task), self.stats)
         if not self.items:
-            raise InputError(f"{self.label} holds no examples. Give at least a few.")
+            remarks = f" ({'; '.join(self.stats.remarks())})" if self.stats.remarks() else ""
+            raise InputError(f"{self.label} holds no examples{remarks}. Give at least a few.")
         self.sha256 = digest([item.content() for item in self.items])
 
     def content(self) -> Any:
@@ -115,7 +141,7 @@ class _Items(Source):
     def describe(self) -> str:
         count = f"{len(self.items):,} example{'s' * (len(self.items) != 1)}"
         more = f" and {len(self.specs) - 1} more" if len(self.specs) > 1 else ""
-        return f"{self.label}{more}: {'; '.join([count, *self._stats.remarks()])}"
+        return f"{self.label}{more}: {'; '.join([count, *self.stats.remarks()])}"
 
 
 class LabelledDataset(Dataset):
@@ -123,15 +149,15 @@ class LabelledDataset(Dataset):
 
     def __init__(self, settings: Settings, scoring: bool = False) -> None:
         super().__init__(settings)
-        data = settings.data
-        self._train = [_Items(self.item, data.train, settings, limited=True)] if data.train else []
+        data, task = settings.data, settings.task.model_copy()
+        self._train = [_Items(self.item, data.train, data, task, False)] if data.train else []
+        self._implied = self.item.implied(self._train[0].items) if data.train else {}
+        task.fill(**self._implied)
         sets = [data.valid] if scoring else [[spec] for spec in data.valid]
-        self._valid = [_Items(self.item, specs, settings, limited=scoring) for specs in sets]
+        reading = data if scoring else data.model_copy(update={"max_documents": None})
+        self._valid = [_Items(self.item, specs, reading, task, True) for specs in sets]
         self.train = [Corpus([items], data, limited=False) for items in self._train]
         self.valid = [Corpus([items], data, limited=False) for items in self._valid]
-        self._implied = self.item.implied(self._train[0].items) if data.train else {}
-        task = settings.task.model_copy()
-        task.fill(**self._implied)
         self._check_labels(labels_of(task))
         for items in self._train + self._valid:
             for item in items.items:
@@ -149,6 +175,25 @@ class LabelledDataset(Dataset):
             lines[0] += f"; {len(labels):,} labels: {_listed(labels)}"
         return lines
 
+    def example(self) -> str:
+        return (self._train + self._valid)[0].items[0].shown()
+
+    def warnings(self) -> list[str]:
+        found = [line for items in self._train + self._valid for line in items.stats.warnings]
+        counts = Counter(x for items in self._train for item in items.items for x in item.labels())
+        spellings = Counter(map(str.casefold, counts))
+        if alike := sorted(label for label in counts if spellings[label.casefold()] > 1):
+            found.append(f"These labels differ only in case, yet are classes: {_listed(alike)}.")
+        if sum(count == 1 for count in counts.values()) > max(_LISTED_LABELS, len(counts) / 2):
+            found.append(
+                f"Most of the {len(counts):,} labels occur only once, so they cannot be learned. "
+                "Check that data.label_field names the right column."
+            )
+        return found
+
+    def used_settings(self) -> Collection[str]:
+        return {name for items in self._train + self._valid for name in items.stats.used}
+
     def fingerprints(self) -> dict[str, list[str]]:
         return {
             "train": [items.sha256 for items in self._train],
@@ -164,8 +209,13 @@ class LabelledDataset(Dataset):
 
     def tokenize(self, tokenizer: Tokenizer) -> LabelledSets:
         def encode(items: Sequence[Item]) -> list[Labelled]:
-            return [(x, one) for x in items for one in x.sequences(tokenizer, self.settings)]
+            return [(item, sequence) for item in items for sequence in sequences[id(item)]]
 
+        sequences = {
+            id(item): own
+            for items in self._train + self._valid
+            for item, own in zip(items.items, self._sequences(items, tokenizer), strict=True)
+        }
         train, sets = self._split()
         names = set_names(self.valid or self.train)
         valid = {name: encode(items) for name, items in zip(names, sets, strict=True)}
@@ -173,6 +223,26 @@ class LabelledDataset(Dataset):
         cut = sum(sequence.cut for _, sequence in chain(found, *valid.values()))
         remark = f"Cut {cut:,} of the examples short, to fit model.context or task.max_question."
         return LabelledSets(found, valid, [remark] if cut else [])
+
+    def _sequences(self, items: _Items, tokenizer: Tokenizer) -> list[list[EncoderInput]]:
+        """Return the sequences of each example. They are cached, and their labels are not."""
+
+        def encode(folder: Path) -> Metadata:
+            groups = [item.sequences(tokenizer, self.settings) for item in items.items]
+            encoder_inputs.save(groups, folder / "sequences.npz")
+            return {}
+
+        windows = self.settings.task.model_dump(
+            include={"doc_stride", "max_question", "max_answer"}
+        )
+        key = self.item.__name__, items.sha256, tokenizer.fingerprint, self.settings.model.context
+        folder, _ = cached("sequences", [key, windows], encode)
+        groups = encoder_inputs.load(folder / "sequences.npz")
+        for item, group in zip(items.items, groups, strict=True):
+            labels = iter(item.labels())
+            for sequence in group:
+                sequence.targets = list(islice(labels, len(sequence.positions)))
+        return groups
 
     def overlaps(self, prepared: LabelledSets) -> dict[str, float]:
         seen = {item.texts() for item, _ in prepared.train}
@@ -212,13 +282,25 @@ class LabelledDataset(Dataset):
             )
         known = set(labels)
         for item in (item for items in self._train + self._valid for item in items.items):
-            for place, label in item.labels():
+            for label in item.labels():
                 if label not in known:
                     more = ", or list them all in task.labels" if self._train else ""
                     raise InputError(
-                        f'{place} has the unknown label "{label}" (known: {_listed(labels)}). '
+                        f'{item.place} has the unknown label "{label}" (known: {_listed(labels)}). '
                         f"Correct it or remove the example{more}."
                     )
+
+
+def parsed(cell: Any) -> Any:
+    """Return the list or object that a cell of a CSV file spells, as JSON or as Python does."""
+    if isinstance(cell, str) and cell.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            # Python would join the items of a NumPy array, which are printed without commas.
+            if repr(value := ast.literal_eval(cell)) == cell:
+                return value
+    return cell
 
 
 def _listed(labels: list[str]) -> str:

@@ -2,10 +2,12 @@
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import chain, repeat
 from statistics import fmean
 from typing import Any, Self
 
@@ -13,20 +15,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lmp.data.dataset import quoted
 from lmp.data.encoder_inputs import EncoderInput, frame
-from lmp.data.readers import open_source
-from lmp.data.readers.fields import encodable
+from lmp.data.readers.columns import Columns, called
+from lmp.data.readers.files import FileSource
 from lmp.data.readers.source import ReadStats
+from lmp.data.readers.table import BadRow, Record, Table
 from lmp.data.tokenizers.base import Tokenizer
+from lmp.data.words import is_unspaced
 from lmp.errors import InputError
 from lmp.kernels.plain import within
 from lmp.models.encoder import EncoderSettings
 from lmp.settings import Settings
 from lmp.tasks.finetune import SpanSettings
-from lmp.tasks.finetune.data import Item, LabelledDataset
+from lmp.tasks.finetune.data import Item, LabelledDataset, parsed
 from lmp.tasks.finetune.task import FineTuned, FineTunedFormat, FineTuningTask, Prediction, Scored
 
-_PUNCTUATION = dict.fromkeys(map(ord, string.punctuation))
+_COLUMNS = {
+    "field": ("context", "passage", "paragraph"),
+    "pair_field": ("question", "query"),
+    "label_field": ("answers", "answer", "answer_text"),
+}
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
 
 
@@ -35,51 +44,36 @@ class Question(Item):
     question: str
     passage: str
     answers: list[tuple[int, str]] = field(default_factory=list)
-    """Each answer is its offset in the passage and its text. Training uses the first."""
+    """Each answer is its offset in the passage, or -1, and its text. Training uses the first."""
     article: str = ""
     """This identifies the article, by its title or else its first passage."""
 
     @classmethod
-    def open(cls, spec: str, settings: Settings, stats: ReadStats) -> tuple[str, Iterator[Self]]:
-        source = open_source(spec, settings.data)
+    def read(cls, source: FileSource, task: Any, stats: ReadStats, scored: bool) -> Iterator[Self]:
+        def examples(nested: Table) -> Iterator[Self]:
+            table = replace(nested, read=lambda *how: _by_question(nested.read(*how)))
+            columns = Columns(table, source.settings, depth=1)
+            passages, questions, answers = (
+                columns.choose(key, names[0], (called(columns.free, [name]) for name in names))
+                for key, names in _COLUMNS.items()
+            )
+            for number, row in table.rows():
+                try:
+                    passage, question = (c.text(row, table.stats) for c in (passages, questions))
+                    if not (question.strip() and passage.strip()):
+                        table.stats.skipped["empty row"] += 1
+                        continue
+                    # Offsets count the characters as they are stored, a CRLF as two.
+                    if "\r" in (stored := str(row.get(passages.name))):
+                        passage = stored.encode(errors="replace").decode()
+                    given = _answers(parsed(row.get(answers.name)), row.get("answer_start"))
+                    found = _located(passage, given, table.stats, scored)
+                except BadRow as problem:
+                    table.reject(number, problem)
+                else:
+                    yield cls(question.strip(), passage, found, str(row.get("title") or passage))
 
-        def read() -> Iterator[Self]:
-            for table in source.tables(stats, "question"):
-                records = (record for _, record in table.records if record is not None)
-                for number, record in enumerate(records, 1):
-                    place = f"{table.name}, record {number}"
-                    try:
-                        yield from cls._of_record(record, place, stats)
-                    except (
-                        LookupError,
-                        TypeError,
-                        AttributeError,
-                        ValueError,
-                        OverflowError,
-                    ) as error:
-                        lacks = f"lacks {error}" if isinstance(error, KeyError) else "is malformed"
-                        raise InputError(
-                            f"{place} {lacks}. Give SQuAD's format: articles with paragraphs, "
-                            "each with a context and qas. Or give rows of a context, a question "
-                            'and answers such as [{"text": "Ada", "answer_start": 5}].'
-                        ) from error
-
-        return source.spec, read()
-
-    @classmethod
-    def _of_record(cls, record: Any, place: str, stats: ReadStats) -> Iterator[Self]:
-        paragraphs = record.get("paragraphs") or [record]
-        article = str(record.get("title") or paragraphs[0]["context"])
-        for paragraph in paragraphs:
-            passage = encodable(paragraph["context"], stats)
-            for asked in paragraph.get("qas", [paragraph]):
-                question = encodable(asked["question"], stats).strip()
-                where = f'{place}, question "{asked.get("id", question)}"'
-                if not (question and passage.strip()):
-                    stats.empty += 1
-                    continue
-                answers = [_located(passage, *one, where) for one in _answers(asked["answers"])]
-                yield cls(question, passage, answers, article)
+        return source.each_table(examples, stats)
 
     @classmethod
     def from_prompt(cls, prompt: str) -> Self:
@@ -101,6 +95,10 @@ class Question(Item):
     def content(self) -> Any:
         return self.question, self.passage, self.answers, self.article
 
+    def shown(self) -> str:
+        answer = quoted(self.answers[0][1]) if self.answers else "no answer"
+        return f"{quoted(self.question)} in {quoted(self.passage)} → {answer}"
+
     def group(self) -> Hashable:
         return self.article
 
@@ -115,7 +113,7 @@ class Question(Item):
         # Windows overlap by enough for an answer to lie whole in one of them.
         overlap = min(settings.task.max_answer, room // 2)
         stride, inside = min(room - overlap, settings.task.doc_stride), []
-        if self.answers:
+        if self.answers and self.answers[0][0] >= 0:
             start, text = self.answers[0]
             inside = [
                 i for i, span in enumerate(spans) if start < span[1] and span[0] < start + len(text)
@@ -136,31 +134,53 @@ def _encoded(tokenizer: Tokenizer, passage: str) -> tuple[list[int], list[tuple[
     return tokenizer.encode_with_spans(passage)
 
 
-def _answers(answers: Any) -> list[tuple[Any, str]]:
+def _by_question(records: Iterator[Record]) -> Iterator[Record]:
+    """Turn SQuAD's articles and paragraphs into a row for each question. Other rows pass."""
+    for number, record in records:
+        if not (isinstance(record, dict) and record.keys() & {"paragraphs", "qas"}):
+            yield number, record
+            continue
+        try:
+            paragraphs = record.get("paragraphs", [record])
+            for paragraph in paragraphs:
+                title = record.get("title") or paragraphs[0]["context"]
+                for asked in paragraph["qas"]:
+                    yield number, {**asked, "context": paragraph["context"], "title": title}
+        except (LookupError, TypeError):
+            yield number, BadRow("does not have SQuAD's paragraphs, each with a context and qas")
+
+
+def _answers(answers: Any, start: Any = None) -> list[tuple[Any, str]]:
     """Return (offset, text) pairs from SQuAD's list, the Hub's pair of lists, or bare text."""
     match answers:
-        case str():
-            return [(None, answers)] if answers else []
+        case str() | int():
+            return [(start, str(answers))] if str(answers).strip() else []
         case {"text": list(texts)}:
-            return list(zip(answers.get("answer_start") or [None] * len(texts), texts, strict=True))
-        case dict():
-            return [(answers.get("answer_start"), answers["text"])]
-    return [found for answer in answers for found in _answers(answer)]
+            starts = chain(answers.get("answer_start") or (), repeat(None))
+            return [found for text in texts for found in _answers(text, next(starts))]
+        case {"text": text}:
+            return _answers(text, answers.get("answer_start"))
+        case list():
+            return [found for answer in answers for found in _answers(answer)]
+    raise BadRow('needs answers such as [{"text": "Ada", "answer_start": 5}], or [] for none')
 
 
-def _located(passage: str, start: Any, text: str, place: str) -> tuple[int, str]:
-    found = passage.find(text) if text.strip() else -1
-    if found < 0:
-        raise InputError(
-            f'{place}: the answer "{text}" is not in its passage. Copy it from the passage '
-            "exactly, or leave the answers empty if the passage has none."
-        )
-    if start is not None and not (int(start) >= 0 and passage.startswith(text, int(start))):
-        raise InputError(
-            f'{place}: the answer "{text}" is not at character {start} of its passage, but it is '
-            f"at {found}. Correct its answer_start, or leave that out."
-        )
-    return found if start is None else int(start), text
+def _located(
+    passage: str, answers: list[tuple[Any, str]], stats: ReadStats, scored: bool
+) -> list[tuple[int, str]]:
+    """Find each answer at the occurrence nearest to its offset. Those that are found come first."""
+    found = []
+    for given, text in answers:
+        start = int(given) if str(given).isdecimal() else 0
+        places = passage.rfind(text, 0, start + len(text)), passage.find(text, start)
+        nearest = min((at for at in places if at >= 0), key=lambda at: abs(at - start), default=-1)
+        stats.repaired["answer offset"] += given is not None and nearest not in (start, -1)
+        found.append((nearest, text))
+    found.sort(key=lambda answer: answer[0] < 0)
+    # A reference for scoring needs no offset.
+    if found and found[0][0] < 0 and not scored:
+        raise BadRow(f"has the answer {quoted(found[0][1])}, which is not in its passage")
+    return found
 
 
 class Questions(LabelledDataset):
@@ -205,7 +225,8 @@ class SpanTask(FineTuningTask):
             sums = np.where(np.triu(allowed), starts[:, None] + ends, -np.inf)
             if sums.size and sums.max() > best:
                 first, last = divmod(int(sums.argmax()), len(starts))
-                best, start, end = sums.max(), window.spans[first][0], window.spans[last][1]
+                best = sums.max()
+                start, end = int(window.spans[first][0]), int(window.spans[last][1])
                 ids = window.ids[window.first + first : window.first + last + 1].tolist()
         if self.settings.task.unanswerable and min(logits[0].sum() for _, logits in scored) > best:
             ids, start, end = [], 0, 0
@@ -216,18 +237,25 @@ class SpanTask(FineTuningTask):
 def answering(found: Sequence[str], wanted: Sequence[Sequence[str]]) -> dict[str, float]:
     """Return SQuAD's exact match and F1, against the closest of each question's answers.
 
-    A question without answers is compared with the empty string.
+    As in SQuAD 2.0, an answer that normalises to nothing is dropped, and a question without
+    answers is compared with the empty string.
     """
     exact, overlap = [], []
     for answer, golds in zip(map(_answer_words, found), wanted, strict=True):
-        accepted = [_answer_words(gold) for gold in golds or [""]]
+        accepted = [words for words in map(_answer_words, golds) if words] or [[]]
         exact.append(answer in accepted)
         overlap.append(max(_word_f1(answer, gold) for gold in accepted))
     return {"exact_match": fmean(exact), "f1": fmean(overlap)}
 
 
 def _answer_words(text: str) -> list[str]:
-    return _ARTICLES.sub(" ", text.lower().translate(_PUNCTUATION)).split()
+    """Normalise as MLQA does: any punctuation goes, and unspaced text is split by character."""
+    kept = (c for c in text.lower() if not _is_punctuation(c))
+    return _ARTICLES.sub(" ", "".join(f" {c} " if is_unspaced(c) else c for c in kept)).split()
+
+
+def _is_punctuation(character: str) -> bool:
+    return character in string.punctuation or unicodedata.category(character)[0] == "P"
 
 
 def _word_f1(found: list[str], wanted: list[str]) -> float:

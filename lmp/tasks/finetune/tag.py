@@ -1,67 +1,59 @@
-"""Tag the entities in a sentence, word by word. The data is CoNLL files."""
+"""Tag each word of a sentence: as part of an entity, or with a class such as a part of speech."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby, pairwise
+from statistics import fmean
 from typing import Any, Self
 
 from lmp.data.encoder_inputs import EncoderInput, frame, special_tokens_of
-from lmp.data.readers.decoding import file_lines
-from lmp.data.readers.listing import File, Listing, is_table
+from lmp.data.readers.files import FileSource
 from lmp.data.readers.source import ReadStats
 from lmp.data.tokenizers.base import Tokenizer
-from lmp.errors import InputError
+from lmp.data.words import is_unspaced
 from lmp.settings import Settings
 from lmp.tasks.base import share
 from lmp.tasks.finetune import TagSettings
 from lmp.tasks.finetune.data import Item, LabelledDataset
+from lmp.tasks.finetune.tag_files import OUTSIDE, read_sentences
 from lmp.tasks.finetune.task import FineTuned, FineTuningTask, LabelFormat, Prediction, Scored
 
-OUTSIDE = "O"
-_TAG = re.compile(r"O|[BIESLU]-\S+")
-_AS_BIO = {"E": "I", "L": "I", "S": "B", "U": "B"}
-# This is a line's number and its columns.
-Line = tuple[int, list[str]]
+_BIO = re.compile(r"O|[BI](-.+)?")
+_SHOWN_WORDS = 30
 
 
 @dataclass(eq=False)
 class Sentence(Item):
     words: list[str]
     tags: list[str]
-    """The tags are in BIO form, whatever the file's scheme."""
-    file: str = ""
-    lines: Sequence[int] = ()
+    """The tags of entities are in BIO form, whatever the file's scheme."""
+    place: str = ""
+    is_spaced: bool = True
+    """If false, the words are the characters of a prompt that was written without spaces."""
 
     @classmethod
-    def open(
-        cls, spec: str, settings: Settings[TagSettings], stats: ReadStats
-    ) -> tuple[str, Iterator[Self]]:
-        if spec.startswith(("hf:", "builtin:")):
-            raise InputError(f"--task tag reads CoNLL files, not {spec}. Save it in that form.")
-        listing = Listing(spec)
-
-        def read() -> Iterator[Self]:
-            for file in listing.files:
-                lines = _lines(file, settings.data.encoding, stats)
-                for filled, found in groupby(lines, key=lambda line: bool(line[1])):
-                    if filled:
-                        own = list(found)
-                        tags = _tags(own, settings.task.scheme, file.name)
-                        words = [columns[0] for _, columns in own]
-                        yield cls(words, tags, file.name, [number for number, _ in own])
-
-        return listing.spec, read()
+    def read(
+        cls, source: FileSource, task: TagSettings, stats: ReadStats, scored: bool
+    ) -> Iterator[Self]:
+        return (cls(*found) for found in read_sentences(source, task.scheme, stats))
 
     @classmethod
     def from_prompt(cls, prompt: str) -> Self:
+        """Split at spaces, and split Chinese and the like by character unless it has been split."""
         words = prompt.split()
-        return cls(words, [OUTSIDE] * len(words))
+        is_split = any(is_unspaced(a[-1]) and is_unspaced(b[0]) for a, b in pairwise(words))
+        if not is_split:
+            words = "".join(f" {c} " if is_unspaced(c) else c for c in prompt).split()
+        return cls(words, [OUTSIDE] * len(words), is_spaced=is_split)
 
     @classmethod
     def implied(cls, items: Sequence[Self]) -> dict[str, Any]:
-        types = sorted({tag[2:] for item in items for tag in item.tags if tag != OUTSIDE})
-        return {"labels": [OUTSIDE, *(f"{part}-{name}" for name in types for part in "BI")]}
+        tags = {tag for item in items for tag in item.tags}
+        if not all(map(_BIO.fullmatch, tags)):
+            return {"labels": sorted(tags)}
+        types = sorted({tag[1:] for tag in tags - {OUTSIDE}})
+        return {"labels": [OUTSIDE, *(part + name for name in types for part in "BI")]}
 
     def texts(self) -> tuple[str, ...]:
         return (" ".join(self.words),)
@@ -69,19 +61,27 @@ class Sentence(Item):
     def content(self) -> Any:
         return self.words, self.tags
 
-    def labels(self) -> Iterator[tuple[str, str]]:
-        return (
-            (f"{self.file}, line {n}", tag) for n, tag in zip(self.lines, self.tags, strict=True)
-        )
+    def labels(self) -> Sequence[str]:
+        return self.tags
+
+    def shown(self) -> str:
+        pairs = [f"{word}/{tag}" for word, tag in zip(self.words, self.tags, strict=True)]
+        return " ".join(pairs[:_SHOWN_WORDS]) + " …" * (len(pairs) > _SHOWN_WORDS)
+
+    def phrase(self, first: int, last: int) -> str:
+        """Join the words from `first` to `last` as the prompt had them."""
+        words = self.words[first : last + 1]
+        runs = groupby(words, key=lambda word: not self.is_spaced and is_unspaced(word[0]))
+        return "".join(("" if unspaced else " ").join(run) for unspaced, run in runs)
 
     def sequences(self, tokenizer: Tokenizer, settings: Settings) -> list[EncoderInput]:
         """Return enough sequences to hold every word. Each word is tagged at its first token."""
         room, sequences = settings.model.context - 2, list[EncoderInput]()
-        ids, positions, done, pad = list[int](), list[int](), 0, special_tokens_of(tokenizer).pad
+        ids, positions, pad = list[int](), list[int](), special_tokens_of(tokenizer).pad
 
         def finish() -> EncoderInput:
             sequence = frame(tokenizer, ids)
-            sequence.positions, sequence.targets = positions, self.tags[done:][: len(positions)]
+            sequence.positions = positions
             return sequence
 
         for number, word in enumerate(self.words):
@@ -89,58 +89,10 @@ class Sentence(Item):
             tokens = tokenizer.encode(" " * bool(number) + word)[:room] or [pad]
             if len(ids) + len(tokens) > room:
                 sequences.append(finish())
-                ids, positions, done = [], [], number
+                ids, positions = [], []
             positions.append(1 + len(ids))
             ids += tokens
         return [*sequences, finish()]
-
-
-def _lines(file: File, encoding: str | None, stats: ReadStats) -> Iterator[Line]:
-    """Yield the lines that are not comments. Sentence and document breaks have no columns."""
-    if is_table(file.format) and file.format != "tsv":
-        raise InputError(
-            f"{file.name} is not a CoNLL file. Give a word and its tag on each line, and a blank "
-            "line after each sentence."
-        )
-    in_sentence = False
-    for number, line in enumerate(file_lines(file, encoding, stats), 1):
-        columns = re.split("\t+" if "\t" in line.strip(" \t") else " +", line.strip(" \t"))
-        columns = [column.strip(" ") for column in columns]
-        if not line.strip() or columns[0] == "-DOCSTART-":
-            in_sentence = False
-            yield number, []
-        elif in_sentence or not _is_comment(line, columns):
-            in_sentence = True
-            yield number, columns
-
-
-def _is_comment(line: str, columns: list[str]) -> bool:
-    """Return whether a line is a comment. A hashtag is a word, and so is a lone # with a tag."""
-    return line.startswith("# ") and ("=" in line or not _TAG.fullmatch(columns[-1]))
-
-
-def _tags(lines: list[Line], scheme: str, name: str) -> list[str]:
-    tags, inside = [], None
-    for number, columns in lines:
-        tag, place = columns[-1], f"{name}, line {number}"
-        if len(columns) < 2 or not _TAG.fullmatch(tag):
-            raise InputError(
-                f'{place} is not a word and a tag: it ends in "{tag}". Each line needs a word '
-                "first, and O, B-TYPE or I-TYPE last."
-            )
-        part, kind = tag[0], tag[2:]
-        if part in _AS_BIO and scheme != "bioes":
-            raise InputError(f'{place} has "{tag}". Read such tags with --set task.scheme=bioes.')
-        if _AS_BIO.get(part, part) == "I" and inside != kind:
-            if scheme != "iob1":
-                raise InputError(
-                    f'{place}: "{tag}" continues no entity of its type. Make it "B-{kind}", or if '
-                    "this file always begins entities so, use --set task.scheme=iob1."
-                )
-            part = "B"
-        tags.append(_AS_BIO.get(part, part) + tag[1:])
-        inside = kind if part in "BI" else None
-    return tags
 
 
 class Sentences(LabelledDataset):
@@ -152,7 +104,9 @@ class TagTask(FineTuningTask):
 
     def compare(self, predictions: Mapping[Sentence, Prediction]) -> dict[str, float]:
         found = [prediction["tags"] for prediction in predictions.values()]
-        return tagging(found, [sentence.tags for sentence in predictions])
+        wanted = [sentence.tags for sentence in predictions]
+        pairs = zip(chain(*found), chain(*wanted), strict=True)
+        return tagging(found, wanted) | {"accuracy": fmean(said == true for said, true in pairs)}
 
     def predict(self, sentence: Sentence, scored: Scored) -> Prediction:
         ids = [int(logits[at].argmax()) for sequence, logits in scored for at in sequence.positions]
@@ -162,21 +116,24 @@ class TagTask(FineTuningTask):
             "ids": ids,
             "tags": found,
             "entities": [
-                {"type": kind, "text": " ".join(words[first : last + 1])}
+                {"type": kind, "text": sentence.phrase(first, last)}
                 for kind, first, last in entities(found)
             ],
         }
 
 
 def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """Return each entity's type, first word and last word. As in CoNLL, a stray I-X opens one."""
+    """Return each entity's type, first word and last word. As in CoNLL, a stray I-X opens one.
+
+    A word whose tag is not in BIO form, such as a part of speech, is an entity by itself.
+    """
     found: list[tuple[str, int, int]] = []
     for position, tag in enumerate(tags):
         kind, first, last = found[-1] if found else ("", 0, 0)
-        if tag == f"I-{kind}" and last == position - 1:
+        if tag == (f"I-{kind}" if kind else "I") and found and last == position - 1:
             found[-1] = kind, first, position
-        elif tag != "O":
-            found.append((tag[2:], position, position))
+        elif tag != OUTSIDE:
+            found.append((tag[2:] if _BIO.fullmatch(tag) else tag, position, position))
     return found
 
 

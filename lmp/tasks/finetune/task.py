@@ -116,7 +116,10 @@ class FineTuningTask(ExampleTask[Labelled]):
 
     def inherits(self, name: str, parent: Settings) -> bool:
         """Inherit the output head only from a run of the same task with the same labels."""
-        same = parent.task.kind == self.settings.task.kind and labels_of(parent.task) == self.labels
+        # transformers calls the class 0 "LABEL_0" unless it has been given a name.
+        unnamed = [f"LABEL_{label}" for label in self.labels]
+        same = parent.task.kind == self.settings.task.kind
+        same = same and labels_of(parent.task) in (self.labels, unnamed)
         return same or not name.startswith("output.")
 
     def generate(self, prompts: list[str]) -> list[dict[str, Any]]:

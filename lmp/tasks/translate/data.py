@@ -9,7 +9,7 @@ import numpy as np
 
 from lmp.data.cache import Metadata, cached
 from lmp.data.corpus import Corpus
-from lmp.data.dataset import Dataset, held_out, set_names
+from lmp.data.dataset import Dataset, held_out, quoted, set_names
 from lmp.data.overlap import shared_share
 from lmp.data.tokenizers import Tokenizer, train_tokenizer
 from lmp.data.tokenizers.two_sided import TwoSidedTokenizer
@@ -19,7 +19,6 @@ from lmp.errors import InputError
 from lmp.settings import Draft, Settings, TokenizerSettings
 from lmp.tasks.translate import TranslateSettings
 from lmp.tasks.translate.sources import Side, TableSide, open_pairs
-from lmp.terminal import log
 
 Pair = tuple[np.ndarray, np.ndarray]
 """These are the ids of a source and of its target, without control tokens."""
@@ -98,8 +97,6 @@ class PairDataset(Dataset):
 
     def describe(self) -> list[str]:
         corpora, lines = self.train + self.valid, []
-        if self.train:
-            self._warn_of_direction()
         for source, target in zip(corpora[::2], corpora[1::2], strict=True):
             names = " → ".join(dict.fromkeys((source.label, target.label)))
             facts = [f"{target.stats.documents:,} pairs", *target.stats.remarks]
@@ -107,16 +104,14 @@ class PairDataset(Dataset):
             lines.append(f"{names}: {'; '.join(facts + ['both sides are the same'] * same)}")
         return lines
 
-    def _warn_of_direction(self) -> None:
-        sources, targets = ({PurePath(spec).suffix for spec in side.specs} for side in self.train)
-        if len(sources & targets) > 1:
-            log.warning("Files come two by two, each source before its target. Check their order.")
-        # This only warns, since a branch inherits these names from a run that read a table.
-        if not self._columns and (self.settings.data.field or self.settings.data.pair_field):
-            log.warning(
-                "data.field and data.pair_field name a table's columns. Of aligned files, the "
-                "first is the source."
-            )
+    def example(self) -> str:
+        return " → ".join(quoted(side.stats.opening) for side in (self.train or self.valid)[:2])
+
+    def warnings(self) -> list[str]:
+        suffixes = [{PurePath(spec).suffix for spec in side.specs} for side in self.train]
+        is_mixed = suffixes and len(suffixes[0] & suffixes[1]) > 1 and not self._columns
+        order = "Files come two by two, each source before its target. Check their order."
+        return super().warnings() + ([order] if is_mixed else [])
 
     def fill_settings(self, draft: Draft[TranslateSettings], parent: Settings | None) -> None:
         """Fill in the columns and BLEU's settings. Text without spaces is scored by character."""

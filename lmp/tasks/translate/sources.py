@@ -1,18 +1,30 @@
 """Read pairs of texts from two aligned files or one table. Each side is a `Source` of its own."""
 
+import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, zip_longest
+from itertools import chain, islice, zip_longest
 from typing import Any
 
-from lmp.data.cache import checksums
 from lmp.data.readers import open_source
-from lmp.data.readers.columns import Columns
-from lmp.data.readers.decoding import file_lines
-from lmp.data.readers.listing import Listing, is_table
+from lmp.data.readers.columns import Column, Columns, called
+from lmp.data.readers.files import FileSource, LocalSource
+from lmp.data.readers.listing import TABLES, File
 from lmp.data.readers.plain import fragments
 from lmp.data.readers.source import Fragment, ReadStats, Source
+from lmp.data.readers.table import BadRow, Table
 from lmp.errors import InputError
 from lmp.settings import DataSettings
+
+_SIDES = {
+    "field": ("source", "src", "input", "source_text", "src_text", "input_text"),
+    "pair_field": ("target", "tgt", "trg", "output", "target_text", "tgt_text", "output_text"),
+}
+# Each format is known by an element at the start of one of its first lines.
+_MARKUP = {
+    "TMX": re.compile(r"(<\?xml.*)?<tmx\b"),
+    "XLIFF": re.compile(r"(<\?xml.*)?<xliff\b"),
+    "the SGML or XML of WMT and IWSLT": re.compile(r"<(seg|srcset|refset|tstset|talkid)\b"),
+}
 
 
 class Side(Source):
@@ -33,84 +45,124 @@ class Side(Source):
             if all(texts := [text.strip() for text in pair]):
                 yield from fragments(texts[self.number], True)
             else:
-                stats.skip("blank pair")
+                stats.skipped["blank pair"] += 1
 
 
 class FileSide(Side):
-    def __init__(self, listings: Sequence[Listing], number: int, settings: DataSettings) -> None:
-        self._listings, self.number, self.settings = listings, number, settings
-        self.spec = listings[number].spec
-        self.size = sum(file.size for file in listings[number].files)
+    def __init__(self, both: Sequence[FileSource], number: int) -> None:
+        self._both, self.number, own = both, number, both[number]
+        self.spec, self.size, self.settings = own.spec, own.size, own.settings
 
     def content(self) -> Any:
-        sums = [checksums(side.spec, [file.path for file in side.files]) for side in self._listings]
-        return "aligned", self.number, sums
+        return "aligned", self.number, [side.content() for side in self._both]
 
     def pairs(self, stats: ReadStats) -> Iterator[Sequence[str]]:
-        sources, targets = (listing.files for listing in self._listings)
-        if len(sources) != len(targets):
+        sources, targets = self._both
+        if len(sources.files) != len(targets.files):
             raise InputError(
-                f"{self._listings[0].spec} is {len(sources)} files, and {self._listings[1].spec} "
-                f"is {len(targets)}. Give a target file for each source file."
+                f"{sources.spec} is {len(sources.files)} files, and {targets.spec} is "
+                f"{len(targets.files)}. Give a target file for each source file."
             )
-        for files in zip(sources, targets, strict=True):
-            both_stats = [stats if side == self.number else ReadStats() for side in range(2)]
-            sides = map(file_lines, files, [self.settings.encoding] * 2, both_stats)
-            pairs = zip_longest(*sides)
-            for done, pair in enumerate(pairs):
-                if None not in pair:
-                    yield pair
-                    continue
-                # Blank lines at the end of one file do not mean that the two are misaligned.
-                filled = [any(map(str.strip, filter(None, rest))) for rest in chain([pair], pairs)]
-                if any(filled):
-                    first, second = (done + len(filled) * (line is not None) for line in pair)
-                    raise InputError(
-                        f"{files[0].name} has {first:,} lines, and {files[1].name} has {second:,}. "
-                        "Each line of one must translate the same line of the other."
-                    )
+        partners = dict(zip(sources.files, targets.files, strict=True))
+        return sources.each(lambda file, stats: self._aligned(file, partners[file], stats), stats)
+
+    def _aligned(self, source: File, target: File, stats: ReadStats) -> Iterator[Sequence[str]]:
+        lines = self._both[0].lines
+        pairs = zip_longest(lines(source, stats), lines(target, ReadStats()))
+        for done, pair in enumerate(pairs):
+            if None not in pair:
+                yield pair
+                continue
+            # Blank lines at the end of one file do not mean that the two are misaligned.
+            filled = [any(map(str.strip, filter(None, rest))) for rest in chain([pair], pairs)]
+            if any(filled):
+                first, second = (done + len(filled) * (line is not None) for line in pair)
+                raise InputError(
+                    f"{source.name} has {first:,} lines, and {target.name} has {second:,}. "
+                    "Each line of one must translate the same line of the other."
+                )
 
 
 class TableSide(Side):
-    def __init__(self, table: Source, number: int) -> None:
+    def __init__(self, table: FileSource, number: int) -> None:
         self._table, self.number, self.settings = table, number, table.settings
         self.spec, self.size = table.spec, table.size
 
     def columns(self) -> list[str]:
-        table = next(self._table.tables(ReadStats(), self.settings.field))
-        return Columns(table, self.settings, ReadStats()).sides()
+        """Return the names of the source and target columns of the first table."""
+        if self.settings.field and self.settings.pair_field and self.spec.startswith("hf:"):
+            return [self.settings.field, self.settings.pair_field]  # This saves a download.
+        sides = next(self._table.each_table(lambda table: [self._sides(table)], ReadStats()))
+        return [column.name for column in sides]
 
     def specs_with(self, target: Side) -> list[str]:
         return [self.spec]
 
     def content(self) -> Any:
-        return "columns", self.number, self.settings.pair_field, self._table.content()
+        return "columns", self.number, self._table.content()
 
     def pairs(self, stats: ReadStats) -> Iterator[Sequence[str]]:
-        for table in self._table.tables(stats, self.settings.field):
-            columns = Columns(table, self.settings, stats)
-            yield from (cells for _, cells in columns.cells(columns.sides()))
+        return self._table.each_table(self._pairs_of, stats)
+
+    def _pairs_of(self, table: Table) -> Iterator[Sequence[str]]:
+        sides = self._sides(table)
+        for number, row in table.rows():
+            try:
+                yield [column.text(row, table.stats) for column in sides]
+            except BadRow as problem:
+                table.reject(number, problem)
+
+    def _sides(self, table: Table) -> list[Column]:
+        columns = Columns(table, self.settings)
+        roles = {"field": "source text", "pair_field": "target text"}
+        return [columns.choose(key, roles[key], _candidates(columns, key)) for key in _SIDES]
+
+
+def _candidates(columns: Columns, key: str) -> Iterator[list[Column]]:
+    """Offer a side's column by its name, or by its place if only the missing sides are left."""
+    # Tatoeba's pairs come with a third column that credits their authors.
+    texts = [c for c in columns.texts() if not all(v.startswith("CC-BY") for v in c.counts)]
+    yield called(texts, _SIDES[key])
+    missing = [side for side in _SIDES if side not in columns.chosen]
+    targets = called(texts, _SIDES["pair_field"]) if missing[1:] else []
+    others = [column for column in texts if column not in targets]
+    yield others[:1] if len(texts) == len(missing) else others
 
 
 def open_pairs(specs: Sequence[str], settings: DataSettings) -> list[tuple[Side, Side]]:
     """Open each set's two sides. A table holds both, and other files alternate source, target."""
     sides: list[tuple[Side, Side]] = []
-    waiting: list[Listing] = []
+    waiting: list[FileSource] = []
     for spec in specs:
-        listing = None if spec.startswith(("hf:", "builtin:")) else Listing(spec, any_suffix=True)
-        if listing is None or any(is_table(file.format) for file in listing.files):
+        is_local = not spec.startswith(("hf:", "builtin:"))
+        source = LocalSource(spec, settings, True) if is_local else open_source(spec, settings)
+        if not is_local or _is_table(source):
             if waiting:
                 break
-            table = open_source(spec, settings)
-            sides.append((TableSide(table, 0), TableSide(table, 1)))
+            sides.append((TableSide(source, 0), TableSide(source, 1)))
         elif waiting:
-            both = [waiting.pop(), listing]
-            sides.append((FileSide(both, 0, settings), FileSide(both, 1, settings)))
+            both = [waiting.pop(), source]
+            sides.append((FileSide(both, 0), FileSide(both, 1)))
         else:
-            waiting.append(listing)
+            waiting.append(source)
     if waiting:
         raise InputError(
             f"{waiting[0].spec} has no partner. Translation takes two aligned files, the source "
             "and then the target (so --valid twice), or one .tsv, .csv or .jsonl with both."
         )
     return sides
+
+
+def _is_table(source: FileSource) -> bool:
+    """Return whether the source holds both sides. Markup around the sentences is refused."""
+    if any(file.format in TABLES for file in source.files):
+        return True
+    file = source.files[0]
+    for line in islice(source.lines(file, ReadStats()), 20):
+        for name, element in _MARKUP.items():
+            if element.match(line.lstrip()):
+                raise InputError(
+                    f"{file.name} is in {name}, whose markup lmp does not read. Export the "
+                    "sentences as two aligned text files, or as a table with a column for each."
+                )
+    return source.format_by_content(file) is not None

@@ -1,0 +1,215 @@
+"""Read a source file by file, each in its own format, and report all the bad ones at once."""
+
+import json
+import os
+import re
+import sysconfig
+import tokenize
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lmp.data.cache import checksums
+from lmp.data.readers import columnar, json_records, plain
+from lmp.data.readers.decoding import NotText, lines, text_chunks
+from lmp.data.readers.delimited import Delimited
+from lmp.data.readers.documents import NoText, documents
+from lmp.data.readers.listing import TABLES, File, Listing
+from lmp.data.readers.source import Fragment, ReadStats, Source, counted
+from lmp.data.readers.table import USUAL_NAMES, Table
+from lmp.errors import InputError
+from lmp.settings import DataSettings
+
+Item = TypeVar("Item")
+Reader = Callable[[File, ReadStats], Iterable[Item]]
+
+_NAMED_FILES = 50
+_END_OF_TEXT = "<|endoftext|>"
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
+_HELD_OUT = re.compile(r"(?<![a-z])(val(id|idation)?|dev|test[ab]?)(?![a-z])|^readme\.md$")
+_LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
+
+
+class FileSource(Source):
+    files: list[File]
+
+    def read(self, stats: ReadStats) -> Iterator[Fragment]:
+        return self.each(self._documents, stats)
+
+    def each(self, read: Reader[Item], stats: ReadStats) -> Iterator[Item]:
+        """Yield what `read` finds in each file. After a bad file, the rest are only checked."""
+        problems, textless, skip = list[str](), list[InputError](), self.settings.skip_bad_files
+        for file in self.files:
+            start = stats.position
+            try:
+                _refuse_pointer(file)
+                if problems or skip:  # No part of a bad file may be read.
+                    deque(read(file, ReadStats()), maxlen=0)
+                yield from read(file, stats) if skip or not problems else ()
+            except InputError as error:
+                # A name such as .txt promises text, so skipping that file would lose some.
+                if type(error) is NoText or (type(error) is NotText and file.format == "unknown"):
+                    stats.skipped[
+                        "textless data file" if type(error) is NoText else "binary file"
+                    ] += 1
+                    textless.append(textless[0] if textless else error)
+                else:
+                    problems.append(str(error))
+            stats.position = start + file.size
+        if len(textless) == len(self.files):
+            raise textless[0]
+        if not problems:
+            return
+        report = "\n".join(problems[:_NAMED_FILES])
+        if len(problems) + len(textless) == len(self.files):
+            raise InputError(report)
+        report = f"{self.label} has {counted(len(problems), 'bad file')}:\n{report}"
+        if not skip:
+            raise InputError(f"{report}\nTo leave bad files out, --set data.skip_bad_files=true.")
+        stats.skipped["bad file"] += len(problems)
+        stats.warnings.append(report)
+
+    def each_table(
+        self, read: Callable[[Table], Iterable[Item]], stats: ReadStats
+    ) -> Iterator[Item]:
+        """Yield what `read` finds in each table. Text files beside tables are left out."""
+        has_tables = any(file.format in TABLES for file in self.files)
+
+        def read_file(file: File, stats: ReadStats) -> Iterable[Item]:
+            if file.format in TABLES:
+                return read(self.table(file, stats))
+            if has_tables:
+                stats.skipped["text file"] += 1
+                return ()
+            if not (kind := self.format_by_content(file)):
+                raise InputError(f"{file.name} is not a table. Give CSV, TSV, JSON or Parquet.")
+            return read(self.table(replace(file, format=kind), stats))
+
+        return self.each(read_file, stats)
+
+    def format_by_content(self, file: File) -> str | None:
+        """Return the format of a text file whose first lines are all JSON, or all have tabs."""
+        first = list(islice(filter(None, map(str.strip, self.lines(file, ReadStats()))), 100))
+        if first and all(line.startswith('{"') for line in first):
+            return "jsonl"
+        return "tsv" if sum("\t" in line for line in first) > 0.9 * len(first) else None
+
+    def lines(self, file: File, stats: ReadStats) -> Iterator[str]:
+        return lines(text_chunks(file, self.settings.encoding, stats), file)
+
+    def table(self, file: File, stats: ReadStats) -> Table:
+        data = self.settings
+        if file.format in ("parquet", "arrow"):
+            features = partial(columnar.features, file)
+            return Table(file.name, "row", partial(columnar.records, file), stats, features)
+        if file.format in ("csv", "tsv"):
+            named = list(filter(None, (data.field, data.pair_field, data.label_field)))
+            rows = Delimited(
+                partial(self.lines, file), "\t" if file.format == "tsv" else ",", named
+            )
+            return Table(file.name, "line", rows.records, stats)
+        reopen = partial(text_chunks, file, data.encoding)
+        read = partial(json_records.records, reopen, file, data.field)
+        return Table(file.name, "line", lambda stats, _: read(stats), stats)
+
+    def _documents(self, file: File, stats: ReadStats) -> Iterator[Fragment]:
+        if file.format not in TABLES:
+            chunks = text_chunks(file, self.settings.encoding, stats)
+            head = next(chunks)
+            if not self._opens_json_lines(head):
+                return self._plain(file, head, chain([head], chunks), stats)
+            file = replace(file, format="jsonl")
+        table = self.table(file, stats)
+        # Among other files, a lone JSON object is more often settings than a document.
+        is_lone = file.format == "json" and len(list(islice(table.preview(), 2))) == 1
+        return documents(table, self.settings, is_lone and len(self.files) > 1)
+
+    def _opens_json_lines(self, head: str) -> bool:
+        """Return whether the first line is a JSON record with a text field."""
+        names = [self.settings.field.split(".")[0]] if self.settings.field else USUAL_NAMES
+        line = head.partition("\n")[0].lower() if head.startswith('{"') else ""
+        return any(f"{json.dumps(name.lower())}:" in line for name in names if line)
+
+    def _plain(
+        self, file: File, head: str, chunks: Iterator[str], stats: ReadStats
+    ) -> Iterator[Fragment]:
+        unit, separator = self.settings.document, self.settings.separator
+        stats.used.add("document")
+        if separator:
+            for section in plain.sections(chunks, separator, stats):
+                yield from plain.documents(
+                    section, file, "section" if unit == "file" else unit, stats
+                )
+            return
+        if _END_OF_TEXT in head and file.format == "text":
+            stats.warnings.append(
+                f"{file.name} has {_END_OF_TEXT} in it, which is read as text. If it ends "
+                f"documents, --set 'data.separator={_END_OF_TEXT}'."
+            )
+        yield from plain.documents(chunks, file, unit, stats)
+
+
+class LocalSource(FileSource):
+    def __init__(self, spec: str, settings: DataSettings, any_suffix: bool = False) -> None:
+        listing = Listing(spec, any_suffix)
+        self.spec, self.settings, self.files = listing.spec, settings, listing.files
+        self.size, self._skipped = sum(file.size for file in self.files), listing.skipped
+
+    def content(self) -> Any:
+        sums = checksums(self.spec, [file.path for file in self.files])
+        return [file.format for file in self.files], sums, self._skipped, self._other_splits()
+
+    def each(self, read: Reader[Item], stats: ReadStats) -> Iterator[Item]:
+        stats.skipped += self._skipped
+        if others := self._other_splits():
+            stats.warnings.append(
+                f"{self.label} is read as one set, although beside its training files it has "
+                f"{', '.join(others[:5])}{' and more' * (len(others) > 5)}. To keep them apart, "
+                "give only the training files as DATA, and the validation files with --valid."
+            )
+        return super().each(read, stats)
+
+    def _other_splits(self) -> list[str]:
+        root = os.path.commonpath([file.path for file in self.files])
+        names = [file.path[len(root) + 1 :] for file in self.files]
+        others = [name for name in names if _HELD_OUT.search(name.lower())]
+        return others if any(_TRAINING.search(name.lower()) for name in names) else []
+
+
+class PythonSource(FileSource):
+    def __init__(self, spec: str, settings: DataSettings) -> None:
+        if spec != "builtin:python":
+            raise InputError(f"There is no {spec}. The only built-in corpus is builtin:python.")
+        self.spec, self.settings, self._root = spec, settings, sysconfig.get_path("stdlib")
+        paths = sorted(_modules(self._root), key=lambda path: path.parts)
+        self.files = [File(str(path), path.stat().st_size, "text") for path in paths]
+        if not self.files:
+            raise InputError(f"This Python has no source in {self._root}. Give your own text.")
+        self.size = sum(file.size for file in self.files)
+
+    def content(self) -> list[str]:
+        return checksums(f"{self.spec}:{self._root}", [file.path for file in self.files])
+
+    def _documents(self, file: File, stats: ReadStats) -> Iterator[Fragment]:
+        with tokenize.open(file.path) as module:
+            text = module.read()
+        # Packages have an empty __init__.py, which is nothing to tell the user about.
+        return self._plain(file, "", iter([text]), stats) if text.strip() else iter(())
+
+
+def _refuse_pointer(file: File) -> None:
+    if 40 < file.size < 200 and os.access(file.path, os.R_OK):
+        with file.open() as stored:
+            if stored.read().startswith(b"version https://git-lfs"):
+                raise InputError(f"{file.name} is a Git LFS pointer. Fetch it with git lfs pull.")
+
+
+def _modules(root: str) -> Iterator[Path]:
+    for folder, folders, names in os.walk(root):
+        folders[:] = [name for name in folders if name not in _LEFT_OUT]
+        paths = (Path(folder, name) for name in names if name.endswith(".py"))
+        yield from filter(Path.is_file, paths)
