@@ -9,7 +9,7 @@ import pytest
 from lmp.data.readers import limits
 from lmp.data.readers.decoding import zstd
 from lmp.errors import InputError
-from tests.data.support import TEXTS, read, saved_as, write
+from tests.data.support import TEXTS, read, saved_as, text_dataset, write
 
 SUFFIXES = ["txt", "jsonl", "json", "csv", "tsv"]
 SAVINGS = {
@@ -86,7 +86,7 @@ def test_a_named_encoding_does_not_garble_utf8_files_beside_it(tmp_path):
 @pytest.mark.parametrize("name", ["klingon", "base64"])
 def test_an_unknown_encoding_is_refused(tmp_path, name):
     with pytest.raises(InputError, match="not a known encoding"):
-        read(write(tmp_path / "a.txt", "text"), encoding=name)
+        text_dataset(train=[str(write(tmp_path / "a.txt", "text"))], encoding=name)
 
 
 @pytest.mark.parametrize("compression", COMPRESSIONS)

@@ -43,7 +43,7 @@ def test_other_keys_may_change_type_and_empty_rows_are_counted(tmp_path):
         ReadStats(),
     )
     assert read(path, stats) == ["a", "b"]
-    assert stats.remarks() == ['field "text"', "4 empty rows"]
+    assert stats.remarks() == ['field "text"', 'skipped 2 empty rows, 1 blank line, 1 row without "text"']
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_an_array_cut_short_is_refused(tmp_path):
 def test_half_an_emoji_is_replaced_and_reported(tmp_path):
     stats = ReadStats()
     assert read(write(tmp_path / "a.jsonl", r'{"text": "cut \ud83d"}'), stats) == ["cut \ufffd"]
-    assert stats.repaired == 1
+    assert stats.repaired == {"broken character": 1}
 
 
 def test_a_long_wrapped_array_is_streamed(tmp_path):
@@ -88,12 +88,12 @@ def test_choice_of_field(tmp_path, record, field):
 
 def test_an_ambiguous_field_lists_the_choices(tmp_path):
     path = write(tmp_path / "a.jsonl", json.dumps({"question": TEXTS[0], "answer": TEXTS[1]}))
-    with pytest.raises(InputError, match=r"found: question, answer.*data\.field=answer"):
+    with pytest.raises(InputError, match=r'(?s)in "question" or "answer".*question: "The café.*data\.field'):
         read(path)
 
 
 def test_a_field_that_is_not_text_is_refused(tmp_path):
-    with pytest.raises(InputError, match='line 2: "text" holds an object'):
+    with pytest.raises(InputError, match="line 2 holds {'b': 'c'} in \"text\""):
         read(write(tmp_path / "a.jsonl", json_lines(["a", {"b": "c"}])))
 
 
@@ -108,6 +108,6 @@ values = st.recursive(
 @given(st.lists(st.dictionaries(st.text(), values, max_size=3)), st.integers(1, 40))
 def test_an_array_in_any_chunks_is_what_json_reads(records, size):
     text = json.dumps(records * 20, indent=size % 2 or None)
-    chunks = (text[start : start + size] for start in range(0, len(text), size))
-    found = json_records.records(chunks, File("a.json", 0, "json"))
+    chunks = [text[start : start + size] for start in range(0, len(text), size)]
+    found = json_records.records(lambda _: iter(chunks), File("a.json", 0, "json"), None, None)
     assert [record for _, record in found] == records * 20

@@ -98,7 +98,7 @@ def test_a_broken_row_is_reported_with_its_line(tmp_path, row, problem):
 
 
 def test_a_missing_column_lists_those_there_are(tmp_path):
-    with pytest.raises(InputError, match=r'no field "body" \(found: id, text\)'):
+    with pytest.raises(InputError, match=r'(?s)no column "body".*id: "0", "1".*text: "The café'):
         read(write(tmp_path / "a.csv", saved_as("csv", TEXTS)), field="body")
 
 

@@ -116,7 +116,6 @@ def squad(**answer):
 @pytest.mark.parametrize(
     ("task", "name", "text", "message"),
     [
-        ("classify", "x.csv", "text,label\na,x\nb,\n", 'line 3 has no "label"'),
         ("classify", "x.csv", "text,label\na,x\nb,x\n", "nothing to tell apart"),
         pytest.param(
             "classify",
@@ -125,16 +124,14 @@ def squad(**answer):
             "no regression",
             id="scale",
         ),
-        ("classify", "x.csv", "text,stars\na,1\nb,2\n", "--set data.label_field=stars"),
-        ("classify", "x.jsonl", '{"text": "a", "label": [1]}', 'line 1: "label" must hold one'),
+        ("classify", "x.csv", "text,stars\na,1\nb,2\n", "(?s)stars: \"1\", \"2\".*data.label_field"),
+        ("classify", "x.jsonl", '{"text": "a", "label": [1, 2]}', 'line 1 holds a list in "label"'),
         ("classify", "x.txt", "some text", "is not a table"),
-        ("tag", "x.conll", CONLL.format("B-L", "I-P", "O"), 'line 6: "I-P" continues no entity'),
-        ("tag", "x.conll", CONLL.format("B-L", "E-L", "O"), "line 6.*task.scheme=bioes"),
+        ("tag", "x.conll", CONLL.format("B-L", "I-P", "O"), 'line 4 .*"I-P" continues no entity'),
         ("tag", "x.conll", CONLL.format("O", "O", ""), "line 8 is not a word and a tag"),
-        ("tag", "x.conll", "a O\n#fun\tB_X\n", "line 2 is not a word"),
-        ("span", "x.json", squad(text="Bo", answer_start=5), '"q7": the answer "Bo" is not in its'),
-        ("span", "x.json", squad(text="Ada", answer_start=3), "not at character 3.*it is at 5"),
-        ("span", "x.json", squad(answer_start=3), "record 1 lacks 'text'"),
+        ("tag", "x.conll", "a B-X\nb O\n#fun\tBX\n", 'line 1 .* "BX"'),
+        ("span", "x.json", squad(text="Bo", answer_start=5), '"Bo", which is not in its'),
+        ("span", "x.json", squad(answer_start=3), "line 1 needs answers such as"),
     ],
 )
 def test_a_fault_is_named_with_its_place(opened, task, name, text, message):

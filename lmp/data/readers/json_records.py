@@ -127,6 +127,8 @@ class _Parser:
         return {"text": first} if size > limits.RECORD_CHARACTERS // 2 else first
 
     def _items(self, closing: str) -> Iterator[None]:
+        """Yield once at the start of each item between the next bracket and `closing`."""
+        self.peek()
         self._advance(self._at + 1)
         while (mark := self.peek()) != closing:
             if not mark:
