@@ -132,8 +132,8 @@ class DataSettings(Section):
     """In plain text, each of these is one document."""
     separator: str | None = setting(opt_in=True)
     """In plain text, this string ends a document, and is itself left out."""
-    skip_bad_files: bool = False
-    """Files that cannot be read are left out with a warning, and do not stop the command."""
+    skip_bad: bool = False
+    """Files that cannot be read, and bad rows however many, are left out with a warning."""
     max_documents: Positive | None = None
     """Only this many documents or examples of the training data are read."""
     max_bytes: Positive | None = setting(opt_in=True)

@@ -90,3 +90,19 @@ def learn(corpus, kind, **options):
 
 def text_dataset(**data):
     return open_dataset(draft(flatten(data, "data.")))
+
+
+def dataset_of(task, *specs, **settings):
+    """Open data for a task, with settings such as `data_field` for data.field."""
+    given = {key.replace("_", ".", 1): value for key, value in settings.items()}
+    dataset = open_dataset(draft(given | {"task.kind": task, "data.train": [*map(str, specs)]}))
+    dataset.report(given)
+    return dataset
+
+
+def examples(dataset):
+    """What a task would learn: documents, pairs, or the content of each labelled example."""
+    if hasattr(dataset, "item"):
+        return [item.content() for item in dataset._train[0].items]
+    sides = [list(corpus.documents()) for corpus in dataset.train]
+    return sides[0] if len(sides) == 1 else list(zip(*sides, strict=True))

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmp.data.readers import ReadStats, json_records
+from lmp.data.readers import ReadStats
+from lmp.data.readers.json_records import JsonFile
 from lmp.data.readers.listing import File
 from lmp.errors import InputError
 from tests.data.support import TEXTS, json_lines, quick, read, saved_as, write
@@ -43,7 +44,10 @@ def test_other_keys_may_change_type_and_empty_rows_are_counted(tmp_path):
         ReadStats(),
     )
     assert read(path, stats) == ["a", "b"]
-    assert stats.remarks() == ['field "text"', 'skipped 2 empty rows, 1 blank line, 1 row without "text"']
+    assert stats.remarks() == [
+        'field "text"',
+        'skipped 2 empty rows, 1 blank line, 1 row without "text"',
+    ]
 
 
 @pytest.mark.parametrize(
@@ -88,12 +92,14 @@ def test_choice_of_field(tmp_path, record, field):
 
 def test_an_ambiguous_field_lists_the_choices(tmp_path):
     path = write(tmp_path / "a.jsonl", json.dumps({"question": TEXTS[0], "answer": TEXTS[1]}))
-    with pytest.raises(InputError, match=r'(?s)in "question" or "answer".*question: "The café.*data\.field'):
+    with pytest.raises(
+        InputError, match=r'(?s)in "question" or "answer".*question: "The café.*data\.field'
+    ):
         read(path)
 
 
 def test_a_field_that_is_not_text_is_refused(tmp_path):
-    with pytest.raises(InputError, match="line 2 holds {'b': 'c'} in \"text\""):
+    with pytest.raises(InputError, match=r'line 2 holds .* in "text", which is not text'):
         read(write(tmp_path / "a.jsonl", json_lines(["a", {"b": "c"}])))
 
 
@@ -109,5 +115,5 @@ values = st.recursive(
 def test_an_array_in_any_chunks_is_what_json_reads(records, size):
     text = json.dumps(records * 20, indent=size % 2 or None)
     chunks = [text[start : start + size] for start in range(0, len(text), size)]
-    found = json_records.records(lambda _: iter(chunks), File("a.json", 0, "json"), None, None)
+    found = JsonFile(lambda _: iter(chunks), File("a.json", 0, "json"), "").records(ReadStats())
     assert [record for _, record in found] == records * 20

@@ -124,7 +124,7 @@ def squad(**answer):
             "no regression",
             id="scale",
         ),
-        ("classify", "x.csv", "text,stars\na,1\nb,2\n", "(?s)stars: \"1\", \"2\".*data.label_field"),
+        ("classify", "x.csv", "text,stars\na,1\nb,2\n", '(?s)stars: "1", "2".*data.label_field'),
         ("classify", "x.jsonl", '{"text": "a", "label": [1, 2]}', 'line 1 holds a list in "label"'),
         ("classify", "x.txt", "some text", "is not a table"),
         ("tag", "x.conll", CONLL.format("B-L", "I-P", "O"), 'line 4 .*"I-P" continues no entity'),

@@ -18,13 +18,13 @@ from lmp.data.readers.decoding import unix_line_ends
 from lmp.data.readers.source import ReadStats
 from lmp.data.readers.table import BadRow, Table, folded, is_number_or_date, word_count
 from lmp.errors import InputError
-from lmp.settings import DataSettings
 
 PROSE_WORDS = 3
 _FIRST_ROWS = 200
 # A run that reads only the start of its data must not wait for a pass over all of it.
 _ROWS_UNDER_A_LIMIT = 20_000
 _COUNTED_VALUES = 5000
+_MOST_CATEGORIES = 50
 _SHOWN_COLUMNS = 20
 _NOT_TEXT = re.compile(r"(.*_)?(id|uuid|key|url|uri|link|path|file|filename|hash|label|lang|split)")
 _CODE = re.compile(r"[\w.:/#-]*\d[\w.:/#-]*", re.ASCII)
@@ -49,6 +49,11 @@ class Column:
     @property
     def repeats(self) -> bool:
         return 0 < len(self.counts) <= min(self.filled / 2, _COUNTED_VALUES - 1)
+
+    @property
+    def is_category(self) -> bool:
+        """Return whether a few short values take turns, as languages or sources do."""
+        return self.repeats and len(self.counts) <= _MOST_CATEGORIES and not self.is_prose
 
     @property
     def is_prose(self) -> bool:
@@ -89,9 +94,9 @@ class Column:
 
 
 class Columns:
-    def __init__(self, table: Table, settings: DataSettings, depth: int = 8) -> None:
+    def __init__(self, table: Table, depth: int = 8) -> None:
         """Fields that are nested up to `depth` levels deep become columns with dotted names."""
-        self.table, self._settings, self._depth = table, settings, depth
+        self.table, self._settings, self._depth = table, table.settings, depth
         self.first = self._survey(_FIRST_ROWS)
 
     @cached_property
@@ -118,7 +123,7 @@ class Columns:
         """Return the free columns that may be text. Numbers, ids and constants never are."""
         named = (c for c in self.free if not (c.path and _NOT_TEXT.fullmatch(folded(c.path[-1]))))
         possible = [c for c in named if c.has_words and (len(c.counts) > 1 or c.filled == 1)]
-        varied = [column for column in possible if column.is_prose or not column.repeats]
+        varied = [column for column in possible if not column.is_category]
         return [c for c in varied if not all(map(_CODE.fullmatch, c.counts))] or possible
 
     def choose(self, key: str, role: str, candidates: Iterable[list[Column]]) -> Column:

@@ -110,7 +110,9 @@ class Delimited:
         """Take the reading of quotes, as marks or as text, that leaves fewer rows ragged."""
         for lines in (lambda: self._head[self._start :], lambda: self._body(ReadStats())):
             quoted = (row.cells for row in _parsed(lines(), self._delimiter, self._padded))
-            margin = self._ragged(map(self._split, lines())) - self._ragged(quoted)
+            # In CSV, unlike in TSV, a cell that is wholly in quotes speaks for their being marks.
+            plain = ([] if self._is_quoted_csv(c) else c for c in map(self._split, lines()))
+            margin = self._ragged(plain) - self._ragged(quoted)
             if abs(margin) > _CLEAR_MARGIN:
                 break
         if margin or self._delimiter != "\t" or '"' in self._header_line:
@@ -124,6 +126,9 @@ class Delimited:
                     return False
                 enclosed, is_needed = enclosed + 1, is_needed or '"' in cell[1:-1] or "," in cell
         return is_needed or enclosed >= rows > 1
+
+    def _is_quoted_csv(self, cells: list[str]) -> bool:
+        return self._delimiter in ",;|" and any(map(_ENCLOSED.fullmatch, cells))
 
     def _ragged(self, rows: Iterable[list[str]]) -> int:
         width = len(self._names)

@@ -10,7 +10,6 @@ from lmp.data.readers.plain import fragments
 from lmp.data.readers.source import Fragment
 from lmp.data.readers.table import USUAL_NAMES, BadRow, Table, folded, word_count
 from lmp.errors import InputError
-from lmp.settings import DataSettings
 
 _DIALOGUES = ("role content", "from value", "question answer", "instruction output")
 _DIALOGUES += ("instruction response", "prompt response", "prompt completion")
@@ -24,9 +23,9 @@ class NoText(InputError):
     """No column could be text, as in a file of measurements or settings."""
 
 
-def documents(table: Table, settings: DataSettings, may_be_settings: bool) -> Iterator[Fragment]:
+def documents(table: Table, may_be_settings: bool) -> Iterator[Fragment]:
     """Yield a document for each text. If the file `may_be_settings`, only a usual name counts."""
-    column, stats = _text_column(table, settings, may_be_settings), table.stats
+    column, stats = _text_column(table, may_be_settings), table.stats
     key = column.path[0] if column.path else None
     neighbours = {name for row in islice(table.preview(), 200) if _has(row, key) for name in row}
     for number, row in table.rows(list(column.path[:1])):
@@ -34,7 +33,7 @@ def documents(table: Table, settings: DataSettings, may_be_settings: bool) -> It
         try:
             texts = [cleaned(value, stats)] if type(value) is str else column.texts(row, stats)
             if not any(texts) and type(row) is dict and not _has(row, key):
-                if not settings.field:
+                if not table.settings.field:
                     _refuse_other_text(row, neighbours, column)
                 stats.skipped[f'row without "{key}"'] += 1
                 continue
@@ -52,8 +51,8 @@ def documents(table: Table, settings: DataSettings, may_be_settings: bool) -> It
                 raise limits.record_too_long(table.place(number))
 
 
-def _text_column(table: Table, settings: DataSettings, by_name: bool) -> Column:
-    columns = Columns(table, settings)
+def _text_column(table: Table, by_name: bool) -> Column:
+    columns = Columns(table)
     names = {folded(column.path[-1]) for column in columns.first if column.path}
     is_dialogue = "text" not in names and any(names >= {*keys.split()} for keys in _DIALOGUES)
     notice = _DIALOGUE.format(table.name) if is_dialogue else ""

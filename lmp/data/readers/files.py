@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lmp.data.cache import checksums
-from lmp.data.readers import columnar, json_records, plain
+from lmp.data.readers import columnar, plain
 from lmp.data.readers.decoding import NotText, lines, text_chunks
 from lmp.data.readers.delimited import Delimited
 from lmp.data.readers.documents import NoText, documents
+from lmp.data.readers.json_records import JsonFile
 from lmp.data.readers.listing import TABLES, File, Listing
 from lmp.data.readers.source import Fragment, ReadStats, Source, counted
 from lmp.data.readers.table import USUAL_NAMES, Table
@@ -42,7 +43,7 @@ class FileSource(Source):
 
     def each(self, read: Reader[Item], stats: ReadStats) -> Iterator[Item]:
         """Yield what `read` finds in each file. After a bad file, the rest are only checked."""
-        problems, textless, skip = list[str](), list[InputError](), self.settings.skip_bad_files
+        problems, textless, skip = list[str](), list[InputError](), self.settings.skip_bad
         for file in self.files:
             start = stats.position
             try:
@@ -69,7 +70,7 @@ class FileSource(Source):
             raise InputError(report)
         report = f"{self.label} has {counted(len(problems), 'bad file')}:\n{report}"
         if not skip:
-            raise InputError(f"{report}\nTo leave bad files out, --set data.skip_bad_files=true.")
+            raise InputError(f"{report}\nTo leave them out, --set data.skip_bad=true.")
         stats.skipped["bad file"] += len(problems)
         stats.warnings.append(report)
 
@@ -105,16 +106,15 @@ class FileSource(Source):
         data = self.settings
         if file.format in ("parquet", "arrow"):
             features = partial(columnar.features, file)
-            return Table(file.name, "row", partial(columnar.records, file), stats, features)
+            return Table(file.name, "row", partial(columnar.records, file), data, stats, features)
         if file.format in ("csv", "tsv"):
             named = list(filter(None, (data.field, data.pair_field, data.label_field)))
             rows = Delimited(
                 partial(self.lines, file), "\t" if file.format == "tsv" else ",", named
             )
-            return Table(file.name, "line", rows.records, stats)
-        reopen = partial(text_chunks, file, data.encoding)
-        read = partial(json_records.records, reopen, file, data.field)
-        return Table(file.name, "line", lambda stats, _: read(stats), stats)
+            return Table(file.name, "line", rows.records, data, stats)
+        values = JsonFile(partial(text_chunks, file, data.encoding), file, data.field or "")
+        return Table(file.name, "line", values.records, data, stats)
 
     def _documents(self, file: File, stats: ReadStats) -> Iterator[Fragment]:
         if file.format not in TABLES:
@@ -125,8 +125,8 @@ class FileSource(Source):
             file = replace(file, format="jsonl")
         table = self.table(file, stats)
         # Among other files, a lone JSON object is more often settings than a document.
-        is_lone = file.format == "json" and len(list(islice(table.preview(), 2))) == 1
-        return documents(table, self.settings, is_lone and len(self.files) > 1)
+        is_among_others = file.format == "json" and len(self.files) > 1
+        return documents(table, is_among_others and len([*islice(table.preview(), 2)]) == 1)
 
     def _opens_json_lines(self, head: str) -> bool:
         """Return whether the first line is a JSON record with a text field."""

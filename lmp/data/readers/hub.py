@@ -6,7 +6,7 @@ The `datasets` library says which files make up a split, and `huggingface_hub` f
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from io import BufferedReader
 from pathlib import Path
@@ -81,15 +81,16 @@ class HubSource(FileSource):
         return [HubFile(name, 0, format_of(Path(url).name), url, streams) for name, url in pairs]
 
     def table(self, file: File, stats: ReadStats) -> Table:
+        if isinstance(file, HubFile):
+            table = super().table(file, stats)
+        else:
+            table = Table(file.name, "row", self._rows, self.settings, stats)
+        return replace(table, features=self._features) if self._index["features"] else table
+
+    def _features(self) -> Any:
         from datasets import Features
 
-        is_file = isinstance(file, HubFile)
-        table = (
-            super().table(file, stats) if is_file else Table(file.name, "row", self._rows, stats)
-        )
-        if features := self._index["features"]:
-            table.features = lambda: Features.from_dict(features)
-        return table
+        return Features.from_dict(self._index["features"])
 
     def _rows(self, *_: object) -> Iterator[Record]:
         try:

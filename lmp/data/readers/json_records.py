@@ -7,6 +7,7 @@ refuse the NaN and the halves of emoji that Python itself writes.
 import json
 import re
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -16,8 +17,6 @@ from lmp.data.readers.listing import File
 from lmp.data.readers.source import ReadStats
 from lmp.data.readers.table import USUAL_NAMES, BadRow, Record, folded
 from lmp.errors import InputError
-
-Reopen = Callable[[ReadStats], Iterator[str]]
 
 # The decoder is not strict, so that it accepts a literal tab inside a string.
 _decode = json.JSONDecoder(strict=False).raw_decode
@@ -29,21 +28,37 @@ _OPENS_DOCUMENT = re.compile(rf"{_SKIP.pattern}(\[\s*[{{\]\n]|\{{[ \t]*\n)")
 _SHORT = 1000
 
 
-def records(reopen: Reopen, file: File, wanted: str | None, stats: ReadStats) -> Iterator[Record]:
-    """Yield the records. Of several arrays in one object, the field `wanted` may name one."""
-    chunks = reopen(stats)
-    head = next(chunks, "")
-    chunks = chain([head], chunks)
-    if file.format != "json" and not _OPENS_DOCUMENT.match(head):
-        return _line_records(chunks, file)
-    parser = _Parser(chunks, file)
-    outline = _Parser(reopen(ReadStats()), file).outline() if parser.peek() == "{" else None
-    if outline is None:
-        return parser.records()
-    if (key := _wrapped_array(outline, file, wanted or "", stats)) is None:
-        return ((1, row) for row in _unwrapped(parser.value()))
-    rows = next(parser.array() for name in parser.members() if name == key or parser.skip())
-    return ((line, {key: row}) for line, row in rows) if f"{key}." in (wanted or "") else rows
+class JsonFile:
+    def __init__(
+        self, reopen: Callable[[ReadStats], Iterator[str]], file: File, wanted: str
+    ) -> None:
+        """`reopen` yields the text. Of several arrays, the field `wanted` may name one."""
+        self._reopen, self._file, self._wanted = reopen, file, wanted
+
+    def records(self, stats: ReadStats, _: object = None) -> Iterator[Record]:
+        chunks = self._reopen(stats)
+        head = next(chunks, "")
+        chunks = chain([head], chunks)
+        if self._file.format != "json" and not _OPENS_DOCUMENT.match(head):
+            return _line_records(chunks, self._file)
+        parser = _Parser(chunks, self._file)
+        if parser.peek() != "{" or self._outline is None:
+            return parser.records()
+        if (key := _wrapped_array(self._outline, self._file, self._wanted, stats)) is None:
+            return ((1, row) for row in _unwrapped(parser.value()))
+        for name in parser.members():
+            if name == key:
+                break
+            parser.abridged()
+        is_named = self._wanted.startswith(f"{key}.")
+        return ((line, {key: row} if is_named else row) for line, row in parser.array())
+
+    @cached_property
+    def _outline(self) -> dict[str, Any] | None:
+        """This is the file's only object with its arrays abridged, or None if more follow it."""
+        parser = _Parser(self._reopen(ReadStats()), self._file)
+        members = {key: parser.abridged() for key in parser.members()}
+        return None if parser.peek() else members
 
 
 def _line_records(chunks: Iterator[str], file: File) -> Iterator[Record]:
@@ -72,15 +87,15 @@ class _Parser:
         while opening := self.peek():
             yield from self.array() if opening == "[" else [(self._line, self.value())]
 
-    def outline(self) -> dict[str, Any] | None:
-        """Return the file's only object, with each array cut to its first item, or else None."""
-        members = {}
-        for key in self.members():
-            members[key] = [self._first_item()] if self.peek() == "[" else self.value()
-        return None if self.peek() else members
-
-    def skip(self) -> None:
-        self._first_item() if self.peek() == "[" else self.value()
+    def abridged(self) -> Any:
+        """Read the next value. Of an array, keep only the first item."""
+        if self.peek() != "[":
+            return self.value()
+        items = (self.value() for _ in self._items("]"))
+        first = next(items, None)
+        size = sum(len(str(item)) for item in items if not isinstance(item, dict))
+        # An array that is too long for one record can only be the list of the records.
+        return [{"text": first} if size > limits.RECORD_CHARACTERS // 2 else first]
 
     def members(self) -> Iterator[str]:
         """Yield each key of an object. The caller then reads its value."""
@@ -95,8 +110,8 @@ class _Parser:
         return ((self._line, _with_fields(self.value())) for _ in self._items("]"))
 
     def value(self) -> Any:
+        self.peek()
         while True:
-            self.peek()
             try:
                 value, end = _decode(self._text, self._at)
             except (ValueError, RecursionError) as error:
@@ -115,16 +130,9 @@ class _Parser:
         """Skip padding and comments, and return the next character, or "" if there is none."""
         while True:
             end = _SKIP.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if len(self._text) - end > _SHORT or not self._read(1):
+            if len(self._text) - end > _SHORT or not self._read(end - self._at + 1):
                 self._advance(end)
                 return self._text[end : end + 1]
-
-    def _first_item(self) -> Any:
-        items = (self.value() for _ in self._items("]"))
-        first = next(items, None)
-        size = sum(len(item) for item in items if isinstance(item, str | list))
-        # An array that is too long for one record can only be the list of the records.
-        return {"text": first} if size > limits.RECORD_CHARACTERS // 2 else first
 
     def _items(self, closing: str) -> Iterator[None]:
         """Yield once at the start of each item between the next bracket and `closing`."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from lmp.data.readers.source import ReadStats, counted
 from lmp.errors import InputError
+from lmp.settings import DataSettings
 
 # A record is a line or row number with a dict of fields, a bare string, a `BadRow`, or None if
 # it is blank.
@@ -32,6 +33,7 @@ class Table:
     """The records are numbered by this unit: "line" or "row"."""
     read: Callable[[ReadStats, list[str] | None], Iterator[Record]]
     """This reads the records from the start. If it is given keys, it may leave out the others."""
+    settings: DataSettings
     stats: ReadStats
     features: Callable[[], Mapping[str, Any]] = dict
     """This returns the types of the columns, if the `datasets` library has stored them."""
@@ -55,9 +57,10 @@ class Table:
                 self.reject(number, row)
             else:
                 yield number, row
-        if self._bad > _MOST_BAD_SHARE * count:
+        if self._bad > _MOST_BAD_SHARE * count and not self.settings.skip_bad:
             heading = f"{self.name} has {counted(self._bad, 'bad row')} in {count:,}, too many:"
-            raise InputError("\n  ".join([heading, *self._problems]) + "\nRepair or remove them.")
+            remedy = "Repair them, or leave them out with --set data.skip_bad=true."
+            raise InputError("\n  ".join([heading, *self._problems, remedy]))
 
     def reject(self, number: int, problem: BadRow) -> None:
         """Count a row as bad. The first few are named to the user."""

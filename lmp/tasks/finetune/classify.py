@@ -48,7 +48,7 @@ class Text(Item):
         cls, source: FileSource, task: ClassifySettings, stats: ReadStats, scored: bool
     ) -> Iterator[Self]:
         def examples(table: Table) -> Iterator[Self]:
-            columns = Columns(table, source.settings)
+            columns = Columns(table)
             chosen = [columns.choose("label_field", "labels", _label_candidates(columns))]
             chosen += _text_columns(columns)
             names, known = columns.class_names(chosen[0]), set(task.labels or ())

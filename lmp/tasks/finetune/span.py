@@ -32,8 +32,8 @@ from lmp.tasks.finetune.data import Item, LabelledDataset, parsed
 from lmp.tasks.finetune.task import FineTuned, FineTunedFormat, FineTuningTask, Prediction, Scored
 
 _COLUMNS = {
-    "field": ("context", "passage", "paragraph"),
-    "pair_field": ("question", "query"),
+    "field": ("context", "passage", "paragraph", "context_text"),
+    "pair_field": ("question", "query", "question_text", "query_text"),
     "label_field": ("answers", "answer", "answer_text"),
 }
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
@@ -52,7 +52,7 @@ class Question(Item):
     def read(cls, source: FileSource, task: Any, stats: ReadStats, scored: bool) -> Iterator[Self]:
         def examples(nested: Table) -> Iterator[Self]:
             table = replace(nested, read=lambda *how: _by_question(nested.read(*how)))
-            columns = Columns(table, source.settings, depth=1)
+            columns = Columns(table, depth=1)
             passages, questions, answers = (
                 columns.choose(key, names[0], (called(columns.free, [name]) for name in names))
                 for key, names in _COLUMNS.items()
@@ -143,17 +143,18 @@ def _by_question(records: Iterator[Record]) -> Iterator[Record]:
         try:
             paragraphs = record.get("paragraphs", [record])
             for paragraph in paragraphs:
-                title = record.get("title") or paragraphs[0]["context"]
+                title = record.get("title") or paragraphs[0].get("context")
+                shared = {key: value for key, value in paragraph.items() if key != "qas"}
                 for asked in paragraph["qas"]:
-                    yield number, {**asked, "context": paragraph["context"], "title": title}
-        except (LookupError, TypeError):
+                    yield number, {**asked, **shared, "title": title}
+        except (LookupError, TypeError, AttributeError):
             yield number, BadRow("does not have SQuAD's paragraphs, each with a context and qas")
 
 
 def _answers(answers: Any, start: Any = None) -> list[tuple[Any, str]]:
     """Return (offset, text) pairs from SQuAD's list, the Hub's pair of lists, or bare text."""
     match answers:
-        case str() | int():
+        case str() | int() | float():
             return [(start, str(answers))] if str(answers).strip() else []
         case {"text": list(texts)}:
             starts = chain(answers.get("answer_start") or (), repeat(None))

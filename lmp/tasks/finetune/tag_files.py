@@ -39,8 +39,8 @@ def read_sentences(source: FileSource, scheme: str, stats: ReadStats) -> Iterato
             stored = source.table(file, stats)
             table = replace(stored, read=lambda *how: map(_with_lists, stored.read(*how)))
         else:
-            table = Table(file.name, "line", partial(_conll, source, file), stats)
-        return _sentences(Columns(table, source.settings), scheme)
+            table = Table(file.name, "line", partial(_conll, source, file), source.settings, stats)
+        return _sentences(Columns(table), scheme)
 
     return source.each(read_file, stats)
 

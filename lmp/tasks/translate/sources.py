@@ -90,9 +90,9 @@ class TableSide(Side):
 
     def columns(self) -> list[str]:
         """Return the names of the source and target columns of the first table."""
-        if self.settings.field and self.settings.pair_field and self.spec.startswith("hf:"):
-            return [self.settings.field, self.settings.pair_field]  # This saves a download.
-        sides = next(self._table.each_table(lambda table: [self._sides(table)], ReadStats()))
+        if self.settings.field and self.settings.pair_field:
+            return [self.settings.field, self.settings.pair_field]
+        sides = next(self._table.each_table(lambda table: [_sides(table)], ReadStats()))
         return [column.name for column in sides]
 
     def specs_with(self, target: Side) -> list[str]:
@@ -105,28 +105,30 @@ class TableSide(Side):
         return self._table.each_table(self._pairs_of, stats)
 
     def _pairs_of(self, table: Table) -> Iterator[Sequence[str]]:
-        sides = self._sides(table)
+        sides = _sides(table)
         for number, row in table.rows():
             try:
                 yield [column.text(row, table.stats) for column in sides]
             except BadRow as problem:
                 table.reject(number, problem)
 
-    def _sides(self, table: Table) -> list[Column]:
-        columns = Columns(table, self.settings)
-        roles = {"field": "source text", "pair_field": "target text"}
-        return [columns.choose(key, roles[key], _candidates(columns, key)) for key in _SIDES]
 
-
-def _candidates(columns: Columns, key: str) -> Iterator[list[Column]]:
-    """Offer a side's column by its name, or by its place if only the missing sides are left."""
+def _sides(table: Table) -> list[Column]:
+    """Return the source and the target column. Without names, the source is the first of two."""
+    columns = Columns(table)
+    missing = [key for key in _SIDES if key not in columns.chosen]
     # Tatoeba's pairs come with a third column that credits their authors.
-    texts = [c for c in columns.texts() if not all(v.startswith("CC-BY") for v in c.counts)]
-    yield called(texts, _SIDES[key])
-    missing = [side for side in _SIDES if side not in columns.chosen]
-    targets = called(texts, _SIDES["pair_field"]) if missing[1:] else []
-    others = [column for column in texts if column not in targets]
-    yield others[:1] if len(texts) == len(missing) else others
+    texts = [
+        column
+        for column in (columns.texts() if missing else [])
+        if not all(value.startswith("CC-BY") for value in column.counts)
+    ]
+    sources, targets = (called(texts, _SIDES[key]) if key in missing else [] for key in _SIDES)
+    others = [column for column in texts if column not in sources + targets]
+    in_order = others[:1] if len(texts) == len(missing) else others
+    source = columns.choose("field", "source text", [sources, in_order])
+    others = [column for column in others if column is not source]
+    return [source, columns.choose("pair_field", "target text", [targets, others])]
 
 
 def open_pairs(specs: Sequence[str], settings: DataSettings) -> list[tuple[Side, Side]]:
