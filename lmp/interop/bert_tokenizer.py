@@ -49,7 +49,7 @@ def _description(files: Files, kind: str, options: dict[str, Any]) -> dict[str, 
         return description
     if not is_word_piece:
         raise ValueError(f"{kind} needs code of its own")
-    tokenizer = BertWordPieceTokenizer(str(words), **normalizer)  # type: ignore[arg-type]
+    tokenizer = BertWordPieceTokenizer(str(words), **normalizer)
     for token, own in sorted(_added_tokens(files, options).items()):
         flags = {"single_word", "lstrip", "rstrip", "normalized", "special"} & own.keys()
         if tokenizer.token_to_id(own["content"]) is None:

@@ -91,6 +91,8 @@ def test_a_cell_named_text_is_no_header(tmp_path):
     rows = columns(message=[*ENGLISH[:10], "on my way", *GERMAN], kind=["email"] * 41)
     rows[10]["kind"] = "text"
     assert read(save(tmp_path / "a.csv", rows)) == [row["message"] for row in rows]
+    with pytest.raises(InputError, match="no evident text"):
+        read(save(tmp_path / "a.csv", [row | {"message": ""} for row in rows]))
 
 
 @pytest.mark.parametrize("size", [3, 5000])

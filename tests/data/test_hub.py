@@ -83,8 +83,12 @@ def go_offline(monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
 
 
-def test_splits_at_a_pinned_revision_whatever_lies_in_the_working_folder(hub, tmp_path):
-    write(tmp_path / "org/tales/train.jsonl", json_lines(["a local folder of the same name"]))
+def test_a_local_folder_of_the_same_name_is_not_read(hub, tmp_path):
+    write(tmp_path / "org/tales/train.jsonl", json_lines(["local"]))
+    assert read("hf:org/tales") == TEXTS
+
+
+def test_splits_at_a_pinned_revision(hub):
     assert read("hf:org/tales") == TEXTS
     assert read("hf:org/tales:default:test") == ["unseen"]
     assert corpus_of("hf:org/tales::test").specs == [f"hf:org/tales@{COMMIT}::test"]

@@ -27,6 +27,7 @@ def conll(*columns, comment=""):
 TAGGED = {
     "numbered": (conll(NUMBERS, WORDS, TAGS), TAGS),
     "nested": (conll(WORDS, TAGS, INNER), TAGS),
+    "tags first": (conll(INNER, TAGS, WORDS), TAGS),
     "nothing nested": (conll(WORDS, TAGS, ["O"] * 5), TAGS),
     "chunks first": (conll(WORDS, PARTS, ["B-NP", "I-NP", "I-NP", "B-VP", "O"], TAGS), TAGS),
     "comment with a tab": (conll(NUMBERS, WORDS, TAGS, INNER, comment="#\tZoo\t[2009]\n"), TAGS),
@@ -77,6 +78,12 @@ def test_tokens_and_tags_in_a_table(tmp_path, container):
     assert examples(dataset_of("tag", path)) == [(WORDS, TAGS)]
 
 
+def test_a_table_with_a_word_in_each_row_is_refused(tmp_path):
+    content = table([("word", "tag"), *zip(WORDS, TAGS, strict=True)])
+    with pytest.raises(InputError, match=r"If each row is one word, save it as \.conll"):
+        dataset_of("tag", write(tmp_path / "a.csv", content))
+
+
 def test_tags_without_entities_are_scored_word_by_word():
     assert tagging([["ADJ", "ADJ", "NOUN", "IN"]], [["ADJ", "VERB", "NOUN", "IN"]])["f1"] == 0.75
     assert entities(list("BIOB")) == [("", 0, 1), ("", 3, 3)]
@@ -104,6 +111,7 @@ def labels_in(dataset):
     ("labels", "kept"),
     [
         ("0 1 2 -1", "0 1 2"),
+        ("0.0 1.0 2.0 -1.0", "0 1 2"),
         ("yes no - ", "yes no"),
         ("-1 1", "-1 1"),
         ("-1 0 1", "-1 0 1"),
@@ -140,7 +148,7 @@ def test_a_number_is_the_label_that_transformers_names_after_it(tmp_path):
 @pytest.mark.parametrize(
     ("labels", "warning"),
     [
-        (["positive", "POSITIVE", "negative"], "only in case, yet are classes: POSITIVE, positive"),
+        (["positive", "POSITIVE", "negative"], "each is a class: POSITIVE, positive"),
         ([f"name{n}" for n in range(50)], "occur only once"),
     ],
 )

@@ -123,8 +123,8 @@ class Columns:
         """Return the free columns that may be text. Numbers, ids and constants never are."""
         named = (c for c in self.free if not (c.path and _NOT_TEXT.fullmatch(folded(c.path[-1]))))
         possible = [c for c in named if c.has_words and (len(c.counts) > 1 or c.filled == 1)]
-        varied = [column for column in possible if not column.is_category]
-        return [c for c in varied if not all(map(_CODE.fullmatch, c.counts))] or possible
+        likely = [c for c in possible if not (c.is_category or all(map(_CODE.fullmatch, c.counts)))]
+        return likely or [c for c in possible if not c.is_category or c.words > c.filled]
 
     def choose(self, key: str, role: str, candidates: Iterable[list[Column]]) -> Column:
         """Return the column that the setting `key` names, or else the only candidate."""

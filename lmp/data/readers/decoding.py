@@ -99,7 +99,7 @@ def _byte_chunks(file: File, stats: ReadStats) -> Iterator[bytes]:
 def _decoded(file: File, named: str | None, stats: ReadStats) -> Iterator[str]:
     chunks = _byte_chunks(file, stats)
     head = next(chunks, b"")
-    encoding = json.detect_encoding(head)  # This knows UTF-8, UTF-16 and UTF-32.
+    encoding: str = json.detect_encoding(head)  # This knows UTF-8, UTF-16 and UTF-32.
     if named and encoding == "utf-8":
         telling = (chunk for chunk in _byte_chunks(file, ReadStats()) if not chunk.isascii())
         if not _is_mostly_utf8(next(telling, head)):

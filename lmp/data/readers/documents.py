@@ -11,8 +11,11 @@ from lmp.data.readers.source import Fragment
 from lmp.data.readers.table import USUAL_NAMES, BadRow, Table, folded, word_count
 from lmp.errors import InputError
 
-_DIALOGUES = ("role content", "from value", "question answer", "instruction output")
-_DIALOGUES += ("instruction response", "prompt response", "prompt completion")
+# Each of these sets of keys marks a format of conversations.
+_DIALOGUES = (
+    *("role content", "from value", "question answer", "prompt response", "prompt completion"),
+    *("instruction output", "instruction response"),
+)
 _DIALOGUE = (
     "{} holds conversations. As running text they lose their roles, and all but one field. "
     "They need --task chat, which this version does not have yet."

@@ -118,8 +118,9 @@ class HubSource(FileSource):
     def _builder(self) -> Any:
         import datasets
 
-        # Given the bare name, `datasets` would prefer a local folder of that name.
-        url = f"hf://datasets/{self._name}"
+        # Given the bare name, `datasets` would prefer a local folder of that name. Its older
+        # versions refuse the longer form.
+        url = f"hf://datasets/{self._name}" if Path(self._name).is_dir() else self._name
         try:
             return datasets.load_dataset_builder(url, self._config or None, revision=self._commit)
         except ValueError as error:

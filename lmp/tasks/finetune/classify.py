@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Self
@@ -58,8 +58,7 @@ class Text(Item):
                 except BadRow as problem:
                     table.reject(number, problem)
                     continue
-                spellings = names.get(stored, "" if names else stored), stored, f"LABEL_{stored}"
-                label = next(filter(known.__contains__, spellings), spellings[0])
+                label = _label(stored, names, known)
                 if not any(parts):
                     table.stats.skipped["empty row"] += 1
                 else:
@@ -123,6 +122,13 @@ class Text(Item):
         sequence = frame(tokenizer, *parts)
         sequence.cut, sequence.positions = total > room, [0]
         return [sequence]
+
+
+def _label(stored: str, names: Mapping[str, str], known: Container[str]) -> str:
+    """Return the class that a cell names, spelled as among the `known` labels if it is one."""
+    plain = re.sub(r"^(-?\d+)\.0+$", r"\1", stored)  # pandas writes 1.0 if any label is missing.
+    name = names.get(plain, "") if names else plain
+    return next((own for own in (name, stored, f"LABEL_{plain}") if own in known), name)
 
 
 def _label_candidates(columns: Columns) -> Iterator[list[Column]]:

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
@@ -181,9 +182,10 @@ class LabelledDataset(Dataset):
     def warnings(self) -> list[str]:
         found = [line for items in self._train + self._valid for line in items.stats.warnings]
         counts = Counter(x for items in self._train for item in items.items for x in item.labels())
-        spellings = Counter(map(str.casefold, counts))
-        if alike := sorted(label for label in counts if spellings[label.casefold()] > 1):
-            found.append(f"These labels differ only in case, yet are classes: {_listed(alike)}.")
+        plain = {label: unicodedata.normalize("NFKC", label).casefold() for label in counts}
+        spellings = Counter(plain.values())
+        if alike := sorted(label for label in counts if spellings[plain[label]] > 1):
+            found.append(f"These labels look alike, but each is a class: {_listed(alike)}.")
         if sum(count == 1 for count in counts.values()) > max(_LISTED_LABELS, len(counts) / 2):
             found.append(
                 f"Most of the {len(counts):,} labels occur only once, so they cannot be learned. "

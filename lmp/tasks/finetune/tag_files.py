@@ -13,6 +13,7 @@ from lmp.data.readers.files import FileSource
 from lmp.data.readers.listing import TABLES, File
 from lmp.data.readers.source import ReadStats
 from lmp.data.readers.table import BadRow, Record, Table, folded
+from lmp.errors import InputError
 from lmp.tasks.finetune.data import parsed
 
 OUTSIDE = "O"
@@ -25,6 +26,7 @@ _WORDS = ("tokens", "words", "token", "word", "form")
 _TAGS = (("ner_tags", "ner"), ("tags", "labels", "tag", "label"), ("upos", "pos_tags", "pos"))
 _CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _NUMBER = re.compile(r"\d+([-.]\d+)?")
+_BREAK = re.compile(r"|-DOCSTART-.*|```\w*")
 _FIRST_LINES = 2000
 
 
@@ -38,6 +40,7 @@ def read_sentences(source: FileSource, scheme: str, stats: ReadStats) -> Iterato
         if file.format in TABLES and file.format != "tsv":
             stored = source.table(file, stats)
             table = replace(stored, read=lambda *how: map(_with_lists, stored.read(*how)))
+            _refuse_word_per_row(table)
         else:
             table = Table(file.name, "line", partial(_conll, source, file), source.settings, stats)
         return _sentences(Columns(table), scheme)
@@ -77,9 +80,9 @@ def _sentences(columns: Columns, scheme: str) -> Iterator[Tagged]:
 def _word_candidates(columns: Columns) -> Iterator[list[Column]]:
     yield called(columns.free, _WORDS)
     # In CoNLL the words come first, after a column that numbers them if there is one.
-    texts = [column for column in columns.free if column.has_words]
+    texts = [c for c in columns.free if c.has_words and not _marks_entities(c.counts)]
     yield [column for column in texts if column.name.isdecimal()][:1]
-    yield [column for column in texts if not _marks_entities(column.counts)]
+    yield texts
 
 
 def _tag_candidates(columns: Columns) -> Iterator[list[Column]]:
@@ -88,9 +91,9 @@ def _tag_candidates(columns: Columns) -> Iterator[list[Column]]:
     # CoNLL-2003 has noun phrases before its entities.
     marked = [column for column in marked if "NP" not in _types(column)] or marked
     if marked and marked[0].name.isdecimal():
-        # Entities that are nested in others come after them, and are of the same types.
+        # Entities that are nested in others are of the same types, and cover fewer words.
         is_nested = not _types(marked[-1]) or _types(marked[-1]) & _types(marked[0])
-        yield marked[:1] if is_nested else marked[-1:]
+        yield [min(marked, key=lambda c: c.counts[OUTSIDE]) if is_nested else marked[-1]]
     yield marked
     yield [column for column in columns.free if column.has_words]
     yield columns.free
@@ -123,6 +126,17 @@ def _as_bio(tags: list[str], scheme: str) -> list[str]:
         found.append(_AS_BIO.get(part, part) + kind)
         inside = kind if part in "BIM" else None
     return found
+
+
+def _refuse_word_per_row(table: Table) -> None:
+    rows = [row for row in islice(table.preview(), _FIRST_LINES) if isinstance(row, dict)]
+    lengths = [sorted(len(v) if type(v) is list else 1 for v in row.values()) for row in rows]
+    # A sentence has at least two columns that hold several items.
+    if rows[1:] and not any(own[-2] > 1 for own in lengths if own[1:]):
+        raise InputError(
+            f"{table.name} has no row with a list of words and a list of tags. If each row is one "
+            "word, save it as .conll, with tabs between columns and a blank line after a sentence."
+        )
 
 
 def _with_lists(record: Record) -> Record:
@@ -171,7 +185,7 @@ def _conll(source: FileSource, file: File, stats: ReadStats, _: object) -> Itera
 
 def _cells(line: str) -> list[str]:
     """Return the columns of a line, or none if it is a break between sentences or documents."""
-    if not line.strip() or line.lstrip().startswith("-DOCSTART-"):
+    if _BREAK.fullmatch(line.strip()):
         return []
     inner = line.strip(" \t")
     cells = [cell.strip(" ") or " " for cell in re.split("\t+" if "\t" in inner else " +", inner)]
