@@ -9,6 +9,7 @@ installation can break, such as a missing file or a changed dependency, and not 
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -18,20 +19,19 @@ import tempfile
 import threading
 import time
 from contextlib import chdir, suppress
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pyarrow.parquet
-import zstandard
 from huggingface_hub import hf_hub_download
 
 import lmp
+from lmp.data.readers.decoding import zstd
 
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M"
-COMMIT = "0" * 40
+MOCK_HUB = Path(__file__).parents[1] / "tests/data/mock_hub.py"
 PYTHON_SOURCE = "builtin:python --set data.max_bytes=200000"
 BRIEF = "--steps 4 --set train.batch_size=4 --set train.eval_tokens=256"
 TINY = f"{BRIEF} --set model.layers=2 --set model.width=64 --set model.context=64"
@@ -118,28 +118,17 @@ def translation() -> None:
     run("lmp eval translate --json", says="bleu")
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Says which commit a data set is at. `datasets` then takes its name for a local folder."""
-
-    def do_GET(self) -> None:
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(json.dumps({"id": "org/lines", "sha": COMMIT}).encode())
-
-    def log_message(self, *arguments: object) -> None:
-        pass
-
-
 def sources() -> None:
-    records = write("org/lines/train.jsonl", [json.dumps({"text": line}) for line in LINES])
-    Path("lines.jsonl.zst").write_bytes(zstandard.compress(records.read_bytes()))
+    records = write("lines.jsonl", [json.dumps({"text": line}) for line in LINES])
+    Path("lines.jsonl.zst").write_bytes(zstd.compress(records.read_bytes()))
     run(f"lmp train lines.jsonl.zst --name lstm --model lstm {TINY}")
 
-    hub = HTTPServer(("127.0.0.1", 0), Hub)
+    hub = runpy.run_path(str(MOCK_HUB))["MockHub"]()
+    hub.repositories["org/lines"] = {"train.jsonl": records.read_bytes()}
     threading.Thread(target=hub.serve_forever, daemon=True).start()
     run(
         "lmp tokenize hf:org/lines --name streamed --kind unigram --vocab-size 400",
-        HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}",
+        HF_ENDPOINT=hub.url,
         HF_HOME=str(Path("hf-home").resolve()),
         HF_HUB_OFFLINE="0",
         HF_UPDATE_DOWNLOAD_COUNTS="0",
