@@ -13,6 +13,7 @@ from tests.release.support import assert_kept
 from tests.support import folder, run, run_json, snapshot
 
 PLACE_AND_TIME = ("name", "path", "seconds")
+BEST = ("best_step", "best_loss")
 SPEEDS = ("train/tokens_per_second", "train/flops_per_second")
 
 
@@ -65,7 +66,11 @@ def assert_ends_like_the_unbroken_run(old, result):
 
 def test_a_stopped_run_opens_scores_and_generates_as_it_did(old):
     before = digests(folder(old.stopped))
-    assert_same_answers(old.listed, old.planned, varying=["path"])
+    # The release's `lmp runs` took the first of two equal scores, unlike its checkpoint `best`.
+    assert_same_answers(old.listed, varying=["path", "best_step", "best_loss"])
+    (listed,) = run_json("runs", old.name)
+    assert [listed[key] for key in BEST] == [old.trained[key] for key in BEST]
+    assert_same_answers(old.planned, varying=["path"])
     assert_same_answers(*old.eval, *old.generate)
 
     model = lmp.load(old.stopped, device="cpu")
