@@ -126,9 +126,9 @@ class Experiment:
             if self.manifest().reader_version >= READER_VERSION:
                 raise
             raise InputError(
-                f"{error}\nAn earlier lmp began this run. If the files are as they were, it read "
-                "them in a way that has since been corrected, and the run cannot go on. Start "
-                f"another, with --init-from {self.name} to keep its weights."
+                f"{error}\nIf the files have changed, restore them. If not, the earlier lmp that "
+                "began this run read them in a way that has since been corrected. Then start "
+                f"another run, with --init-from {self.name} to keep the weights."
             ) from error
 
     @contextmanager

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from lmp.config.catalog import TIME, draft
 from lmp.config.overrides import merge, rules_of
 from lmp.data.dataset import Dataset, Prepared, text_differences
+from lmp.data.readers.source import READER_VERSION
 from lmp.data.tokenizers import MAX_VOCAB_SIZE, default_vocab_size
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.distributed.layout import Layout
@@ -158,6 +159,8 @@ def refuse_changed_text(dataset: Dataset, settings: Settings, experiment: Experi
     """Raise if the text has changed. If it has only moved, record its location in `settings`."""
     if lines := text_differences(experiment.manifest().data, dataset.fingerprints()):
         sources = ", ".join(settings.data.train + settings.data.valid)
+        if experiment.manifest().reader_version < READER_VERSION:  # The caller explains this.
+            raise InputError("\n".join([f"The text of {sources} is not the run's:", *lines]))
         raise _another_run(experiment, f"other text than is now in {sources}", lines)
     settings.data.train, settings.data.valid = dataset.locations().values()
 
