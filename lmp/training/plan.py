@@ -4,12 +4,14 @@ The main process makes every choice. Each host reads the text for itself, and no
 """
 
 import shlex
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from lmp.config.catalog import TIME, draft
 from lmp.config.overrides import merge, rules_of
 from lmp.data.dataset import Dataset, Prepared, text_differences
+from lmp.data.readers.source import READER_VERSION
 from lmp.data.tokenizers import MAX_VOCAB_SIZE, default_vocab_size
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.distributed.layout import Layout
@@ -62,8 +64,7 @@ def plan_new_run(
     devices.choose_device(settings.train.device)  # This raises if the device is missing.
 
     dataset = _open_on_each_host(settings, places, strategy)
-    for line in dataset.describe():
-        log.info(f"Read {line}")
+    dataset.report(request.given)
     if strategy.is_main:
         dataset.fill_settings(settings, parent.settings if parent else None)
         settings.data.train, settings.data.valid = dataset.locations().values()
@@ -161,6 +162,8 @@ def refuse_changed_text(dataset: Dataset, settings: Settings, experiment: Experi
     """Raise if the text has changed. If it has only moved, record its location in `settings`."""
     if lines := text_differences(experiment.manifest().data, dataset.fingerprints()):
         sources = ", ".join(settings.data.train + settings.data.valid)
+        if experiment.manifest().reader_version < READER_VERSION:  # The caller explains this.
+            raise InputError("\n".join([f"The text of {sources} is not the run's:", *lines]))
         raise _another_run(experiment, f"other text than is now in {sources}", lines)
     settings.data.train, settings.data.valid = dataset.locations().values()
 
@@ -173,9 +176,12 @@ def plan_resumed_run(
     strategy: Strategy,
 ) -> Plan:
     _refuse_layout(settings, strategy.layout)
-    dataset, tokenizer, parent = _open_on_each_host(settings, places, strategy), None, None
+    with experiment.explaining_corrected_reading() if strategy.is_main else nullcontext():
+        dataset, tokenizer, parent = _open_on_each_host(settings, places, strategy), None, None
+        if strategy.is_main:
+            refuse_changed_text(dataset, settings, experiment)
     if strategy.is_main:
-        refuse_changed_text(dataset, settings, experiment)
+        dataset.report({})
         tokenizer = experiment.load_tokenizer()
     tokenizer = _broadcast_tokenizer(tokenizer, strategy)
     data = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
