@@ -19,6 +19,7 @@ from lmp.data.tokenizers.base import Tokenizer
 from lmp.distributed.layout import Method, is_main_process
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment, default_name
+from lmp.hardware import host
 from lmp.settings import without_none
 from lmp.tasks.spec import task_spec
 from lmp.terminal import parse_time
@@ -175,6 +176,7 @@ def _check_new_run(request: Request, name: str | None) -> None:
 
 def _work(request: Request, method: Method) -> dict[str, Any]:
     """Run the training in this process, as one rank of the job."""
+    host.limit_spinning()
     if request.given.get("train.kernels") is not False:
         kernels.start_build()  # The kernels compile on another core while torch is imported.
 
@@ -190,7 +192,7 @@ class Model:
     def __init__(self, stored: "StoredModel", device: str) -> None:
         import torch
 
-        from lmp.hardware import devices, host
+        from lmp.hardware import devices
 
         self._stored, own_device = stored, torch.device(devices.choose_device(device))
         self._network: Any = stored.build(own_device)
@@ -233,6 +235,7 @@ def load(source: Place, *, checkpoint: str | int | None = None, device: str = "a
     A run's `checkpoint` is "last" (the default), "best", "average" or a step.
     """
     device = normalise({"train.device": device})["train.device"]
+    host.limit_spinning()
     kernels.start_build()
 
     from lmp.experiment.stored import open_stored

@@ -131,7 +131,7 @@ class DataSettings(Section):
     encoding: str | None = None
     """Text files that are not Unicode are read in this encoding, such as cp1252."""
     document: Literal["file", "paragraph", "line"] = setting("file", opt_in=True)
-    """In plain text, each of these is one document."""
+    """This chooses what one document is in plain text."""
     separator: str | None = setting(opt_in=True)
     """In plain text, this string ends a document, and is itself left out."""
     skip_bad: bool = False

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 # However often a text is repeated, it teaches no more than this many epochs of new text would.
 _MAX_USEFUL_EPOCHS = 16
 _MIN_DEFAULT_STEPS = 50
+LARGE_VOCABULARY = 2048
+"""With fewer tokens than this, neither a sampled softmax nor a start from counts is chosen."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,11 @@ class Sizing:
 
     def __init__(self, draft: Draft, stats: DataStats, model_spec: ModelSpec) -> None:
         self.draft, self.stats, self.model_spec = draft, stats, model_spec
+
+    @property
+    def is_fresh_muon_run(self) -> bool:
+        """The methods for a large vocabulary are measured, and so chosen, only for such runs."""
+        return self.draft.optim.kind == "muon" and not self.draft.train.init_from
 
     def fill(self) -> BatchShape:
         """Choose the model, the batch, the steps and the optimizer's settings."""

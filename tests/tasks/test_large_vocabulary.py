@@ -6,10 +6,10 @@ import torch
 
 from lmp.config.catalog import draft
 from lmp.data.tokens import TokenStream
-from lmp.tasks.causal.counts import Candidates, Text, bigram_tables
+from lmp.tasks.counts import Candidates, Text, bigram_tables, tied_table
 from lmp.tasks.sizing import DataStats
 from lmp.training.autoconfig import resolve
-from tests.support import folder, run, run_json, train, values, weight_bytes
+from tests.support import folder, run, run_json, train, values, weight_bytes, weights
 from tests.tasks.support import CASES
 
 ZIPF = 1e6 / np.arange(1, 501)[np.random.RandomState(0).permutation(500)]
@@ -40,7 +40,7 @@ def text_of(tmp_path, vocab_size, *streams, weights=()):
 
 
 def test_long_streams_are_counted_by_their_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr("lmp.tasks.causal.counts._COUNTED_TOKENS", 64_000)
+    monkeypatch.setattr("lmp.tasks.counts._COUNTED_TOKENS", 64_000)
     counts = text_of(tmp_path, 3, [0] * 10**5, [1] * 10**6, weights=(3, 1)).counts()
     assert counts == pytest.approx([48_000, 16_000, 1], rel=0.01)
 
@@ -55,11 +55,16 @@ def test_the_tables_start_out_knowing_which_token_follows_which(tmp_path):
     assert np.log(20) - 0.05 < loss < 4.0
     assert logits.isfinite().all()
 
+    table = tied_table(text_of(tmp_path, 210, ids), 32, 0)[:200]
+    nearest = torch.cdist(table, table).fill_diagonal_(torch.inf).argmin(1)
+    assert (nearest // 20 == torch.arange(200) // 20).all()
+
 
 @pytest.mark.parametrize("ids", [[0, 0], [2] * 500, [0, 1] * 300, [0, 1, 2, 3]])
 def test_a_text_with_fewer_tokens_than_features_gives_modest_tables(tmp_path, ids):
     tables = bigram_tables(text_of(tmp_path, 40, ids), 64, 0)
     assert all(table.abs().max() < 20 for table in tables.values())
+    assert tied_table(text_of(tmp_path, 40, ids), 64, 0).abs().max() < 20
 
 
 def chosen(given, vocab_size=32768):
@@ -72,8 +77,10 @@ def test_the_methods_are_used_only_while_the_head_outweighs_the_blocks(monkeypat
     monkeypatch.setattr("lmp.hardware.devices.memory", lambda device: 10**12)
     assert chosen({}) == (True, True, True)
     assert chosen({}, vocab_size=300) == (False, False, False)
-    for given in ({"train.tokens": 10**9}, {"train.candidates": 0}, {"task.kind": "bert"}):
+    for given in ({"train.tokens": 10**9}, {"train.candidates": 0}):
         assert chosen(given) == (False, False, False)
+    assert chosen({"model.kind": "lstm"}) == chosen({"model.tied": True}) == (True, False, False)
+    assert chosen({"task.kind": "bert"}) == (False, True, False)
 
 
 @pytest.mark.usefixtures("exp")
@@ -100,7 +107,7 @@ def test_validation_uses_the_full_softmax_and_training_estimates_it(text):
 
 @pytest.mark.usefixtures("exp")
 def test_a_config_from_before_the_methods_keeps_them_off(text, tmp_path, monkeypatch):
-    monkeypatch.setattr("lmp.tasks.causal.sizing._MIN_SAMPLED_VOCABULARY", 0)
+    monkeypatch.setattr("lmp.tasks.causal.sizing.LARGE_VOCABULARY", 0)
     large = {"tokenizer.kind": "bpe", "model.layers": 1, "model.width": 16}
     train(text, "new", large)
     train(text, "old", large | {"train.candidates": 0})
@@ -113,3 +120,15 @@ def test_a_config_from_before_the_methods_keeps_them_off(text, tmp_path, monkeyp
     (typed := tmp_path / "typed.toml").write_text("[model]\nlayers = 1\nwidth = 16\n")
     planned = run_json("train", text, "--config", typed, "--dry-run")
     assert planned["settings"]["train"]["candidates"] == 64
+
+
+@pytest.mark.usefixtures("exp")
+@pytest.mark.parametrize("task", ["bert", "electra"])
+def test_an_encoder_starts_all_but_its_special_tokens_from_counts(text, task):
+    frozen = CASES[task] | {"train.steps": 1, "optim.head_lr_scale": 0.0}
+    for name, counts in (("random", False), ("counted", True)):
+        train(text, name, frozen | {"train.start_from_counts": counts})
+    random, counted = (weights(name)["embeddings.tokens"][:330] for name in ("random", "counted"))
+    assert torch.allclose(counted[:5], random[:5])
+    assert (counted[5:] != random[5:]).all()
+    assert counted.std() == pytest.approx(random.std(), rel=0.05)

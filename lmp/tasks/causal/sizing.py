@@ -11,7 +11,7 @@ import numpy as np
 
 from lmp.errors import InputError
 from lmp.models.spec import multiple, power_of_two
-from lmp.tasks.sizing import Sizing, rounded
+from lmp.tasks.sizing import LARGE_VOCABULARY, Sizing, rounded
 
 # Each of these maps a number of training tokens to the best value for it. The values for a billion
 # tokens or more follow nanochat.
@@ -19,7 +19,6 @@ _TOKENS_PER_PARAMETER = {2e6: 45, 2e7: 45, 3e8: 16}
 _BATCH_TOKENS = {1e5: 1024, 2.5e6: 4096, 2e7: 8192, 1.3e9: 2**19, 2e10: 1.5e6}
 # Blocks are wider and fewer once the head costs little.
 _SMALL_MODELS = ((1, 64), (2, 64), (2, 96), (3, 96), (3, 128), (4, 128), (4, 192))
-_MIN_SAMPLED_VOCABULARY = 2048
 _MAX_NARROW_WIDTH = 128
 
 
@@ -27,13 +26,12 @@ class CausalSizing(Sizing):
     @property
     def _has_cheap_tables(self) -> bool:
         """Say whether all three methods are open to this run, whatever its vocabulary."""
-        train = self.draft.train
-        wanted = train.candidates != 0 and self.draft.optim.kind == "muon" and not train.init_from
+        wanted = self.is_fresh_muon_run and self.draft.train.candidates != 0
         return wanted and self.model_spec.can_start_from_counts(self.draft.model)
 
     @property
     def _is_cheap(self) -> bool:
-        return self._has_cheap_tables and self.stats.vocab_size >= _MIN_SAMPLED_VOCABULARY
+        return self._has_cheap_tables and self.stats.vocab_size >= LARGE_VOCABULARY
 
     def vocabulary_factor(self) -> int:
         return 4 if self._has_cheap_tables else 1
@@ -67,12 +65,12 @@ class CausalSizing(Sizing):
     def fill_shape(self) -> None:
         model, train, vocab_size = self.draft.model, self.draft.train, self.stats.vocab_size
         blocks = self.model_spec.layer_size * model.layers * model.width**2
-        candidates = multiple(4 * model.width, 64)
-        pays = (
-            self._is_cheap and vocab_size * model.width >= blocks and vocab_size >= 4 * candidates
-        )
-        train.fill(candidates=candidates if pays else 0, start_from_counts=pays)
-        if pays and model.width <= _MAX_NARROW_WIDTH:
+        candidates = multiple(min(512, 4 * model.width), 64)
+        large = vocab_size >= LARGE_VOCABULARY and vocab_size * model.width >= blocks
+        train.fill(candidates=candidates if large and self.is_fresh_muon_run else 0)
+        all_methods = self._is_cheap and large
+        train.fill(start_from_counts=all_methods)
+        if all_methods and model.width <= _MAX_NARROW_WIDTH:
             self.model_spec.narrow_feed_forward(model)
         super().fill_shape()
         if train.candidates and train.candidates >= vocab_size:

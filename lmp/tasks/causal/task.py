@@ -23,8 +23,8 @@ from lmp.seeding import derive_seed
 from lmp.tasks.base import EvalRequest, LayeredObjective, Sums, Task, as_batch, no_effect, total
 from lmp.tasks.causal import benchmarks, scoring
 from lmp.tasks.causal.benchmark_files import read_questions
-from lmp.tasks.causal.counts import Candidates, Text, bigram_tables
 from lmp.tasks.causal.scoring import Window
+from lmp.tasks.counts import Candidates, Text, bigram_tables
 from lmp.terminal import log
 
 _SAMPLE_TOKENS = 64
@@ -104,7 +104,7 @@ class CausalTask(Task[Window]):
 
     @property
     def _text(self) -> Text:
-        return Text((*self.data.train,), (*self.settings.data.weights,), self.model.vocab_size)
+        return Text.of(self.data, self.settings, self.model.vocab_size)
 
     @cached_property
     def validation(self) -> dict[str, list[Window]]:

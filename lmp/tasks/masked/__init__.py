@@ -20,7 +20,7 @@ from lmp.settings import (
     automatic,
     setting,
 )
-from lmp.tasks.sizing import Sizing, rounded
+from lmp.tasks.sizing import LARGE_VOCABULARY, Sizing, rounded
 from lmp.tasks.spec import ACCURACY, LOSS, TEXT_SETTINGS, TaskSpec
 
 
@@ -100,6 +100,9 @@ class MaskedSizing(Sizing):
         task, model = self.draft.task, self.draft.model
         if model.family == "electra" and task.pair_task() != "none":
             raise InputError("ELECTRA has no head for sentence pairs. Use --set task.pairs=none.")
+        # The published recipes, which use Adam, keep their random start.
+        small = model.width <= 320 and self.stats.vocab_size >= LARGE_VOCABULARY
+        self.draft.train.fill(start_from_counts=small and self.is_fresh_muon_run)
         # The factor 31 / 30 gives BERT's 20 at a context of 128, and its 80 at 512.
         task.fill(max_predictions=math.ceil(task.mask_ratio * model.context * 31 / 30))
 
@@ -137,7 +140,8 @@ class ElectraModelSpec(EncoderSpec[ElectraModelSettings]):
 
 class MaskedSpec(TaskSpec[Any]):
     dataset = Lazy("lmp.data.dataset:TextDataset")
-    architecture, sizing, opt_in = "encoder", MaskedSizing, TEXT_SETTINGS
+    architecture, sizing = "encoder", MaskedSizing
+    opt_in = (*TEXT_SETTINGS, "train.start_from_counts")
     running_text = True
 
     def example_prompt(self, task: MaskedSettings) -> str:

@@ -21,9 +21,11 @@ from lmp.data.words import Words
 from lmp.distributed.strategy import Batch
 from lmp.errors import InputError
 from lmp.kernels.plain import IGNORED
+from lmp.models.encoder.initializers import TOKEN_STD
 from lmp.seeding import derive_seed
 from lmp.settings import Settings
 from lmp.tasks.base import Task, as_batch, share
+from lmp.tasks.counts import Text, tied_table
 from lmp.tasks.masked import MaskedSettings
 from lmp.tasks.masked.data import Masking, Segments
 from lmp.tasks.masked.model import MaskedModel, fill_masks, top_tokens
@@ -97,14 +99,25 @@ class MaskedTask(Task[Instance]):
         return Order([*map(len, self._train)], self.settings.data.weights, self.settings.train.seed)
 
     def initial_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """Initialize the MLM head's bias to the log-frequencies of the tokens.
+        if name == self.model.mlm_bias:
+            return self._log_frequencies(shape[0])
+        value = super().initial_value(name, shape)
+        if name == "embeddings.tokens" and self.settings.train.start_from_counts:
+            text = Text.of(self.data, self.settings, self.tokenizer.vocab_size)
+            table = tied_table(text, shape[1], derive_seed(self.settings.train.seed, "counts"))
+            # The text says nothing of [MASK] and its like, so they keep their random values.
+            control = list(self.tokenizer.control_ids)
+            table[control] = value[control] / TOKEN_STD
+            value[: len(table)] = TOKEN_STD * table
+        return value
+
+    def _log_frequencies(self, size: int) -> Tensor:
+        """The MLM head's bias starts as the log-frequencies of the tokens.
 
         Otherwise the layers learn those first, and learn to ignore their input while they do.
         """
-        if name != self.model.mlm_bias:
-            return super().initial_value(name, shape)
         spread = [own.ids[:: 1 + len(own.ids) // _COUNTED_TOKENS] for own in self.data.train]
-        logs = np.log1p(np.bincount(np.concatenate(spread), minlength=shape[0]))
+        logs = np.log1p(np.bincount(np.concatenate(spread), minlength=size))
         return torch.from_numpy(logs - logs.mean()).float()
 
     def examples(self, step: int) -> list[Instance]:

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lmp.data.dataset import Streams
 from lmp.data.tokens import TokenStream
 from lmp.seeding import uniform
+from lmp.settings import Settings
 
 # A resumed run draws its candidates again, so these three are part of the stored format.
 _COUNTED_TOKENS = 2**24
@@ -27,6 +29,10 @@ class Text(NamedTuple):
     streams: tuple[TokenStream, ...]
     weights: tuple[float, ...]
     vocab_size: int
+
+    @classmethod
+    def of(cls, data: Streams, settings: Settings, vocab_size: int) -> Self:
+        return cls((*data.train,), (*settings.data.weights,), vocab_size)
 
     def excerpts(self) -> np.ndarray:
         """Return the tokens to count: evenly spaced excerpts of a long stream, or a short one."""
@@ -96,6 +102,14 @@ def bigram_tables(text: Text, width: int, seed: int) -> dict[str, Tensor]:
     head = (backward @ (weight * embedding)) @ _gram_power(weight.sqrt() * embedding, -1)
     head[:, -1] += frequency.log() - (frequency * frequency.log()).sum()
     return {"embedding": _EMBEDDING_RMS * embedding, "head": head}
+
+
+def tied_table(text: Text, width: int, seed: int) -> Tensor:
+    """Return one table of unit variance, in which tokens with like neighbours are alike."""
+    embedding, head = (table[:, :-1] for table in bigram_tables(text, width + 1, seed).values())
+    embedding = embedding - embedding.mean(0)
+    table = embedding / (embedding.std() + 1e-6) + F.rms_norm(head, [width])
+    return table / (table.std() + 1e-6)
 
 
 class _Affinities:
