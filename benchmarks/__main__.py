@@ -1,7 +1,6 @@
 """Measure lmp beside its peers, in one run. The machine must be otherwise idle.
 
-PARTS are rates, plays, novels, clock, saving, overhead, bert and translation; by default, all.
-A peer that is not given is left out.
+docs/performance.md describes the PARTS. By default all run. A peer that is not given is left out.
 """
 
 import tempfile
@@ -16,8 +15,11 @@ from benchmarks.setting import Setting
 PARTS = {
     "rates": rates.measure,
     "plays": quality.plays,
+    "best-plays": quality.best_plays,
     "novels": quality.novels,
-    "clock": quality.clock,
+    "short": release.short,
+    "long": release.long,
+    "corpora": release.corpora,
     "saving": quality.saving,
     "overhead": release.overhead,
     "bert": encoders.measure,

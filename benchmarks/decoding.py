@@ -25,17 +25,17 @@ def best_rate(generate: Callable[[], int]) -> float:
     return max(rates)
 
 
-def compare(run: str, folder: str, rows: int) -> dict[str, float]:
+def compare(run: str, folder: str, batch_size: int) -> dict[str, float]:
     ours = lmp.load(run, device="cpu")
 
     def generate() -> int:
-        results = lmp.generate(ours, PROMPT, samples=rows, max_tokens=TOKENS, temperature=0)
+        results = lmp.generate(ours, PROMPT, samples=batch_size, max_tokens=TOKENS, temperature=0)
         return sum(len(result["ids"]) for result in results)
 
     rates = {"lmp": best_rate(generate), "transformers": 0.0}
     for precision in {"fp32", devices.choose_precision("auto", torch.device("cpu"))}:
         theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=devices.DTYPES[precision])
-        ids = torch.tensor([[theirs.config.bos_token_id, *ours.encode(PROMPT)]] * rows)
+        ids = torch.tensor([[theirs.config.bos_token_id, *ours.encode(PROMPT)]] * batch_size)
         options = {"attention_mask": torch.ones_like(ids), "do_sample": False}
         options |= {"max_new_tokens": TOKENS}
         rate = best_rate(
@@ -46,4 +46,8 @@ def compare(run: str, folder: str, rows: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    print(json.dumps({rows: compare(sys.argv[1], sys.argv[2], rows) for rows in (1, 32)}))
+    print(
+        json.dumps(
+            {batch_size: compare(sys.argv[1], sys.argv[2], batch_size) for batch_size in (1, 32)}
+        )
+    )

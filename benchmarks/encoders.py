@@ -5,8 +5,8 @@ from benchmarks.rates import trainer_runs
 from benchmarks.setting import (
     HEADS,
     LAYERS,
+    MASKED_BATCH_SIZE,
     MASKED_CONTEXT,
-    MASKED_ROWS,
     STEPS,
     WARM_STEPS,
     WIDTH,
@@ -15,7 +15,11 @@ from benchmarks.setting import (
 )
 
 _SETTINGS = {"model.layers": LAYERS, "model.width": WIDTH, "model.heads": HEADS}
-_SETTINGS |= {"model.context": MASKED_CONTEXT, "train.batch_size": MASKED_ROWS, "model.dropout": 0}
+_SETTINGS |= {
+    "model.context": MASKED_CONTEXT,
+    "train.batch_size": MASKED_BATCH_SIZE,
+    "model.dropout": 0,
+}
 _SETTINGS |= {"train.steps": STEPS, "train.log_every": 1, "train.eval_tokens": MASKED_CONTEXT}
 _SETTINGS |= {"task.kind": "bert", "task.short_ratio": 0, "train.device": "cpu"}
 
@@ -30,8 +34,10 @@ def measure(setting: Setting) -> None:
         texts = setting.novels("train"), "--valid", setting.novels("valid")
         run = lmp.train(*texts, *flags, f"--set=optim.kind={kind}")
         if not speeds:
-            shape = f"{LAYERS} layers, width {WIDTH}, {MASKED_ROWS} rows of {MASKED_CONTEXT}"
-            print(f"BERT at {shape}, {run.result['vocab_size']} pieces, {precision}")
+            shape = (
+                f"{LAYERS} layers, width {WIDTH}, {MASKED_BATCH_SIZE} sequences of {MASKED_CONTEXT}"
+            )
+            print(f"BERT at {shape}, {run.result['vocab_size']} tokens, {precision}")
         speeds[kind] = max(lmp.metric("train/tokens_per_second")[WARM_STEPS:])
         row(f"lmp, {kind}", f"{speeds[kind]:,.0f} tokens/s", peak_bytes=run.peak_bytes)
     export, ids = lmp.folder / "hf", lmp.folder / "ids.json"

@@ -2,45 +2,48 @@
 
 from benchmarks.peers import nanogpt
 from benchmarks.peers.nanochat import Nanochat
-from benchmarks.processes import Lmp, python
-from benchmarks.setting import Setting, row
+from benchmarks.processes import Finished, Lmp, python
+from benchmarks.setting import Setting, row, verdict
 
-# nanoGPT's published losses, on a CPU and on an A100, and the seeds that each recipe is tried with.
-_RECIPES = {"char-quick": (1.88, (1, 2, 3)), "char-best": (1.4697, (1,))}
-_NANOCHAT_SECONDS, _NANOCHAT_DEPTHS = 360, (1, 2)
-_BUDGETS = (45, 60, 90, 120, 180, 360)
+_NANOCHAT_SECONDS, _NANOCHAT_DEPTH = 360, 1  # In that time, a deeper model scores worse.
+_BUDGETS = (20, 30, 45, 60, 90, 120, 180, 360)
 
 
 def plays(setting: Setting) -> None:
-    print("Characters of tinyshakespeare")
-    train, valid, peer = setting.plays("train"), setting.plays("valid"), None
+    print("Characters of tinyshakespeare, against nanoGPT's recipe for a CPU")
+    peer = None
     if setting.nanogpt:
-        texts = train.read_text(), valid.read_text()
+        texts = (setting.plays(part).read_text() for part in ("train", "valid"))
         peer, loss = nanogpt.characters(setting.nanogpt, setting.work / "nanogpt-plays", *texts)
         row("nanoGPT", f"{peer.seconds:.1f} s", f"loss {loss:.4f}", peak_bytes=peer.peak_bytes)
-    for recipe, (target, seeds) in _RECIPES.items():
-        for seed in seeds:
-            lmp = Lmp(setting.work)
-            run = lmp.train(train, "--valid", valid, "--recipe", recipe, "--seed", seed)
-            loss = lmp.score()["loss"]
-            figures = [f"{run.seconds:.1f} s", f"loss {loss:.4f}", _verdict(loss, target)]
-            if peer:
-                figures.append(_against(run.seconds, peer.seconds))
-            row(f"lmp {recipe}, seed {seed}", *figures, peak_bytes=run.peak_bytes)
+    for seed in range(1, 11):
+        _characters(setting, "char-quick", seed, 1.88, peer)
+
+
+def best_plays(setting: Setting) -> None:
+    print("Characters of tinyshakespeare, against nanoGPT's published loss on an A100")
+    _characters(setting, "char-best", 1, 1.4697, None)
+
+
+def _characters(
+    setting: Setting, recipe: str, seed: int, target: float, peer: Finished | None
+) -> None:
+    lmp, data = Lmp(setting.work), (setting.plays("train"), "--valid", setting.plays("valid"))
+    run = lmp.train(*data, "--recipe", recipe, "--seed", seed)
+    loss = lmp.score()["loss"]
+    figures = [f"{run.seconds:.1f} s", f"loss {loss:.4f}", verdict(loss, target)]
+    figures += [_against(run.seconds, peer.seconds)] if peer else []
+    row(f"lmp {recipe}, seed {seed}", *figures, peak_bytes=run.peak_bytes)
 
 
 def novels(setting: Setting) -> None:
     print("Bits per byte on eltec-eng")
     if not setting.nanochat:
         return row("Skipped", "it needs --nanochat")
-    nanochat, results = Nanochat(setting.nanochat, setting), []
-    for depth in _NANOCHAT_DEPTHS:
-        run, bits = nanochat.train_for(depth, _NANOCHAT_SECONDS)
-        results.append((bits, seconds := nanochat.tokenizer_seconds + run.seconds))
-        row(
-            f"nanochat, depth {depth}", f"{seconds:.0f} s", f"{bits:.4f}", peak_bytes=run.peak_bytes
-        )
-    target, peer_seconds = min(results)
+    nanochat = Nanochat(setting.nanochat, setting)
+    run, target = nanochat.train_for(_NANOCHAT_DEPTH, _NANOCHAT_SECONDS)
+    peer_seconds = nanochat.tokenizer_seconds + run.seconds
+    row("nanochat", f"{peer_seconds:.0f} s", f"{target:.4f}", peak_bytes=run.peak_bytes)
     data = setting.novels("train"), "--valid", setting.novels("valid")
     for budget in _BUDGETS:
         reached = True
@@ -48,7 +51,7 @@ def novels(setting: Setting) -> None:
             lmp = Lmp(setting.work)
             run = lmp.train(*data, "--time", f"{budget}s", "--seed", seed)
             bits = lmp.score()["bits_per_byte"]
-            figures = f"{run.seconds:.0f} s", f"{bits:.4f}", _verdict(bits, target)
+            figures = f"{run.seconds:.0f} s", f"{bits:.4f}", verdict(bits, target)
             speed = _against(run.seconds, peer_seconds)
             row(f"lmp --time {budget}s, seed {seed}", *figures, speed, peak_bytes=run.peak_bytes)
             if not (reached := bits <= target):
@@ -58,31 +61,10 @@ def novels(setting: Setting) -> None:
     return None
 
 
-def clock(setting: Setting) -> None:
-    print("--time: its accuracy, and four times the budget")
-    corpora = {
-        "English": setting.novels("train"),
-        "Chinese": setting.corpora / "multilingual" / "zh.txt",
-        "Python": "builtin:python",
-    }
-    for language, corpus in corpora.items():
-        for budget in (45, 180):
-            lmp = Lmp(setting.work)
-            run = lmp.train(corpus, "--time", f"{budget}s")
-            took = f"{run.seconds:.1f} s ({run.seconds / budget - 1:+.0%})"
-            row(
-                f"{language}, {budget} s", took, f"{lmp.score()['bits_per_byte']:.4f} bits per byte"
-            )
-
-
 def saving(setting: Setting) -> None:
     print("Saving, in a run with no options")
     arguments = "-m", "benchmarks.probes", "saving", setting.plays("train")
     row("tinyshakespeare", f"{python(*arguments, env=Lmp(setting.work).env).result:.2%} of the run")
-
-
-def _verdict(score: float, target: float) -> str:
-    return f"{'reaches' if score <= target else 'MISSES'} {target:.5g}"
 
 
 def _against(seconds: float, peer: float) -> str:

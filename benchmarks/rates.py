@@ -8,12 +8,12 @@ from benchmarks.peers import nanogpt
 from benchmarks.peers.nanochat import Nanochat
 from benchmarks.processes import Finished, Lmp, python
 from benchmarks.setting import (
+    BATCH_SIZE,
     CONTEXT,
     HEADS,
     LAYERS,
-    PIECES,
-    ROWS,
     STEPS,
+    VOCAB_SIZE,
     WARM_STEPS,
     WIDTH,
     Setting,
@@ -21,14 +21,19 @@ from benchmarks.setting import (
 )
 
 _SETTINGS = {"model.layers": LAYERS, "model.width": WIDTH, "model.heads": HEADS}
-_SETTINGS |= {"model.context": CONTEXT, "train.batch_size": ROWS, "tokenizer.vocab_size": PIECES}
-_SETTINGS |= {"train.steps": STEPS, "train.log_every": 1, "train.eval_tokens": ROWS * CONTEXT}
+_SETTINGS |= {
+    "model.context": CONTEXT,
+    "train.batch_size": BATCH_SIZE,
+    "tokenizer.vocab_size": VOCAB_SIZE,
+}
+_SETTINGS |= {"train.steps": STEPS, "train.log_every": 1, "train.eval_tokens": BATCH_SIZE * CONTEXT}
+_SETTINGS |= {"train.candidates": 0}
 # lmp makes glibc keep its large buffers, so Trainer is tried that way too.
 KEEP_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": 2**25, "MALLOC_TRIM_THRESHOLD_": 2**30}
 
 
 def measure(setting: Setting) -> None:
-    print(f"Rates at {LAYERS} layers, width {WIDTH}, {ROWS} rows of {CONTEXT}, {PIECES} pieces")
+    print(f"Throughput of {LAYERS} layers of width {WIDTH}, in batches of {BATCH_SIZE} × {CONTEXT}")
     precisions = ["fp32", "bf16"] if setting.native_bf16 else ["fp32"]
     speeds = {}
     for precision in precisions:
@@ -43,7 +48,7 @@ def measure(setting: Setting) -> None:
     for name, run in trainer_runs(export, ids, precisions[-1]):
         compare(name, run, run.result)
     if setting.nanogpt:
-        data = setting.work / "nanogpt-rate", json.loads(ids.read_text()), PIECES
+        data = setting.work / "nanogpt-rate", json.loads(ids.read_text()), VOCAB_SIZE
         compare(
             "nanoGPT, against lmp in fp32", *nanogpt.rate(setting.nanogpt, *data), speeds["fp32"]
         )
@@ -74,8 +79,12 @@ def _train_lmp(setting: Setting, precision: str) -> tuple[Lmp, float]:
 
 
 def _generate(lmp: Lmp, export: Path) -> None:
-    for rows, rates in python(
+    for batch_size, rates in python(
         "-m", "benchmarks.decoding", "run", export, env=lmp.env
     ).result.items():
         figures = [f"{name} {rate:,.0f} tokens/s" for name, rate in rates.items()]
-        row(f"Generating, batch {rows}", *figures, f"{rates['lmp'] / rates['transformers']:.1f}×")
+        row(
+            f"Generating, batch {batch_size}",
+            *figures,
+            f"{rates['lmp'] / rates['transformers']:.1f}×",
+        )

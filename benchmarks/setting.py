@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # The shape at which rates are compared.
-LAYERS, WIDTH, HEADS, CONTEXT, ROWS, PIECES = 4, 256, 4, 256, 16, 4096
-# BERT's rows have its published length.
-MASKED_CONTEXT, MASKED_ROWS = 128, 32
+LAYERS, WIDTH, HEADS, CONTEXT, BATCH_SIZE, VOCAB_SIZE = 4, 256, 4, 256, 16, 4096
+# BERT's sequences have its published length.
+MASKED_CONTEXT, MASKED_BATCH_SIZE = 128, 32
 # A rate is that of the fastest step, since other work on the host can only slow one down.
 STEPS, WARM_STEPS = 15, 3
 
@@ -40,3 +40,7 @@ def documents(path: Path) -> list[str]:
 def row(what: str, *figures: str, peak_bytes: int = 0) -> None:
     memory = [f"peak {peak_bytes / 1e6:,.0f} MB"] if peak_bytes else []
     print(f"  {what:<34}", ", ".join([*figures, *memory]), flush=True)
+
+
+def verdict(score: float, target: float) -> str:
+    return f"{'reaches' if score <= target else 'MISSES'} {target:.5g}"

@@ -3,8 +3,8 @@
     python -m benchmarks.sweep CORPUS [--valid DATA] --time 30s --time 2m [--try SETTINGS]...
 
 A neighbour halves or doubles one choice, or takes the next size of model. --try gives your own
-instead, such as --try "model.layers=3 optim.lr=0.02". The rule in lmp/tasks/sizing.py is right
-where no neighbour beats it. Every text is tokenized before its clock starts.
+instead, such as --try "model.layers=3 optim.lr=0.02". The rule is right where no neighbour beats
+it. Every text is tokenized before its clock starts.
 """
 
 import os
@@ -19,16 +19,18 @@ import lmp
 from lmp.config import overrides
 from lmp.config.catalog import draft
 from lmp.settings import Overrides
-from lmp.tasks.spec import model_spec
+from lmp.tasks.sizing import DataStats
+from lmp.tasks.spec import sizing_for
 
 SIZE = ("model.layers", "model.width")
 HELD = (*SIZE, "tokenizer.vocab_size", "model.context", "train.batch_size")
-SCALED = (*HELD[2:], "optim.lr", "optim.weight_decay", "model.dropout")
+SCALED = (*HELD[2:], "train.candidates", "model.ffn_width", "model.dropout", "optim.weight_decay")
+SCALED += ("optim.lr", "optim.embedding_lr_scale", "optim.head_lr_scale")
 NUMBERS = count()
 
 
 def neighbours(choice: Overrides) -> Iterator[Overrides]:
-    ladder = model_spec(draft(choice)).ladder
+    ladder = sizing_for(draft(choice), DataStats(1, 1, choice["tokenizer.vocab_size"])).ladder()
     rung = ladder.index(tuple(choice[key] for key in SIZE))
     for other in ladder[max(0, rung - 1) : rung] + ladder[rung + 1 : rung + 2]:
         yield dict(zip(SIZE, other, strict=True))

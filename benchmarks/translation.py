@@ -1,4 +1,4 @@
-"""Training and beam search beside Joey NMT, at one shape and with the same pieces."""
+"""Training and beam search beside Joey NMT, at one shape and with the same tokens."""
 
 from pathlib import Path
 from statistics import median

@@ -1,7 +1,7 @@
 """Joey NMT's training rate, and its beam search with lmp's weights. Prints JSON.
 
 Run by the Python of its own environment, on the folder that `benchmarks.probes translate` filled.
-Its text is already cut into lmp's pieces, so it spends no time on that.
+Its text is already cut into lmp's tokens, so it spends no time on that.
 """
 
 import json
@@ -23,10 +23,12 @@ DECODING_BATCHES = (16, 64)
 
 
 def configuration(folder: Path, weights: dict[str, torch.Tensor]) -> dict[str, Any]:
-    pieces, width = weights["embedding"].shape
-    (folder / "pieces.txt").write_text("".join(f"t{n}\n" for n in range(CONTROL_IDS, pieces)))
+    vocab_size, width = weights["embedding"].shape
+    (folder / "vocabulary.txt").write_text(
+        "".join(f"t{n}\n" for n in range(CONTROL_IDS, vocab_size))
+    )
     (folder / "joey").mkdir(exist_ok=True)
-    side = {"level": "word", "voc_file": str(folder / "pieces.txt")}
+    side = {"level": "word", "voc_file": str(folder / "vocabulary.txt")}
     half = {
         "type": "transformer",
         "num_layers": sum(name.endswith("source_q.bias") for name in weights),
@@ -126,8 +128,11 @@ def main(folder: Path) -> dict[str, Any]:
     model, train, dev, _ = prepare(args, rank=0, mode="train")
     training, rates = training_rate(model, train, dev, args), []
     load(model, weights)
-    for rows in DECODING_BATCHES:
-        began, search = time.perf_counter(), args.test._replace(batch_size=rows, eval_metrics=[])
+    for batch_size in DECODING_BATCHES:
+        began, search = (
+            time.perf_counter(),
+            args.test._replace(batch_size=batch_size, eval_metrics=[]),
+        )
         lines = predict(model, dev, args.device, 0, args=search, autocast=args.autocast)[2]
         rates.append(len(lines) / (time.perf_counter() - began))
     return {"training": training, "rate": max(rates), "lines": lines}

@@ -12,9 +12,17 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks.processes import Finished, python
-from benchmarks.setting import CONTEXT, PIECES, ROWS, STEPS, WARM_STEPS, Setting, documents
+from benchmarks.setting import (
+    BATCH_SIZE,
+    CONTEXT,
+    STEPS,
+    VOCAB_SIZE,
+    WARM_STEPS,
+    Setting,
+    documents,
+)
 
-# It crops each document to one row, so it gets the text in shuffled passages of about that size.
+# It crops each document to one sequence, so it gets the text in shuffled passages that long.
 _PASSAGE = re.compile(r".{1,1000}\S*", re.DOTALL)
 
 
@@ -26,12 +34,12 @@ class Nanochat:
         if setting.native_bf16:
             self._env["NANOCHAT_DTYPE"] = "bfloat16"
         python("-m", __name__, "write", self._folder, setting.novels("train"), self._valid)
-        self.tokenizer_seconds = self._script("tok_train", f"--vocab-size={PIECES}").seconds
+        self.tokenizer_seconds = self._script("tok_train", f"--vocab-size={VOCAB_SIZE}").seconds
 
     def rate(self, depth: int) -> tuple[Finished, float]:
         """A short run, and its tokens per second."""
         run = self._train(depth, STEPS)
-        return run, ROWS * CONTEXT / min(_step_seconds(run))
+        return run, BATCH_SIZE * CONTEXT / min(_step_seconds(run))
 
     def train_for(self, depth: int, seconds: float) -> tuple[Finished, float]:
         """A run that takes about that long with its tokenizer, and its bits per byte."""
@@ -44,7 +52,7 @@ class Nanochat:
 
     def _train(self, depth: int, steps: int) -> Finished:
         settings = {"depth": depth, "head-dim": 64, "window-pattern": "L", "max-seq-len": CONTEXT}
-        settings |= {"device-batch-size": ROWS, "total-batch-size": ROWS * CONTEXT}
+        settings |= {"device-batch-size": BATCH_SIZE, "total-batch-size": BATCH_SIZE * CONTEXT}
         settings |= dict.fromkeys(("eval-every", "core-metric-every", "sample-every"), -1)
         settings |= {"num-iterations": steps, "device-type": "cpu"}
         return self._script("base_train", *(f"--{key}={value}" for key, value in settings.items()))

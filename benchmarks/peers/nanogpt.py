@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.processes import Finished, python
-from benchmarks.setting import CONTEXT, HEADS, LAYERS, ROWS, STEPS, WARM_STEPS, WIDTH
+from benchmarks.setting import BATCH_SIZE, CONTEXT, HEADS, LAYERS, STEPS, WARM_STEPS, WIDTH
 
 # The settings of its README's recipe for a CPU.
 _CPU_RECIPE = {"block_size": 64, "batch_size": 12, "n_layer": 4, "n_head": 4, "n_embd": 128}
@@ -27,21 +27,23 @@ def characters(checkout: Path, folder: Path, train: str, valid: str) -> tuple[Fi
     return run, python("-m", __name__, checkout, folder).result
 
 
-def rate(checkout: Path, folder: Path, ids: Sequence[int], pieces: int) -> tuple[Finished, float]:
+def rate(
+    checkout: Path, folder: Path, ids: Sequence[int], vocab_size: int
+) -> tuple[Finished, float]:
     """A short run at the compared shape, and its tokens per second."""
-    _write(folder, ids, ids, pieces)
+    _write(folder, ids, ids, vocab_size)
     shape = {"n_layer": LAYERS, "n_embd": WIDTH, "n_head": HEADS, "block_size": CONTEXT}
-    budget = {"batch_size": ROWS, "gradient_accumulation_steps": 1, "max_iters": STEPS}
+    budget = {"batch_size": BATCH_SIZE, "gradient_accumulation_steps": 1, "max_iters": STEPS}
     run = _train(checkout, folder, shape | budget | {"eval_iters": 1})
     milliseconds = [float(time) for time in re.findall(r"time ([\d.]+)ms", run.output)]
-    return run, ROWS * CONTEXT * 1000 / min(milliseconds[WARM_STEPS:])
+    return run, BATCH_SIZE * CONTEXT * 1000 / min(milliseconds[WARM_STEPS:])
 
 
-def _write(folder: Path, train: Sequence[int], valid: Sequence[int], pieces: int) -> None:
+def _write(folder: Path, train: Sequence[int], valid: Sequence[int], vocab_size: int) -> None:
     folder.mkdir()
     np.array(train, np.uint16).tofile(folder / "train.bin")
     np.array(valid, np.uint16).tofile(folder / "val.bin")
-    (folder / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": pieces}))
+    (folder / "meta.pkl").write_bytes(pickle.dumps({"vocab_size": vocab_size}))
 
 
 def _train(checkout: Path, folder: Path, settings: dict, *config: str) -> Finished:

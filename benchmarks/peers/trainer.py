@@ -23,7 +23,14 @@ from transformers import (
     TrainingArguments,
 )
 
-from benchmarks.setting import CONTEXT, MASKED_CONTEXT, MASKED_ROWS, ROWS, STEPS, WARM_STEPS
+from benchmarks.setting import (
+    BATCH_SIZE,
+    CONTEXT,
+    MASKED_BATCH_SIZE,
+    MASKED_CONTEXT,
+    STEPS,
+    WARM_STEPS,
+)
 
 
 class Stopwatch(TrainerCallback):
@@ -38,17 +45,17 @@ def causal(folder: str, ids: torch.Tensor) -> tuple[int, dict[str, Any]]:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     model.config.use_cache = False
     examples = [{"input_ids": row, "labels": row} for row in ids.split(CONTEXT)[:-1]]
-    return ROWS, {"model": model, "train_dataset": examples}
+    return BATCH_SIZE, {"model": model, "train_dataset": examples}
 
 
 def bert(folder: str, ids: torch.Tensor) -> tuple[int, dict[str, Any]]:
-    """Without dropout, as lmp is run. Rows are full and ready, so only the masks take time."""
+    """Without dropout, as lmp is run. Sequences are full and ready, so only the masks take time."""
     dropouts = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     model = BertForPreTraining.from_pretrained(folder, dtype=torch.float32, **dropouts)
     rows = ids.split(MASKED_CONTEXT)[:-1]
     examples = [{"input_ids": row, "next_sentence_label": n % 2} for n, row in enumerate(rows)]
     collator = DataCollatorForLanguageModeling(AutoTokenizer.from_pretrained(folder))
-    return MASKED_ROWS, {"model": model, "train_dataset": examples, "data_collator": collator}
+    return MASKED_BATCH_SIZE, {"model": model, "train_dataset": examples, "data_collator": collator}
 
 
 def rate(folder: str, ids: str, precision: str, mode: str) -> float:
