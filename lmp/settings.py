@@ -18,6 +18,9 @@ from lmp.errors import InputError
 Overrides = dict[str, Any]
 """Overrides map dotted keys to values, from a recipe, a file or `--set`: {"optim.lr": 0.01}."""
 
+RELIABLE_TOKENS = 2**15
+"""A loss over this many tokens is usually within about 1% of the whole validation text's."""
+
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
@@ -339,7 +342,7 @@ class TrainSettings(Section):
     eval_every: Positive = automatic(on_resume="free", on_branch="reset")
     """The model is validated once in this many steps. A run with `patience` or `target` must keep
     the value that it started with."""
-    eval_tokens: Count = automatic()
+    eval_tokens: Count = automatic(on_branch="reset")
     """Validation during training scores this many tokens of each set. 0 scores them all."""
     save_every: Positive = automatic(on_resume="free", on_branch="reset")
     """A checkpoint is saved once in this many steps."""

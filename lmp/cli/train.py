@@ -119,6 +119,7 @@ def _run_training(
 
 
 def _final_summary(result: dict[str, Any]) -> str:
+    from lmp.settings import RELIABLE_TOKENS
     from lmp.tasks.spec import task_spec
 
     name, scores = shlex.quote(result["name"]), result["scores"]
@@ -130,6 +131,8 @@ def _final_summary(result: dict[str, Any]) -> str:
     if "bits_per_byte" in scores.keys() - wanted:
         shown.append(f"{scores['bits_per_byte']:.4f} bits per byte")
     unit = "examples" if "examples" in scores else "tokens"
+    sampled = 0 < settings["train"]["eval_tokens"] <= scores.get("tokens", 0) < RELIABLE_TOKENS
+    rough = " That is a rough sample; lmp eval scores all the text." if sampled else ""
     if result["best_step"] != result["step"]:
         best = (
             f" The best {settings['train']['best_by']} was {result['best_score']:.4f}, "
@@ -139,7 +142,7 @@ def _final_summary(result: dict[str, Any]) -> str:
     return (
         f"Trained {result['path']}: {result['step']:,} steps, {human(result['tokens'])} tokens, "
         f"{duration(result['seconds'])}.\n"
-        f"Validation {', '.join(shown)}, on {human(scores[unit])} {unit}.{best}\n"
+        f"Validation {', '.join(shown)}, on {human(scores[unit])} {unit}.{best}{rough}\n"
         "Next:\n"
         f"  lmp generate {name} {prompt}{which}\n"
         f"  lmp eval {name}{which}\n"

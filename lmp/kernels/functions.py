@@ -22,16 +22,20 @@ from lmp.kernels.calls import (
 Gradients = tuple[Tensor | None, ...]
 
 
+def want_sparse_gradient(table: Tensor, wanted: bool) -> None:
+    """Ask the kernels to give this table a gradient that holds only the rows in use."""
+    vars(table)["wants_sparse_gradient"] = wanted
+
+
 class _Table(NamedTuple):
     """This describes a matrix with a row for each token, for the backward pass."""
 
     size: torch.Size
     sparse: bool
-    """If true, the table's optimizer takes a gradient that holds only the rows in use."""
 
     @classmethod
     def of(cls, weight: Tensor) -> Self:
-        return cls(weight.shape, getattr(weight, "takes_sparse_gradient", False))
+        return cls(weight.shape, getattr(weight, "wants_sparse_gradient", False))
 
     def gradient(
         self,

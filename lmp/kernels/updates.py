@@ -36,11 +36,15 @@ def orthogonalize(
 
 
 def row_rmsprop(
-    dtype: torch.dtype, weight: Tensor, variance: Tensor, gradient: Tensor, *numbers: float
+    weight: Tensor,
+    variance: Tensor,
+    gradient: Tensor,
+    dtype: torch.dtype,
+    lr: float,
+    beta: float,
+    eps: float,
 ) -> None:
-    """Update the rows of a table that a sparse `gradient` from the kernels has.
-
-    The `numbers` are the learning rate, the new gradient's share of the variance, and epsilon.
-    """
+    """Update the rows of a table that its sparse `gradient` has. `variance` is decayed already."""
     rows, values = gradient.indices()[0], gradient.values()
-    call("row_rmsprop", dtype, weight, variance, values, rows, *values.shape, *map(float, numbers))
+    numbers = map(float, (lr, 1 - beta, eps))
+    call("row_rmsprop", dtype, weight, variance, values, rows, *values.shape, *numbers)

@@ -21,6 +21,8 @@ _FREQUENCY_POWER = 0.75
 
 _SUBSPACE_ITERATIONS = 2
 _EMBEDDING_RMS = 0.5
+# This is added to a pair's expected count, so that one meeting of two rare tokens counts for less.
+_SMOOTHING = 0.05
 
 
 class Text(NamedTuple):
@@ -35,10 +37,14 @@ class Text(NamedTuple):
         return cls((*data.train,), (*settings.data.weights,), vocab_size)
 
     def excerpts(self) -> np.ndarray:
-        """Return the tokens to count: evenly spaced excerpts of a long stream, or a short one."""
-        parts, weights = [], self.weights or (1,)
-        for stream, weight in zip(self.streams, weights, strict=True):
-            length = 1 + int(_COUNTED_TOKENS * weight / sum(weights) / _EXCERPTS)
+        """Return the tokens to count: evenly spaced excerpts of each stream, by its weight."""
+        weights = np.array(self.weights or (1,))
+        # Where one stream is too short for its share, less is taken from the others too.
+        sizes = np.array([len(stream.ids) for stream in self.streams])
+        taken = weights * min(_COUNTED_TOKENS / weights.sum(), (sizes / weights).min())
+        parts = []
+        for stream, count in zip(self.streams, taken, strict=True):
+            length = 1 + int(count / _EXCERPTS)
             parts += [part[:length] for part in np.array_split(stream.ids, _EXCERPTS)]
         return np.concatenate(parts)
 
@@ -88,18 +94,20 @@ def bigram_tables(text: Text, width: int, seed: int) -> dict[str, Tensor]:
     frequency = counts / counts.sum()
     generator = torch.Generator().manual_seed(seed)
 
+    # Subspace iteration finds the singular vectors. The weights favour frequent tokens.
     weight = frequency[:, None] ** 0.25
     right = torch.randn(len(counts), width - 1, generator=generator)
     for _ in range(_SUBSPACE_ITERATIONS):
         left = weight * (forward @ (weight * right))
         right = weight * (backward @ (weight * left @ _gram_power(left, -0.5)))
+    # This power scales each vector by the square root of its singular value.
     left = forward @ (weight * right @ _gram_power(right, -0.75))
     # Only for a token that was never seen does this noise matter.
     left += 1e-3 * left.std() * torch.randn(left.shape, generator=generator)
     embedding = F.pad(F.rms_norm(left, [width - 1], eps=1e-30), (0, 1), value=1.0)
 
-    weight = frequency[:, None]
-    head = (backward @ (weight * embedding)) @ _gram_power(weight.sqrt() * embedding, -1)
+    scaled = frequency[:, None].sqrt() * embedding
+    head = (backward @ (frequency[:, None] * embedding)) @ _gram_power(scaled, -1)
     head[:, -1] += frequency.log() - (frequency * frequency.log()).sum()
     return {"embedding": _EMBEDDING_RMS * embedding, "head": head}
 
@@ -121,7 +129,7 @@ class _Affinities:
         pairs, seen = np.unique(keys, return_counts=True)
         row, self._columns = (torch.from_numpy(x.astype(np.int64)) for x in divmod(pairs, size))
         expected = counts[row] * counts[self._columns] / len(keys)
-        self._values = torch.log1p(torch.from_numpy(seen) / (expected + 0.05))
+        self._values = torch.log1p(torch.from_numpy(seen) / (expected + _SMOOTHING))
         self._starts = torch.searchsorted(row, torch.arange(size))
 
     def __matmul__(self, dense: Tensor) -> Tensor:

@@ -98,7 +98,7 @@ class Sizing:
         return tokens if repeats <= 0 else corpus * (1 - most * math.expm1(-repeats / most))
 
     def vocabulary_factor(self) -> int:
-        """Return what the default vocabulary size is multiplied by. It must not read `stats`."""
+        """Return what to multiply the usual vocabulary size by, which is all that `stats` knows."""
         return 1
 
     def max_vocab_size(self, tokens: float) -> int:

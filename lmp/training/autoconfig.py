@@ -13,7 +13,7 @@ from lmp.distributed.layout import Layout
 from lmp.errors import InputError
 from lmp.hardware import devices
 from lmp.kernels import plain
-from lmp.settings import Draft, Settings
+from lmp.settings import RELIABLE_TOKENS, Draft, Settings
 from lmp.tasks.sizing import BatchShape, DataStats, Sizing
 from lmp.tasks.spec import model_spec, outline, sizing_for, task_spec
 from lmp.terminal import human
@@ -22,7 +22,7 @@ _SECONDS_TO_REPAY_COMPILING = 300
 _USABLE = 0.85
 _SCORING_SHARE = 0.025
 # A short run scores less text each time, so that its validation curve still has this many points.
-_CURVE_POINTS, _MIN_SCORED_TOKENS = 4, 1024
+_CURVE_POINTS, _MIN_CURVE_TOKENS = 4, 512
 # A larger micro-batch only pushes the activations out of a CPU's caches.
 _CPU_TOKENS = 8192
 # With this many, a pipeline stage idles for less than a fifth of each step.
@@ -128,12 +128,15 @@ def _fill_intervals(draft: Draft, sizing: Sizing, shape: BatchShape, layout: Lay
     train, stats, steps = draft.train, sizing.stats, draft.train.steps
     tokens = round(steps * shape.tokens)
     allowance = _SCORING_SHARE * tokens / scoring_cost(draft, stats)
+    may_stop = train.patience or train.target is not None
     wanted_tokens = max(2**17, tokens // 200)
     if task_spec(draft.task.kind).running_text:
-        wanted_tokens = min(wanted_tokens, max(_MIN_SCORED_TOKENS, int(allowance / _CURVE_POINTS)))
+        share = int(allowance / _CURVE_POINTS)
+        # Without a curve, or if a score can end the run, the score itself must be reliable.
+        for_curve = share >= _MIN_CURVE_TOKENS and not may_stop
+        wanted_tokens = min(wanted_tokens, share if for_curve else max(share, RELIABLE_TOKENS))
     train.fill(log_every=min(50, _tidy(steps / 50)), eval_tokens=wanted_tokens)
     affordable = int(allowance / scored_tokens(draft, stats))
-    may_stop = train.patience or train.target is not None
     evaluations = min(20, max(20 if may_stop else 1, affordable))
     if train.mlperf_log:
         train.fill(eval_every=min(steps, math.ceil(stats.train_tokens / shape.tokens - 1e-9)))

@@ -47,7 +47,7 @@ def inherit(given: Overrides, parent: StoredModel) -> Overrides:
             raise InputError(
                 "Optimizer state cannot carry over to another task. Leave out train.keep_optimizer."
             )
-        kept["optim.kind"] = old.optim.kind
+        kept |= {"optim.kind": old.optim.kind, "optim.sparse_tables": old.optim.sparse_tables}
     if branches:
         # With the step, these give the position in the data and the meaning of the moments.
         kept |= without_none(old.select(on_branch="kept"))
@@ -110,8 +110,9 @@ def _continued_lrs(given: Overrides, old: Settings) -> Overrides:
     if given.get("optim.kind", old.optim.kind) != old.optim.kind:
         return _gentle_lrs(given["optim.kind"], old)
     optim = flatten(dict(old.optim), "optim.")
-    # The tables' learning rates suit the rule that updated them.
     kept = {key: optim[key] for key in optim if key.endswith(("_lr_scale", ".sparse_tables"))}
+    if given.get("optim.sparse_tables", old.optim.sparse_tables) != old.optim.sparse_tables:
+        kept = {}  # The tables' learning rates suit only the rule that updated them.
     if given.get("train.keep_optimizer"):
         kept = optim | {"schedule.kind": old.schedule.kind}
     return kept | {"optim.kind": old.optim.kind, "optim.lr": old.optim.lr * _CONTINUED_LR}

@@ -17,6 +17,7 @@ from torch.optim.adam import adam
 
 from lmp.distributed.strategy import Distributed, Size, Strategy
 from lmp.kernels import updates
+from lmp.kernels.functions import want_sparse_gradient
 from lmp.models.parameters import Role
 from lmp.settings import OptimSettings, Settings
 
@@ -127,9 +128,7 @@ class RowRmsprop(Group):
                 weight.mul_((1 - lr * decay) ** _TABLE_DECAY_INTERVAL)
             variance.mul_(beta)
             if gradient.is_sparse:
-                updates.row_rmsprop(
-                    self.dtype, weight, variance, gradient, lr_corrected, 1 - beta, eps
-                )
+                updates.row_rmsprop(weight, variance, gradient, self.dtype, lr_corrected, beta, eps)
             else:
                 variance.add_(gradient.square().mean(1, keepdim=True), alpha=1 - beta)
                 weight.addcdiv_(gradient, variance.sqrt() + eps, value=-lr_corrected)
@@ -194,7 +193,7 @@ class Optimizer:
             elif settings.sparse_tables and role in ("embedding", "head"):
                 self._groups.append((role, RowRmsprop(members, settings, dtype)))
                 for table in members.values():  # The other strategies exchange whole gradients.
-                    vars(table)["takes_sparse_gradient"] = not isinstance(strategy, Distributed)
+                    want_sparse_gradient(table, not isinstance(strategy, Distributed))
             else:
                 rule = Sgd if settings.kind == "sgd" else Adam
                 self._groups.append((role, rule(members, settings)))

@@ -100,7 +100,8 @@ def _tokenizer_settings(
     draft: Draft, dataset: Dataset, budget: TimeBudget | None
 ) -> TokenizerSettings:
     settings = draft.tokenizer.model_copy()
-    factor = sizing_for(draft, DataStats(1, 1, 1)).vocabulary_factor()
+    usual = default_vocab_size(settings.kind, dataset.train)
+    factor = sizing_for(draft, DataStats(1, 1, usual)).vocabulary_factor()
     if not settings.vocab_size and (budget or factor > 1):
         size = sum(corpus.stats.bytes for corpus in dataset.train)
         most = budget.max_vocab_size(draft, size) if budget else MAX_VOCAB_SIZE

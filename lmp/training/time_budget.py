@@ -59,8 +59,8 @@ class TimeBudget:
             self._flops = batch * trainer.model.flops_per_token() / step_seconds
 
         assert trainer
-        if settings.train.start_from_counts:  # This takes a while, and the run reuses the result.
-            checkpoint.initialise(trainer)
+        if settings.train.start_from_counts and not done:
+            checkpoint.initialise(trainer)  # Counting takes a while. The run reuses the result.
         step_seconds = self._step_seconds(trainer, _LONG_SHARE)
         shaped, left = _with_shape_of(settings, probe), self._left()
         shaped.train.tokens, shaped.train.steps = None, max(1, round(left / step_seconds))

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from lmp.kernels.functions import want_sparse_gradient
 from lmp.kernels.ops import KernelOps
 from lmp.kernels.plain import IGNORED, Ops, Sampled
 from tests.models.helpers import TOLERANCE, assert_near, assert_same, autocast
@@ -24,7 +25,7 @@ def problem(length=37, count=64, vocab_size=96):
 
 def results(loss, hidden, head, *rest, sparse=False):
     hidden, head = hidden.clone().requires_grad_(), head.clone().requires_grad_()
-    head.takes_sparse_gradient = sparse
+    want_sparse_gradient(head, sparse)
     value = loss(hidden, head, *rest)
     (value / 3).backward()
     assert head.grad.is_sparse == sparse

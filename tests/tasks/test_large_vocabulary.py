@@ -39,10 +39,13 @@ def text_of(tmp_path, vocab_size, *streams, weights=()):
     return Text(tuple(TokenStream(path, "<u2", 1, 0) for path in paths), weights, vocab_size)
 
 
-def test_long_streams_are_counted_by_their_weights(tmp_path, monkeypatch):
+def test_streams_are_counted_by_their_weights(tmp_path, monkeypatch):
     monkeypatch.setattr("lmp.tasks.counts._COUNTED_TOKENS", 64_000)
     counts = text_of(tmp_path, 3, [0] * 10**5, [1] * 10**6, weights=(3, 1)).counts()
     assert counts == pytest.approx([48_000, 16_000, 1], rel=0.01)
+    (tmp_path := tmp_path / "short").mkdir()
+    counts = text_of(tmp_path, 2, [0] * 30_000, [1] * 10**6, weights=(3, 1)).counts()
+    assert counts == pytest.approx([30_000, 10_000], rel=0.01)
 
 
 def test_the_tables_start_out_knowing_which_token_follows_which(tmp_path):

@@ -37,3 +37,14 @@ def test_a_short_run_is_validated_several_times_for_little_time(task, vocab_size
     points = -(-settings.train.steps // settings.train.eval_every)
     assert points >= 4
     assert points * settings.train.eval_tokens * scoring_cost(settings, stats) <= 0.03 * tokens
+
+
+@pytest.mark.parametrize("given", [{"train.patience": 2}, {"train.tokens": 10**4}])
+def test_a_score_that_decides_or_stands_alone_is_taken_on_more_text(given):
+    settings = resolve(draft({"train.tokens": 2 * 10**6} | given), DataStats(10**9, 10**6, 32768))
+    assert settings.train.eval_tokens == 2**15
+
+
+def test_a_score_from_a_small_sample_is_called_rough(text):
+    assert "rough sample" in train(text, "sample", {"train.eval_tokens": 32}).stdout
+    assert "rough sample" not in train(text, "all", {"train.eval_tokens": 0}).stdout

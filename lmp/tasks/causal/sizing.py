@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from lmp.errors import InputError
-from lmp.models.spec import multiple, power_of_two
-from lmp.tasks.sizing import LARGE_VOCABULARY, Sizing, rounded
+from lmp.models.spec import ModelSpec, multiple, power_of_two
+from lmp.settings import Draft
+from lmp.tasks.sizing import LARGE_VOCABULARY, BatchShape, DataStats, Sizing, rounded
 
 # Each of these maps a number of training tokens to the best value for it. The values for a billion
 # tokens or more follow nanochat.
@@ -23,34 +24,47 @@ _MAX_NARROW_WIDTH = 128
 
 
 class CausalSizing(Sizing):
-    @property
-    def _has_cheap_tables(self) -> bool:
-        """Say whether all three methods are open to this run, whatever its vocabulary."""
-        wanted = self.is_fresh_muon_run and self.draft.train.candidates != 0
-        return wanted and self.model_spec.can_start_from_counts(self.draft.model)
+    def __init__(self, draft: Draft, stats: DataStats, model_spec: ModelSpec) -> None:
+        super().__init__(draft, stats, model_spec)
+        self._may_use_all_methods = (
+            self.is_fresh_muon_run
+            and draft.train.candidates != 0
+            and model_spec.can_start_from_counts(draft.model)
+        )
+        # The shapes and batches above are fitted to such runs.
+        self._is_fitted = self._may_use_all_methods and stats.vocab_size >= LARGE_VOCABULARY
 
-    @property
-    def _is_cheap(self) -> bool:
-        return self._has_cheap_tables and self.stats.vocab_size >= LARGE_VOCABULARY
+    def fill(self) -> BatchShape:
+        shape, train = super().fill(), self.draft.train
+        if (train.candidates or 0) >= self.stats.vocab_size:
+            raise InputError(
+                f"train.candidates ({train.candidates}) must be fewer than the "
+                f"{self.stats.vocab_size:,} tokens of the vocabulary. 0 gives the full softmax."
+            )
+        if train.start_from_counts and not self.model_spec.can_start_from_counts(self.draft.model):
+            raise InputError(
+                "train.start_from_counts needs a Transformer with model.tied=false. Turn it off."
+            )
+        return shape
 
     def vocabulary_factor(self) -> int:
-        return 4 if self._has_cheap_tables else 1
+        train, usual = self.draft.train, self.stats.vocab_size
+        tokens = train.tokens or (train.steps and train.steps * 4096) or 10**12
+        factor = min(4, max(1, self.max_vocab_size(tokens) // usual))
+        return factor if self._may_use_all_methods and self._head_is_larger(factor * usual) else 1
 
     def max_vocab_size(self, tokens: float) -> int:
-        if not self._has_cheap_tables:
+        if not self._may_use_all_methods:
             return super().max_vocab_size(tokens)
-        return power_of_two(tokens / 150, 4096, 32768)  # A larger one takes longer to learn.
+        return power_of_two(tokens / 150, 4096, 32768)  # A larger one takes longer to prepare.
 
     def ladder(self) -> Sequence[tuple[int, int]]:
-        usual = super().ladder()
-        return (
-            [*_SMALL_MODELS, *(size for size in usual if size[1] >= 256)]
-            if self._is_cheap
-            else usual
-        )
+        if not self._is_fitted:
+            return super().ladder()
+        return [*_SMALL_MODELS, *(size for size in super().ladder() if size[1] >= 256)]
 
     def parameters(self, tokens: float) -> float:
-        if not self._is_cheap:
+        if not self._is_fitted:
             return super().parameters(tokens)
         # On repeated text, time is better spent on a larger model than on more epochs.
         repeats = max(1, tokens / self.stats.train_tokens / 2)
@@ -58,32 +72,25 @@ class CausalSizing(Sizing):
 
     def batch_tokens(self, tokens: float) -> int:
         useful = self.useful_tokens(tokens)
-        if not self._is_cheap and useful < 2e7:
+        if not self._is_fitted and useful < 2e7:
             return super().batch_tokens(tokens)
         return power_of_two(_between(_BATCH_TOKENS, useful), 512, 2**21)
 
     def fill_shape(self) -> None:
-        model, train, vocab_size = self.draft.model, self.draft.train, self.stats.vocab_size
-        blocks = self.model_spec.layer_size * model.layers * model.width**2
-        candidates = multiple(min(512, 4 * model.width), 64)
-        large = vocab_size >= LARGE_VOCABULARY and vocab_size * model.width >= blocks
-        train.fill(candidates=candidates if large and self.is_fresh_muon_run else 0)
-        all_methods = self._is_cheap and large
-        train.fill(start_from_counts=all_methods)
-        if all_methods and model.width <= _MAX_NARROW_WIDTH:
+        model, vocab_size = self.draft.model, self.stats.vocab_size
+        pays = self.is_fresh_muon_run and vocab_size >= LARGE_VOCABULARY
+        pays = pays and self._head_is_larger(vocab_size)
+        self.draft.train.fill(
+            candidates=multiple(min(512, 4 * model.width), 64) if pays else 0,
+            start_from_counts=pays and self._may_use_all_methods,
+        )
+        if pays and self._may_use_all_methods and model.width <= _MAX_NARROW_WIDTH:
             self.model_spec.narrow_feed_forward(model)
         super().fill_shape()
-        if train.candidates and train.candidates >= vocab_size:
-            raise InputError(
-                f"train.candidates ({train.candidates}) must be fewer than the {vocab_size:,} "
-                "tokens of the vocabulary. 0 gives the full softmax."
-            )
-        if train.start_from_counts and not self.model_spec.can_start_from_counts(model):
-            raise InputError("train.start_from_counts needs a Transformer with model.tied=false.")
 
     def fill_optimizer(self, epochs: float) -> None:
         optim = self.draft.optim
-        optim.fill(sparse_tables=bool(self._has_cheap_tables and self.draft.train.candidates))
+        optim.fill(sparse_tables=self._may_use_all_methods and bool(self.draft.train.candidates))
         if optim.sparse_tables and optim.kind == "muon":
             optim.fill(betas=[0.8, 0.995])
         super().fill_optimizer(epochs)
@@ -96,10 +103,15 @@ class CausalSizing(Sizing):
         return matrix, embedding, head, vector
 
     def weight_decay(self, lr: float, steps: int, epochs: float) -> float:
-        """Large tables memorise a repeated text sooner, so they must forget sooner too."""
+        """Large tables memorise a repeated text sooner, so they forget within half an epoch."""
         if self.draft.optim.sparse_tables:
             return rounded(min(1, max(1, epochs / 0.5) / (lr * steps)))
         return super().weight_decay(lr, steps, epochs)
+
+    def _head_is_larger(self, vocab_size: int) -> bool:
+        """Compare the head with the blocks. A size that is still open counts as the smallest."""
+        layers, width = self.draft.model.layers or 1, self.draft.model.width or 1
+        return vocab_size * width >= self.model_spec.layer_size * layers * width**2
 
 
 def _between(points: Mapping[float, float], tokens: float) -> float:
