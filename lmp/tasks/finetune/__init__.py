@@ -97,6 +97,7 @@ class FineTuningSizing(ExampleSizing):
             # A short run would end before the new head had moved.
             head_lr_scale=rounded(10 * uncapped),
             weight_decay=0.01 if optim.kind == "adamw" else 0.0,
+            sparse_tables=False,
         )
 
 
