@@ -118,9 +118,7 @@ class HubSource(FileSource):
     def _builder(self) -> Any:
         import datasets
 
-        # Given the bare name, `datasets` would prefer a local folder of that name. Its older
-        # versions refuse the longer form.
-        url = f"hf://datasets/{self._name}" if Path(self._name).is_dir() else self._name
+        url = f"hf://datasets/{self._name}"  # A bare name could also mean a local folder.
         try:
             return datasets.load_dataset_builder(url, self._config or None, revision=self._commit)
         except ValueError as error:
