@@ -122,19 +122,19 @@ class DataSettings(Section):
     """This is the DATA to validate on. Without it, a part of the training data is held out."""
     weights: list[AboveZero] = setting([], opt_in=True)
     """Batches draw from the training sources in these proportions, one number for each source."""
-    field: str | None = setting(opt_in=True)
+    field: str | None = setting(opt_in=True, on_resume="moved")
     """This column holds the text, a translation's source, the words to tag or the passage."""
-    pair_field: str | None = setting(opt_in=True)
+    pair_field: str | None = setting(opt_in=True, on_resume="moved")
     """This column holds the second text of a pair, a translation's target or the question."""
-    label_field: str | None = setting(opt_in=True)
+    label_field: str | None = setting(opt_in=True, on_resume="moved")
     """This column holds the label, the tags or the answers."""
-    encoding: str | None = None
+    encoding: str | None = setting(on_resume="moved")
     """Text files that are not Unicode are read in this encoding, such as cp1252."""
     document: Literal["file", "paragraph", "line"] = setting("file", opt_in=True)
     """This chooses what one document is in plain text."""
     separator: str | None = setting(opt_in=True)
     """In plain text, this string ends a document, and is itself left out."""
-    skip_bad: bool = False
+    skip_bad: bool = setting(False, on_resume="moved")
     """Files that cannot be read, and bad rows however many, are left out with a warning."""
     max_documents: Positive | None = None
     """Only this many documents or examples of the training data are read."""

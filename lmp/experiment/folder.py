@@ -93,7 +93,9 @@ class Experiment:
     def settings(self) -> Settings:
         defining = self.manifest().settings
         settings = draft(as_when_stored(merge(from_file(self._config))))
-        if edits := differences(defining, settings.select(), defining):
+        # An earlier lmp fixed some settings that the text's checksum now vouches for.
+        fixed = defining.keys() - settings.select(on_resume="moved").keys()
+        if edits := differences(defining, settings.select(), fixed):
             raise InputError(
                 "\n".join([f"{self._config} was edited:", *edits])
                 + "\nUndo that, or start a new run from it with --config and another --name."
@@ -135,9 +137,10 @@ class Experiment:
             if self.manifest().reader_version >= READER_VERSION:
                 raise
             raise InputError(
-                f"{error}\nIf the files have changed, restore them. If not, the earlier lmp that "
-                "began this run read them in a way that has since been corrected. Then start "
-                f"another run, with --init-from {self.name} to keep the weights."
+                f"{error}\nIf the files have changed, restore them. If not, an earlier lmp began "
+                "this run. Name the columns or the encoding that it read with --set, and the run "
+                "resumes if the text is then the same. If its reading was wrong and has since been "
+                f"corrected, start another run, with --init-from {self.name} to keep the weights."
             ) from error
 
     @contextmanager

@@ -18,9 +18,9 @@ from lmp.errors import InputError
 from lmp.experiment import history
 from lmp.experiment.folder import Experiment
 from lmp.tasks.finetune.classify import Text
-from tests.data.support import corpus_of, learn, text_dataset, write
+from tests.data.support import corpus_of, learn, table, text_dataset, write
 from tests.support import folder, interrupted_at, kept_steps, run, run_json, spawn, train
-from tests.tasks.support import train_case
+from tests.tasks.support import CASES, train_case
 
 EAGER = {"train.kernels": False}
 
@@ -88,6 +88,42 @@ def test_resuming_says_that_an_earlier_reading_was_corrected(text, exp):
     del manifest["reader_version"]
     storage.write_sealed(path, manifest)
     assert "has since been corrected" in run("train", "--name", "a", status=2).stderr
+
+
+LINES = [f"Козы спят {n} дней, и это хорошо." for n in range(200)]
+GUESSED = {
+    "encoding": ("a.txt", "\n".join(LINES).encode("utf-16-le"), "utf-16-le", "utf-16-be"),
+    "field": ("a.csv", table([("id", "kind"), *enumerate(["goat", "ewe"] * 400)]), "2", "id"),
+    "label_field": (
+        "a.csv",
+        table([("text", "category", "sentiment"), *((x, len(x), "1" in x) for x in LINES)]),
+        "sentiment",
+        "category",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GUESSED)
+def test_what_an_earlier_reader_guessed_can_be_named_on_resume(name, exp, tmp_path):
+    (file, content, right, wrong), key = GUESSED[name], f"data.{name}"
+    task = CASES["classify"] if name == "label_field" else {}
+    with interrupted_at(2):
+        train(write(tmp_path / file, content), "a", task | EAGER | {key: right}, status=130)
+    # An earlier lmp stored no such setting, and counted its absence among the fixed ones.
+    experiment = Experiment("a")
+    settings, manifest = experiment.settings(), experiment.manifest()
+    setattr(settings.data, name, None)
+    del manifest.request[key]
+    manifest.settings[key], manifest.reader_version = None, 1
+    experiment.describe(settings, manifest)
+
+    resume = "train", "--name", "a"
+    assert "Name the columns or the encoding" in run(*resume, status=2).stderr
+    run(*resume, "--set", f"{key}={wrong}", status=2)
+    assert getattr(experiment.settings().data, name) is None
+    run(*resume, "--set", f"{key}={right}")
+    assert getattr(experiment.settings().data, name) == right
+    assert experiment.checkpoints.newest().state.finished
 
 
 def test_a_finished_run_stores_the_new_path_of_its_text(text, exp, tmp_path):

@@ -1,5 +1,6 @@
 """Choosing columns: the same for every task, in any container, at any size and in any order."""
 
+import csv
 import json
 import random
 
@@ -186,3 +187,39 @@ def test_a_table_reads_the_same_at_any_size_in_any_order_and_container(
         container = "csv"
     found = examples(dataset_of(task, save(scratch / f"{task}.{container}", rows)))
     assert found == [_expected(task, row) for row in rows]
+
+
+def test_numbers_under_the_name_text_are_not_taken_beside_prose(tmp_path):
+    path = save(tmp_path / "a.csv", columns(text=range(30), review=ENGLISH))
+    with pytest.raises(InputError, match='"text" or "review"'):
+        read(path)
+    assert read(path, field="review") == ENGLISH
+    assert read(save(tmp_path / "b.csv", columns(text=range(3)))) == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("shape", ["R with commas", "R with tabs", "lists"])
+def test_labelled_texts_as_r_and_dictionaries_save_them(tmp_path, shape):
+    labels = ["yes", "no"] * 15
+    rows = [("text", "label"), *zip(range(1, 31), ENGLISH, labels, strict=True)]
+    name, content = {
+        "R with commas": ("a.csv", table(rows, quoting=csv.QUOTE_ALL)),
+        "R with tabs": ("a.tsv", table(rows, quoting=csv.QUOTE_ALL, delimiter="\t")),
+        "lists": ("a.json", json.dumps({"text": ENGLISH, "label": labels})),
+    }[shape]
+    path = write(tmp_path / name, content)
+    assert examples(dataset_of("classify", path)) == [((row[1],), row[2]) for row in rows[1:]]
+    assert read(path) == ENGLISH
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_json_that_is_read_as_plain_text_is_pointed_out(tmp_path, indent):
+    records = columns(review=ENGLISH)
+    content = json.dumps(records, indent=1) if indent else "\n".join(map(json.dumps, records))
+    (warning,) = dataset_of("causal", write(tmp_path / "a.txt", content)).warnings()
+    assert "end its name in .json" in warning
+    assert read(write(tmp_path / "a.json", content)) == ENGLISH
+
+
+def test_prose_that_opens_with_a_record_is_prose(tmp_path):
+    content = "\n".join(['{"text": "Hello"} is what a record looks like.', *ENGLISH])
+    assert read(write(tmp_path / "a.txt", content)) == [content]

@@ -11,7 +11,7 @@ from lmp.errors import InputError
 from lmp.tasks.finetune.classify import ClassifyTask, Text
 from lmp.tasks.finetune.span import answering
 from lmp.tasks.finetune.tag import Sentence, entities, tagging
-from tests.data.support import dataset_of, examples, table, write
+from tests.data.support import dataset_of, examples, learn, table, write
 
 WORDS = ["Old", "Quillby", "Choir", "sang", "1"]
 TAGS = ["B-ORG", "I-ORG", "I-ORG", "O", "O"]
@@ -199,3 +199,33 @@ def test_answers_are_scored_as_mlqa_and_squad_2_do():
     assert answering(["青石湾北岸。"], [["青石湾北"]])["f1"] == pytest.approx(8 / 9)
     assert answering(["«Oslo»"], [["Oslo"]])["exact_match"] == 1
     assert answering([""], [[".", "Oslo"]]) == {"exact_match": 0, "f1": 0}
+
+
+def test_sentence_numbers_take_the_place_of_blank_lines(tmp_path):
+    rows = [(number, *pair) for number in range(3) for pair in zip(WORDS, TAGS, strict=True)]
+    header = ("Sentence #", "Word", "Tag")
+    path = write(tmp_path / "a.tsv", table([header, *rows], delimiter="\t"))
+    usual = write(tmp_path / "a.conll", conll(WORDS, TAGS))
+    assert examples(dataset_of("tag", path)) == examples(dataset_of("tag", usual))
+    write(path, table([header, *rows, ("", "again", "O")], delimiter="\t"))
+    with pytest.raises(InputError, match='Fill in "Sentence #"'):
+        dataset_of("tag", path)
+
+
+def test_words_without_any_break_are_pointed_out(tmp_path):
+    path = write(tmp_path / "a.conll", "Quillby B-ORG\nsang O\n" * 1001)
+    assert "words in one sentence" in dataset_of("tag", path).warnings()[0]
+
+
+def test_a_label_that_may_be_a_missing_one_is_pointed_out(tmp_path):
+    rows = [(f"Goats sleep for {n} days.", x) for n, x in enumerate(["yes", "no", "NA"] * 3)]
+    path = write(tmp_path / "a.csv", table([("text", "label"), *rows]))
+    assert "each is a class: NA." in dataset_of("classify", path).warnings()[0]
+
+
+def test_only_the_tasks_own_settings_are_blamed_for_a_cut(tmp_path):
+    rows = [(f"Goats sleep for {n} days.", n % 2) for n in range(10)]
+    path = write(tmp_path / "a.csv", table([("text", "label"), *rows]))
+    dataset = dataset_of("classify", path, model_context=8)
+    prepared = dataset.tokenize(learn(dataset.train[0], "char"))
+    assert prepared.remarks == ["Cut 10 of the examples short, to fit model.context."]

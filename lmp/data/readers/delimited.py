@@ -23,6 +23,7 @@ _NO_DELIMITER = "\ud800"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
 _TOTALS = re.compile(r"(grand_)?totals?:?|sum:?")
 _ENCLOSED = re.compile(r'"(?:[^"]++|"")*+"')
+_ROW_NAME = re.compile(r'"\d+"[,;\t|]')
 _HEAD_LINES, _HEAD_CHARACTERS = 2000, 2**20
 _MOST_TITLE_ROWS = 30
 # The first lines settle how quotes are read if the other way leaves this many more rows ragged.
@@ -55,6 +56,12 @@ class Delimited:
         rows = tables[self._delimiter]
         header = headers.get(self._delimiter) or _first_if_header(rows)
         self._header = header.cells if header else []
+        below = [row for row in rows if header and row.start > header.start]
+        # R's `write.table` quotes each row's number, and leaves that column out of the header.
+        is_short = all(len(row.cells) == len(self._header) + 1 and row.cells[-1] for row in below)
+        is_numbered = all(_ROW_NAME.match(self._head[row.start]) for row in below)
+        if self._header[1:] and below[1:] and is_short and is_numbered:
+            self._header = ["", *self._header]
         self._start, self._titles = (header.end, rows.index(header)) if header else (bool(hint), 0)
         self._names = _names(self._header, _usual_width(rows))
         self._header_line = line = self._head[header.start] if header else ""

@@ -70,7 +70,10 @@ def _text_column(table: Table, by_name: bool) -> Column:
 
 def _candidates(columns: Columns, by_name: bool) -> Iterator[list[Column]]:
     yield [column for column in columns.first if not column.path and len(columns.first) == 1]
-    yield [column for column in called(columns.first, ["text"]) if len(column.path) == 1]
+    named = [column for column in called(columns.first, ["text"]) if len(column.path) == 1]
+    # A column of numbers that is called "text" may number the texts in another.
+    is_numbers = any(column.filled and not column.has_words for column in named)
+    yield named + [c for c in columns.first if is_numbers and c.has_words and c.is_prose]
     yield _longest_if_usual([column for column in columns.first if column.has_words])
     yield _longest_if_usual(texts := columns.texts())
     if not by_name:

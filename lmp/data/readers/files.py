@@ -30,6 +30,7 @@ Reader = Callable[[File, ReadStats], Iterable[Item]]
 
 _NAMED_FILES = 50
 _END_OF_TEXT = "<|endoftext|>"
+_JSON_RECORD = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _HELD_OUT = re.compile(r"(?<![a-z])(val(id|idation)?|dev|test[ab]?)(?![a-z])|^readme\.md$")
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
@@ -87,7 +88,10 @@ class FileSource(Source):
                 stats.skipped["text file"] += 1
                 return ()
             if not (kind := self.format_by_content(file)):
-                raise InputError(f"{file.name} is not a table. Give CSV, TSV, JSON or Parquet.")
+                raise InputError(
+                    f"{file.name} is not a table. Give CSV, TSV, JSON or Parquet, with a name that "
+                    "ends in .csv, .tsv, .json or .parquet."
+                )
             return read(self.table(replace(file, format=kind), stats))
 
         return self.each(read_file, stats)
@@ -129,10 +133,11 @@ class FileSource(Source):
         return documents(table, is_among_others and len([*islice(table.preview(), 2)]) == 1)
 
     def _opens_json_lines(self, head: str) -> bool:
-        """Return whether the first line is a JSON record with a text field."""
+        """Return whether most lines begin as JSON records do, and the first has a text field."""
         names = [self.settings.field.split(".")[0]] if self.settings.field else USUAL_NAMES
-        line = head.partition("\n")[0].lower() if head.startswith('{"') else ""
-        return any(f"{json.dumps(name.lower())}:" in line for name in names if line)
+        first = [*filter(None, head.lower().split("\n", 100)[:100])] if head[:2] == '{"' else []
+        are_records = 2 * sum(line.startswith("{") for line in first) > len(first)
+        return are_records and any(f"{json.dumps(name.lower())}:" in first[0] for name in names)
 
     def _plain(
         self, file: File, head: str, chunks: Iterator[str], stats: ReadStats
@@ -149,6 +154,11 @@ class FileSource(Source):
             stats.warnings.append(
                 f"{file.name} has {_END_OF_TEXT} in it, which is read as text. If it ends "
                 f"documents, --set 'data.separator={_END_OF_TEXT}'."
+            )
+        if _JSON_RECORD.match(head) and (file.format == "text" or len(self.files) == 1):
+            stats.warnings.append(
+                f"{file.name} looks like JSON, but is read as plain text, with its brackets and "
+                "keys. To read the text of its records, end its name in .json."
             )
         yield from plain.documents(chunks, file, unit, stats)
 

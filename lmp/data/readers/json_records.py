@@ -190,6 +190,9 @@ def _unwrapped(whole: dict[str, Any]) -> list[Any]:
         case {"columns": list(names), "data": list(rows)} if all(type(r) is list for r in rows):
             return [dict(zip(map(str, names), row, strict=False)) for row in rows]  # pandas "split"
     values = list(whole.values())
+    lengths = {len(v) if type(v) is list else 0 for v in values}
+    if values[1:] and len(lengths) == 1 and min(lengths) > 1 and USUAL_NAMES & {*whole}:
+        return [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)]
     if values and all(isinstance(v, dict) and v and v.keys() == values[0].keys() for v in values):
         if all(key.isdigit() for key in values[0]):  # This is how pandas saves by default.
             return [{name: column[row] for name, column in whole.items()} for row in values[0]]

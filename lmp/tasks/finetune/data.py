@@ -33,6 +33,8 @@ from lmp.tasks.finetune import labels_of
 _LISTED_LABELS = 20
 # Ratings such as 3.5 stars are classes. More fractional labels than this suggest regression.
 _MOST_GRADES = 20
+# R, pandas, Excel and databases write these for a missing value.
+_LIKE_MISSING = {"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
@@ -147,6 +149,8 @@ class _Items(Source):
 
 class LabelledDataset(Dataset):
     item: type[Item]
+    length_limits = "model.context"
+    """These are the settings that may cut an example short."""
 
     def __init__(self, settings: Settings, scoring: bool = False) -> None:
         super().__init__(settings)
@@ -186,6 +190,11 @@ class LabelledDataset(Dataset):
         spellings = Counter(plain.values())
         if alike := sorted(label for label in counts if spellings[plain[label]] > 1):
             found.append(f"These labels look alike, but each is a class: {_listed(alike)}.")
+        if missing := sorted(label for label in counts if label in _LIKE_MISSING):
+            found.append(
+                f"These labels may stand for a missing one, but each is a class: {_listed(missing)}"
+                ". To leave their rows out, empty those cells."
+            )
         if sum(count == 1 for count in counts.values()) > max(_LISTED_LABELS, len(counts) / 2):
             found.append(
                 f"Most of the {len(counts):,} labels occur only once, so they cannot be learned. "
@@ -223,7 +232,7 @@ class LabelledDataset(Dataset):
         valid = {name: encode(items) for name, items in zip(names, sets, strict=True)}
         found = encode(train)
         cut = sum(sequence.cut for _, sequence in chain(found, *valid.values()))
-        remark = f"Cut {cut:,} of the examples short, to fit model.context or task.max_question."
+        remark = f"Cut {cut:,} of the examples short, to fit {self.length_limits}."
         return LabelledSets(found, valid, [remark] if cut else [])
 
     def _sequences(self, items: _Items, tokenizer: Tokenizer) -> list[list[EncoderInput]]:

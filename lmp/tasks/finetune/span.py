@@ -186,6 +186,7 @@ def _located(
 
 class Questions(LabelledDataset):
     item = Question
+    length_limits = "model.context or task.max_question"
 
 
 class SpanFinder(FineTuned):

@@ -24,10 +24,12 @@ _ENTITY_TAG = re.compile(r"O|[BIMESLU]([-_]\S+)?", re.IGNORECASE)
 _AS_BIO = {"M": "I", "E": "I", "L": "I", "S": "B", "U": "B"}
 _WORDS = ("tokens", "words", "token", "word", "form")
 _TAGS = (("ner_tags", "ner"), ("tags", "labels", "tag", "label"), ("upos", "pos_tags", "pos"))
+_SENTENCE_NUMBERS = ("sentence_id", "sent_id", "sentence_idx", "sentence_#", "sentence")
 _CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _NUMBER = re.compile(r"\d+([-.]\d+)?")
 _BREAK = re.compile(r"|-DOCSTART-.*|```\w*")
 _FIRST_LINES = 2000
+_LONG_SENTENCE = 2000
 
 
 def read_sentences(source: FileSource, scheme: str, stats: ReadStats) -> Iterator[Tagged]:
@@ -68,6 +70,11 @@ def _sentences(columns: Columns, scheme: str) -> Iterator[Tagged]:
             elif len(found) != len(given) or not all(given):
                 raise BadRow(f"has {len(found)} words and {sum(map(bool, given))} tags")
             else:
+                if len(found) > _LONG_SENTENCE:
+                    table.stats.warnings.append(
+                        f"{table.name} has more than {_LONG_SENTENCE:,} words in one sentence. If "
+                        "those are several, put a blank line after each."
+                    )
                 yield (
                     found,
                     _as_bio(given, scheme) if marks_entities else given,
@@ -163,7 +170,15 @@ def _conll(source: FileSource, file: File, stats: ReadStats, _: object) -> Itera
     last_cells = {cells[-1] for cells in first}
 
     lines = ((n, line, _cells(line)) for n, line in enumerate(source.lines(file, stats), 1))
-    for is_sentence, own in groupby(lines, key=lambda found: bool(found[2])):
+    # A column of sentence numbers may take the place of blank lines.
+    is_numbered = bool(header) and folded(names[0]) in _SENTENCE_NUMBERS
+    if is_numbered and any(len(cells) != width for cells in first):
+        raise InputError(
+            f'{file.name} has rows with empty cells. Fill in "{names[0]}" on every row, or remove '
+            "that column and put a blank line after each sentence."
+        )
+    sentences = groupby(lines, key=lambda found: found[2][:1] if is_numbered else bool(found[2]))
+    for is_sentence, own in sentences:
         rows: list[list[str]] = []
         start, problem = 0, None
         for number, line, cells in own if is_sentence else ():
