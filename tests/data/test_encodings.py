@@ -107,3 +107,8 @@ def test_compression_is_known_by_content_and_may_come_in_parts(tmp_path, compres
 def test_a_download_cut_short_is_refused(tmp_path, compress):
     with pytest.raises(InputError, match=r"a\.txt.*cut short"):
         read(write(tmp_path / "a.txt", compress(saved_as("txt", TEXTS).encode())[:-12]))
+
+
+def test_unspaced_utf16_without_a_mark_is_read_once_it_is_named(tmp_path):
+    text = "山羊睡觉了。" * 50
+    assert read(write(tmp_path / "a.txt", text.encode("utf-16-le")), encoding="utf-16-le") == [text]

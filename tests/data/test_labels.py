@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from csv import QUOTE_ALL
 
 import datasets
 import numpy as np
@@ -229,3 +230,27 @@ def test_only_the_tasks_own_settings_are_blamed_for_a_cut(tmp_path):
     dataset = dataset_of("classify", path, model_context=8)
     prepared = dataset.tokenize(learn(dataset.train[0], "char"))
     assert prepared.remarks == ["Cut 10 of the examples short, to fit model.context."]
+
+
+def test_lists_that_the_datasets_library_saved_as_csv(tmp_path):
+    words = [*WORDS, "don't", '"', "]"] * 5
+    tags = [*TAGS, "O", "O", "O"] * 5
+    passage = "Old Quillby Choir sang."
+    answers = {"text": ["Quillby", "Quillby Choir"], "answer_start": [4, 4]}
+    rows = {
+        "tag": {"tokens": words, "ner_tags": tags},
+        "span": {"context": passage, "question": "Who sang?", "answers": answers},
+    }
+    for task, row in rows.items():
+        saved = datasets.Dataset.from_list([row] * 3)
+        saved.to_csv(csv := tmp_path / f"{task}.csv")
+        saved.to_json(lines := tmp_path / f"{task}.jsonl")
+        assert examples(dataset_of(task, csv)) == examples(dataset_of(task, lines))
+
+
+def test_tagged_words_whose_cells_are_all_quoted(tmp_path):
+    words, tags = [*WORDS, '"'], [*TAGS, "O"]
+    rows = [*zip(words, tags, strict=True), ("", "")] * 3
+    quoted = write(tmp_path / "a.tsv", table(rows, delimiter="\t", quoting=QUOTE_ALL))
+    plain = write(tmp_path / "a.conll", "".join(f"{word}\t{tag}\n" for word, tag in rows))
+    assert examples(dataset_of("tag", quoted)) == examples(dataset_of("tag", plain))

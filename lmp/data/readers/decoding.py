@@ -99,12 +99,16 @@ def _byte_chunks(file: File, stats: ReadStats) -> Iterator[bytes]:
 def _decoded(file: File, named: str | None, stats: ReadStats) -> Iterator[str]:
     chunks = _byte_chunks(file, stats)
     head = next(chunks, b"")
-    encoding: str = json.detect_encoding(head)  # This knows UTF-8, UTF-16 and UTF-32.
-    if named and encoding == "utf-8":
+    detected: str = json.detect_encoding(head)  # This knows UTF-8, UTF-16 and UTF-32.
+    encoding = detected
+    if named and detected == "utf-8":
         telling = (chunk for chunk in _byte_chunks(file, ReadStats()) if not chunk.isascii())
         if not _is_mostly_utf8(next(telling, head)):
             encoding = f"{named}-le" if named in ("utf-16", "utf-32") else named
-    _refuse_binary(file, head[:4096].decode(encoding, "replace"), encoding)
+    # Chinese in UTF-16 may hold no white space, but then its encoding and its suffix vouch for it.
+    is_vouched = encoding != detected and file.format != "unknown"
+    may_be_noise = encoding.endswith(("-le", "-be")) and not is_vouched
+    _refuse_binary(file, head[:4096].decode(encoding, "replace"), may_be_noise)
     decoder, end = codecs.getincrementaldecoder(encoding)(), 0
     for chunk in chain([head], chunks, [b""]):
         end += len(chunk)
@@ -132,11 +136,9 @@ def _is_mostly_utf8(data: bytes) -> bool:
     )
 
 
-def _refuse_binary(file: File, head: str, encoding: str) -> None:
+def _refuse_binary(file: File, head: str, may_be_noise: bool) -> None:
     # Most bytes are valid UTF-16, but they then hold no white space.
-    is_noise = encoding.endswith(("-le", "-be")) and not (
-        head.isascii() or re.search(r"[ \n]", head)
-    )
+    is_noise = may_be_noise and not (head.isascii() or re.search(r"[ \n]", head))
     is_noise |= len(_CONTROL.findall(head)) > max(2, len(head) // 50) or "\x1b$B" in head
     if is_noise or head.startswith(("%PDF-", "PK\x03\x04")):
         raise NotText(

@@ -36,6 +36,9 @@ _MOST_GRADES = 20
 # R, pandas, Excel and databases write these for a missing value.
 _LIKE_MISSING = {"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
+_ARRAY_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++""")
+_BARE_ARRAY = re.compile(rf"\[(?:\s*+(?:{_ARRAY_ITEM.pattern}))++\]")
+_NESTED_ARRAY = re.compile(r"(?<=: )array\((\[.*?\])(?:,\s+dtype=[^)]+)?\)", re.DOTALL)
 
 
 class Item(ABC):
@@ -303,13 +306,16 @@ class LabelledDataset(Dataset):
 
 
 def parsed(cell: Any) -> Any:
-    """Return the list or object that a cell of a CSV file spells, as JSON or as Python does."""
+    """Return the list or object that a cell of a CSV file spells, as JSON, Python or NumPy does."""
     if isinstance(cell, str) and cell.startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            # Python would join the items of a NumPy array, which are printed without commas.
-            if repr(value := ast.literal_eval(cell)) == cell:
+            # `datasets` and pandas save NumPy's arrays, which have no commas unless nested.
+            if _BARE_ARRAY.fullmatch(cell):
+                return [ast.literal_eval(item) for item in _ARRAY_ITEM.findall(cell)]
+            plain, arrays = _NESTED_ARRAY.subn(r"\1", cell)
+            if repr(value := ast.literal_eval(plain)) == cell or arrays:
                 return value
     return cell
 

@@ -28,6 +28,7 @@ _SENTENCE_NUMBERS = ("sentence_id", "sent_id", "sentence_idx", "sentence_#", "se
 _CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _NUMBER = re.compile(r"\d+([-.]\d+)?")
 _BREAK = re.compile(r"|-DOCSTART-.*|```\w*")
+_QUOTED = re.compile(r'".*"')
 _FIRST_LINES = 2000
 _LONG_SENTENCE = 2000
 
@@ -160,6 +161,10 @@ def _conll(source: FileSource, file: File, stats: ReadStats, _: object) -> Itera
     """Yield each sentence as a row that has a list for each column, with its first line."""
     first = [_cells(line) for line in islice(source.lines(file, ReadStats()), _FIRST_LINES)]
     first = [cells for cells in first if cells and not cells[0].startswith("#")]
+    is_quoted = all(_QUOTED.fullmatch(cell) for cells in first for cell in cells)
+    cells_of = _unquoted_cells if is_quoted else _cells
+    if is_quoted:
+        first = [bare for cells in first if (bare := _unquoted_cells("\t".join(cells)))]
     widths = Counter(len(cells) for cells in first if len(cells) > 1)
     width = max(widths, key=widths.__getitem__, default=2)
     names, header = [str(number + 1) for number in range(width)], None
@@ -169,7 +174,7 @@ def _conll(source: FileSource, file: File, stats: ReadStats, _: object) -> Itera
         names = header = first[0]
     last_cells = {cells[-1] for cells in first}
 
-    lines = ((n, line, _cells(line)) for n, line in enumerate(source.lines(file, stats), 1))
+    lines = ((n, line, cells_of(line)) for n, line in enumerate(source.lines(file, stats), 1))
     # A column of sentence numbers may take the place of blank lines.
     is_numbered = bool(header) and folded(names[0]) in _SENTENCE_NUMBERS
     if is_numbered and any(len(cells) != width for cells in first):
@@ -206,6 +211,13 @@ def _cells(line: str) -> list[str]:
     cells = [cell.strip(" ") or " " for cell in re.split("\t+" if "\t" in inner else " +", inner)]
     # A space can be a word too.
     return [" ", *cells] if len(cells) == 1 and line[0] in " \t" else cells
+
+
+def _unquoted_cells(line: str) -> list[str]:
+    """Return the columns of a line from a program that puts every cell in quotation marks."""
+    inner = (cell[1:-1] if _QUOTED.fullmatch(cell) else cell for cell in _cells(line))
+    cells = [cell.replace('""', '"').replace('\\"', '"') for cell in inner]
+    return cells if any(cells) else []
 
 
 def _is_header(cells: list[str]) -> bool:
