@@ -33,7 +33,12 @@ from lmp.tasks.finetune import labels_of
 _LISTED_LABELS = 20
 # Ratings such as 3.5 stars are classes. More fractional labels than this suggest regression.
 _MOST_GRADES = 20
+# R, pandas, Excel and databases write these for a missing value.
+_LIKE_MISSING = {"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
+_ARRAY_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++""")
+_BARE_ARRAY = re.compile(rf"\[(?:\s*+(?:{_ARRAY_ITEM.pattern}))++\]")
+_NESTED_ARRAY = re.compile(r"(?<=: )array\((\[.*?\])(?:,\s+dtype=[^)]+)?\)", re.DOTALL)
 
 
 class Item(ABC):
@@ -147,6 +152,8 @@ class _Items(Source):
 
 class LabelledDataset(Dataset):
     item: type[Item]
+    length_limits = "model.context"
+    """These are the settings that may cut an example short."""
 
     def __init__(self, settings: Settings, scoring: bool = False) -> None:
         super().__init__(settings)
@@ -186,6 +193,11 @@ class LabelledDataset(Dataset):
         spellings = Counter(plain.values())
         if alike := sorted(label for label in counts if spellings[plain[label]] > 1):
             found.append(f"These labels look alike, but each is a class: {_listed(alike)}.")
+        if missing := sorted(label for label in counts if label in _LIKE_MISSING):
+            found.append(
+                f"These labels may stand for a missing one, but each is a class: {_listed(missing)}"
+                ". To leave their rows out, empty those cells."
+            )
         if sum(count == 1 for count in counts.values()) > max(_LISTED_LABELS, len(counts) / 2):
             found.append(
                 f"Most of the {len(counts):,} labels occur only once, so they cannot be learned. "
@@ -223,7 +235,7 @@ class LabelledDataset(Dataset):
         valid = {name: encode(items) for name, items in zip(names, sets, strict=True)}
         found = encode(train)
         cut = sum(sequence.cut for _, sequence in chain(found, *valid.values()))
-        remark = f"Cut {cut:,} of the examples short, to fit model.context or task.max_question."
+        remark = f"Cut {cut:,} of the examples short, to fit {self.length_limits}."
         return LabelledSets(found, valid, [remark] if cut else [])
 
     def _sequences(self, items: _Items, tokenizer: Tokenizer) -> list[list[EncoderInput]]:
@@ -294,13 +306,16 @@ class LabelledDataset(Dataset):
 
 
 def parsed(cell: Any) -> Any:
-    """Return the list or object that a cell of a CSV file spells, as JSON or as Python does."""
+    """Return the list or object that a cell of a CSV file spells, as JSON, Python or NumPy does."""
     if isinstance(cell, str) and cell.startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(cell)
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            # Python would join the items of a NumPy array, which are printed without commas.
-            if repr(value := ast.literal_eval(cell)) == cell:
+            # `datasets` and pandas save NumPy's arrays, which have no commas unless nested.
+            if _BARE_ARRAY.fullmatch(cell):
+                return [ast.literal_eval(item) for item in _ARRAY_ITEM.findall(cell)]
+            plain, arrays = _NESTED_ARRAY.subn(r"\1", cell)
+            if repr(value := ast.literal_eval(plain)) == cell or arrays:
                 return value
     return cell
 

@@ -24,10 +24,13 @@ _ENTITY_TAG = re.compile(r"O|[BIMESLU]([-_]\S+)?", re.IGNORECASE)
 _AS_BIO = {"M": "I", "E": "I", "L": "I", "S": "B", "U": "B"}
 _WORDS = ("tokens", "words", "token", "word", "form")
 _TAGS = (("ner_tags", "ner"), ("tags", "labels", "tag", "label"), ("upos", "pos_tags", "pos"))
+_SENTENCE_NUMBERS = ("sentence_id", "sent_id", "sentence_idx", "sentence_#", "sentence")
 _CONLL_U = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
 _NUMBER = re.compile(r"\d+([-.]\d+)?")
 _BREAK = re.compile(r"|-DOCSTART-.*|```\w*")
+_QUOTED = re.compile(r'".*"')
 _FIRST_LINES = 2000
+_LONG_SENTENCE = 2000
 
 
 def read_sentences(source: FileSource, scheme: str, stats: ReadStats) -> Iterator[Tagged]:
@@ -68,6 +71,11 @@ def _sentences(columns: Columns, scheme: str) -> Iterator[Tagged]:
             elif len(found) != len(given) or not all(given):
                 raise BadRow(f"has {len(found)} words and {sum(map(bool, given))} tags")
             else:
+                if len(found) > _LONG_SENTENCE:
+                    table.stats.warnings.append(
+                        f"{table.name} has more than {_LONG_SENTENCE:,} words in one sentence. If "
+                        "those are several, put a blank line after each."
+                    )
                 yield (
                     found,
                     _as_bio(given, scheme) if marks_entities else given,
@@ -153,6 +161,10 @@ def _conll(source: FileSource, file: File, stats: ReadStats, _: object) -> Itera
     """Yield each sentence as a row that has a list for each column, with its first line."""
     first = [_cells(line) for line in islice(source.lines(file, ReadStats()), _FIRST_LINES)]
     first = [cells for cells in first if cells and not cells[0].startswith("#")]
+    is_quoted = all(_QUOTED.fullmatch(cell) for cells in first for cell in cells)
+    cells_of = _unquoted_cells if is_quoted else _cells
+    if is_quoted:
+        first = [bare for cells in first if (bare := _unquoted_cells("\t".join(cells)))]
     widths = Counter(len(cells) for cells in first if len(cells) > 1)
     width = max(widths, key=widths.__getitem__, default=2)
     names, header = [str(number + 1) for number in range(width)], None
@@ -162,8 +174,16 @@ def _conll(source: FileSource, file: File, stats: ReadStats, _: object) -> Itera
         names = header = first[0]
     last_cells = {cells[-1] for cells in first}
 
-    lines = ((n, line, _cells(line)) for n, line in enumerate(source.lines(file, stats), 1))
-    for is_sentence, own in groupby(lines, key=lambda found: bool(found[2])):
+    lines = ((n, line, cells_of(line)) for n, line in enumerate(source.lines(file, stats), 1))
+    # A column of sentence numbers may take the place of blank lines.
+    is_numbered = bool(header) and folded(names[0]) in _SENTENCE_NUMBERS
+    if is_numbered and any(len(cells) != width for cells in first):
+        raise InputError(
+            f'{file.name} has rows with empty cells. Fill in "{names[0]}" on every row, or remove '
+            "that column and put a blank line after each sentence."
+        )
+    sentences = groupby(lines, key=lambda found: found[2][:1] if is_numbered else bool(found[2]))
+    for is_sentence, own in sentences:
         rows: list[list[str]] = []
         start, problem = 0, None
         for number, line, cells in own if is_sentence else ():
@@ -191,6 +211,13 @@ def _cells(line: str) -> list[str]:
     cells = [cell.strip(" ") or " " for cell in re.split("\t+" if "\t" in inner else " +", inner)]
     # A space can be a word too.
     return [" ", *cells] if len(cells) == 1 and line[0] in " \t" else cells
+
+
+def _unquoted_cells(line: str) -> list[str]:
+    """Return the columns of a line from a program that puts every cell in quotation marks."""
+    inner = (cell[1:-1] if _QUOTED.fullmatch(cell) else cell for cell in _cells(line))
+    cells = [cell.replace('""', '"').replace('\\"', '"') for cell in inner]
+    return cells if any(cells) else []
 
 
 def _is_header(cells: list[str]) -> bool:
