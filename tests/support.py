@@ -29,6 +29,8 @@ TINY = {
     "train.log_every": 1,
     "train.eval_tokens": 256,
 }
+# A run whose decay takes all its steps keeps no checkpoint for the start of that.
+ONE_CHECKPOINT = {"schedule.decay_ratio": 1.0}
 
 
 def prose(sentences, seed=0):

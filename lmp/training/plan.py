@@ -105,7 +105,8 @@ def _tokenizer_settings(
     if not settings.vocab_size and (budget or factor > 1):
         size = sum(corpus.stats.bytes for corpus in dataset.train)
         most = budget.max_vocab_size(draft, size) if budget else MAX_VOCAB_SIZE
-        settings.vocab_size = default_vocab_size(settings.kind, dataset.train, most, factor)
+        chosen = default_vocab_size(settings.kind, dataset.train, most, factor)
+        settings.vocab_size = None if chosen == usual else chosen
     return settings
 
 

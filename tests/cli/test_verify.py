@@ -55,6 +55,7 @@ def test_an_honest_run_passes_and_is_left_as_it_was(own_text):
 @pytest.mark.parametrize(("start", "first"), [("--init-from", 0), ("--branch-from", 6)])
 def test_a_lone_checkpoint_is_replayed_from_the_origin(own_text, start, first):
     lone = ["--steps=9", "--set=train.keep=1", "--set=train.eval_every=9"]
+    lone += ["--set=schedule.decay_ratio=1"]
     run("train", own_text, start, "run", "--name=next", *lone)
     assert f"From step {first} to 9, the weights match" in run("verify", "next").stdout
 

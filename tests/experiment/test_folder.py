@@ -11,7 +11,7 @@ from lmp.config import overrides
 from lmp.experiment.checkpoints import TrainState
 from lmp.experiment.folder import default_name
 from lmp.experiment.metrics import MetricsLogger
-from tests.support import checkpoints, folder, run, run_json, snapshot, train
+from tests.support import ONE_CHECKPOINT, checkpoints, folder, run, run_json, snapshot, train
 
 pytestmark = pytest.mark.usefixtures("exp")
 
@@ -58,7 +58,7 @@ def test_a_newer_format_is_refused(text, file):
 
 @pytest.mark.parametrize("content", [None, "", "[]", '{"format": 1}', "\0\xff", "[" * 10**5])
 def test_any_damaged_file_gives_a_clear_error(text, content):
-    train(text, "run")
+    train(text, "run", ONE_CHECKPOINT)
     for file in [*VERSIONED, "config.toml", "tokenizer/vocabulary.json"]:
         path = folder("run") / file
         sound = path.read_bytes()

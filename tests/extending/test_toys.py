@@ -12,6 +12,7 @@ from lmp.tasks.spec import tasks_and_models
 from tests.distributed.support import assert_close, train_in
 from tests.extending import toy_model, toys
 from tests.support import (
+    ONE_CHECKPOINT,
     checkpoints,
     folder,
     interrupted_at,
@@ -91,7 +92,7 @@ def test_the_loss_term_is_logged_and_trained_on(text):
 
 
 def test_buffers_are_stored_in_their_own_type_and_loaded(text):
-    train(text, "run", DRIFTING)
+    train(text, "run", DRIFTING | ONE_CHECKPOINT)
     stored, network = buffers("run"), lmp.load("run")._network
     assert {name.rpartition(".")[2] for name in stored} == {"running_mean", "calls"}
     assert stored["blocks.1.calls"].item() == 2**40 + 6

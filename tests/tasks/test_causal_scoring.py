@@ -66,7 +66,7 @@ def test_eval_agrees_with_training_and_takes_any_checkpoint(trained, text):
         (["--stride", 0], "from 1 to the context"),
         (["--text", ""], "empty"),
         (["--text", "a", "file"], "not both"),
-        (["--checkpoint", 7], "kept: 60, 120"),
+        (["--checkpoint", 7], "kept: 42, 60, 120"),
         (["--checkpoint", "average"], "average_ratio"),
         (["--checkpoint", "../x"], "last, best, average or a step"),
         (["--set", "optim.lr=1"], "optim.lr cannot be set"),

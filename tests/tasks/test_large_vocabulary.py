@@ -134,4 +134,4 @@ def test_an_encoder_starts_all_but_its_special_tokens_from_counts(text, task):
     random, counted = (weights(name)["embeddings.tokens"][:330] for name in ("random", "counted"))
     assert torch.allclose(counted[:5], random[:5])
     assert (counted[5:] != random[5:]).all()
-    assert counted.std() == pytest.approx(random.std(), rel=0.05)
+    assert counted.std().item() == pytest.approx(random.std().item(), rel=0.05)

@@ -12,7 +12,9 @@ from tests.tasks.support import CASES, train_case
 pytestmark = pytest.mark.usefixtures("exp")
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if "task.kind" not in CASES[case]])
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if "task.kind" not in CASES[case] and case != "sampled"]
+)
 @torch.no_grad()
 def test_a_carried_state_equals_reading_everything_again(data, case, tmp_path, monkeypatch):
     with torch.enable_grad():

@@ -134,7 +134,7 @@ def test_an_epoch_trains_on_every_kept_pair_once(data, batching):
 
 
 @pytest.mark.usefixtures("exp")
-@pytest.mark.parametrize("key", [None, "data.field", "data.pair_field"])
-def test_aligned_files_are_said_to_have_no_columns(data, key):
-    result = train_case(data, "translate", "run", {key: "en"} if key else None, "--dry-run")
-    assert ("the first is the source" in result.stderr) == bool(key)
+@pytest.mark.parametrize("key", ["data.field", "data.pair_field"])
+def test_aligned_files_have_no_columns_to_name(data, key):
+    result = train_case(data, "translate", "run", {key: "en"}, "--dry-run", status=2)
+    assert f"{key} has no effect on this data" in result.stderr

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from lmp.hardware import devices
 from lmp.training.trainer import Trainer
 from tests.support import (
+    ONE_CHECKPOINT,
     after_step,
     checkpoints,
     flags,
@@ -70,7 +71,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(text, file, damage):
 
 
 def test_with_no_sound_checkpoint_nothing_runs_or_is_deleted(text):
-    train(text, "run")
+    train(text, "run", ONE_CHECKPOINT)
     change_a_byte(checkpoints("run")[-1] / "model.safetensors")
     before = snapshot(folder("run"))
     for command in (["train", "--name"], ["eval"], ["generate"]):

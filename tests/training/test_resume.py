@@ -75,7 +75,7 @@ def test_a_signal_saves_and_says_how_to_go_on(text, number):
     with interrupted_at(3, number):
         result = train(text, "my run", status=128 + number)
     assert "lmp train --name 'my run'" in result.stderr
-    assert kept_steps("my run") == [3]
+    assert kept_steps("my run") == [2, 3]
 
 
 def test_steps_after_the_last_save_are_recorded_once(text):

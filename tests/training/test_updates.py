@@ -42,9 +42,9 @@ def test_clipping_bounds_the_step(text):
 
 def test_the_average_is_the_mean_of_the_last_weights(text):
     train(text, "run", {"train.average_ratio": 0.5, "train.save_every": 1})
-    assert kept_steps("run") == [4, 5, 6]
+    assert kept_steps("run") == [2, 4, 5, 6]
     for name, average in weights("run", part="average").items():
-        mean = torch.stack([weights("run", index)[name] for index in range(3)]).mean(0)
+        mean = torch.stack([weights("run", index)[name] for index in (1, 2, 3)]).mean(0)
         torch.testing.assert_close(average, mean)
     assert run_json("eval", "run", "--checkpoint", "average") != run_json("eval", "run")
 
@@ -104,7 +104,7 @@ def test_compiled_training_is_used_without_the_compiler(text):
 def test_without_a_compiler_the_run_is_eager(text, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert "No compiler" in train(text, "run", {"train.compile": True}).stderr
-    assert kept_steps("run") == [6]
+    assert kept_steps("run") == [2, 6]
 
 
 def test_a_trace_is_written_on_request(text, tmp_path):
