@@ -67,8 +67,8 @@ class CausalSizing(Sizing):
         if not self._is_fitted:
             return super().parameters(tokens)
         # On repeated text, time is better spent on a larger model than on more epochs.
-        repeats = max(1, tokens / self.stats.train_tokens / 2)
-        return tokens / max(16, _between(_TOKENS_PER_PARAMETER, tokens) / repeats**0.5)
+        repeats = max(1, tokens / self.stats.train_tokens)
+        return tokens / max(16, _between(_TOKENS_PER_PARAMETER, tokens) / repeats)
 
     def batch_tokens(self, tokens: float) -> int:
         useful = self.useful_tokens(tokens)
