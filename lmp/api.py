@@ -176,7 +176,6 @@ def _check_new_run(request: Request, name: str | None) -> None:
 
 def _work(request: Request, method: Method) -> dict[str, Any]:
     """Run the training in this process, as one rank of the job."""
-    host.limit_spinning()
     if request.given.get("train.kernels") is not False:
         kernels.start_build()  # The kernels compile on another core while torch is imported.
 
@@ -235,7 +234,6 @@ def load(source: Place, *, checkpoint: str | int | None = None, device: str = "a
     A run's `checkpoint` is "last" (the default), "best", "average" or a step.
     """
     device = normalise({"train.device": device})["train.device"]
-    host.limit_spinning()
     kernels.start_build()
 
     from lmp.experiment.stored import open_stored

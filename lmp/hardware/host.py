@@ -43,15 +43,6 @@ def processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def limit_spinning() -> None:
-    """Let OpenMP's threads sleep sooner as they wait. This must come before torch is imported.
-
-    By default they spin for milliseconds, and one other busy program slows a small model tenfold.
-    """
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "30000")
-
-
 def keep_freed_memory() -> None:
     """Stop glibc from returning large buffers to the system, only to fault them in next step."""
     _tune_allocator(mapped_from=32 * 2**20, spare=2**30)  # 32 MiB is the most that it accepts
