@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from lmp import api
+from lmp.api import training
 from lmp.tasks.causal.task import CausalTask
 
 
@@ -18,4 +18,4 @@ def rows():
 
 def work(*arguments):
     with rows():
-        return api._work(*arguments)
+        return training._work(*arguments)

@@ -11,7 +11,7 @@ from unittest import mock
 import psutil
 import pytest
 
-from lmp import api
+from lmp.api import training
 from tests.support import after_step, flags, metrics, run
 
 LAYOUTS = {
@@ -43,13 +43,13 @@ def assert_close(name, other, rel):
 @contextmanager
 def in_rank(rank, step, action):
     """Have that rank call `action(trainer)` after update `step`. It travels as a pickle."""
-    with mock.patch.object(api, "_work", partial(_work_and_act, rank, step, action)):
+    with mock.patch.object(training, "_work", partial(_work_and_act, rank, step, action)):
         yield
 
 
 def _work_and_act(rank, step, action, *arguments):
     with after_step(step if os.environ["RANK"] == str(rank) else None, action):
-        return api._work(*arguments)
+        return training._work(*arguments)
 
 
 def signalled(rank, step, number=signal.SIGTERM):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lmp import api
+from lmp.api import training
 from lmp.distributed.pipeline import cut
 from tests.distributed import ragged
 from tests.distributed.support import EACH_STRATEGY, LAYOUTS, assert_close, train_in
@@ -39,7 +39,7 @@ def test_rows_of_uneven_length_weigh_the_same_however_they_are_split(text, layou
     settings = {"train.batch_size": 8, "train.kernels": False, "optim.kind": "adamw"}
     with ragged.rows():
         train(text, "one", settings | {"train.micro_batch_size": 8})
-    monkeypatch.setattr(api, "_work", ragged.work)
+    monkeypatch.setattr(training, "_work", ragged.work)
     train_in(layout, text, "many", settings | {"train.micro_batch_size": 2})
     assert_close("many", "one", 1e-5)
     assert run_json("train-ddp", *LAYOUTS[layout], "--name", "many")["tokens"] < 6 * 8 * 16

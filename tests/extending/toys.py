@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
-from lmp import api
+from lmp.api import training
 from lmp.models import DECODERS
 from lmp.tasks import TASKS
 from tests.support import interrupted_at
 
-_work = api._work
+_work = training._work
 
 
 @contextmanager
@@ -28,4 +28,4 @@ def work(stop_at, *arguments):
 
 
 def in_workers(stop_at=None):
-    return mock.patch.object(api, "_work", partial(work, stop_at))
+    return mock.patch.object(training, "_work", partial(work, stop_at))

@@ -1,0 +1,78 @@
+"""Train a tokenizer."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from lmp.api.arguments import Data, sources
+from lmp.config.catalog import draft
+from lmp.config.overrides import flatten, merge, normalise
+from lmp.data import tokens
+from lmp.data.dataset import TextDataset
+from lmp.data.tokenizers import load_tokenizer, save_tokenizer, train_tokenizer
+from lmp.data.tokenizers.base import Tokenizer
+from lmp.errors import InputError
+from lmp.experiment.folder import Experiment
+
+if TYPE_CHECKING:
+    pass
+
+_SHOWN_CHARACTERS = 300
+_FOR_TRAINING = (
+    *("tokenizer.source", "tokenizer.separate", "data.valid", "data.weights"),
+    *("data.pair_field", "data.label_field"),
+)
+
+
+def tokenize(
+    data: Data, *, name: str, settings: Mapping[str, Any] | None = None, show: int = 0
+) -> dict[str, Any]:
+    """Train the tokenizer `name` on `data`, and return what `lmp tokenize --json` prints.
+
+    `settings` holds dotted keys of the `data` and `tokenizer` sections. With `show`, the result
+    also has the start of that many documents, split into tokens.
+    """
+    given = normalise(merge({"data.train": sources(data)}, flatten(settings or {})))
+    for key in given:
+        if key in _FOR_TRAINING or not key.startswith(("data.", "tokenizer.")):
+            raise InputError(f"{key} has no effect on a tokenizer. Give it to lmp train instead.")
+    chosen = draft(given)
+    experiment = Experiment(name)
+    if not chosen.data.train:
+        raise InputError("There is no text to tokenize. Give DATA: a file, a folder or a glob.")
+    with experiment.locked():
+        dataset = TextDataset(chosen)
+        dataset.report(given)
+        (corpus,) = dataset.train
+        tokenizer = train_tokenizer([corpus], chosen.tokenizer)
+        taken = experiment.tokenizer.exists()
+        if taken and load_tokenizer(experiment.tokenizer).fingerprint != tokenizer.fingerprint:
+            raise InputError(f"{experiment.path} holds another tokenizer. Choose another --name.")
+        stream = tokens.tokenize(corpus, tokenizer)
+        if not taken:
+            save_tokenizer(tokenizer, experiment.tokenizer)
+    stats = corpus.stats
+    result = {
+        "documents": stats.documents,
+        "bytes": stats.bytes,
+        "tokens": stream.tokens,
+        "vocab_size": tokenizer.vocab_size,
+        "text_sha256": stats.text_sha256,
+    }
+    if show:
+        # More is read than is shown, since a word that is cut short has other tokens.
+        documents = corpus.first_documents(show, 2 * _SHOWN_CHARACTERS)
+        result["shown"] = [_shown_tokens(tokenizer, document) for document in documents]
+    return result
+
+
+def _shown_tokens(tokenizer: Tokenizer, text: str) -> list[str]:
+    """Return the first tokens as strings. Byte tokens that spell one character are joined."""
+    shown, pending = list[str](), b""
+    for token in tokenizer.encode(text):
+        pending += tokenizer.token_bytes[token]
+        if pending.decode(errors="ignore").encode() == pending:
+            shown.append(pending.decode())
+            pending = b""
+            if sum(map(len, shown)) >= _SHOWN_CHARACTERS:
+                break
+    return shown
