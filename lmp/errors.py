@@ -21,6 +21,14 @@ class RunError(LmpError):
     """Something failed while running, such as a write to a full disk or a non-finite loss."""
 
 
+class Retry(RunError):
+    """The run failed in a way that these `changes` to its settings may avoid."""
+
+    def __init__(self, message: str, changes: dict[str, object]) -> None:
+        super().__init__(message)
+        self.changes = changes
+
+
 class LostContact(RunError):
     """Another process of the job has exited. Its launcher reports the cause."""
 

@@ -2,14 +2,15 @@
 
 import errno
 import ipaddress
+import json
 import re
 import socket
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import psutil
 
-from lmp.errors import InputError, Interrupted, LmpError, RunError
+from lmp.errors import InputError, Interrupted, LmpError, Retry, RunError
 from lmp.terminal import parse_time
 
 LOOPBACK = "127.0.0.1"
@@ -113,21 +114,28 @@ class Outcome:
     message: str = ""
     accident: bool = False
     """This is true if a process or host was lost, so that a restart might succeed."""
+    changes: dict[str, Any] | None = None
+    """These are the settings of a `Retry`."""
 
     @classmethod
     def of(cls, error: LmpError) -> "Outcome":
-        return cls(error.exit_status, str(error))
+        return cls(error.exit_status, str(error), changes=getattr(error, "changes", None))
+
+    @classmethod
+    def by_accident(cls, message: str) -> "Outcome":
+        return cls(RunError.exit_status, message.rstrip(), accident=True)
+
+    @classmethod
+    def published(cls, store: Any) -> "Outcome | None":
+        return cls(**json.loads(store.get("outcome"))) if store.check(["outcome"]) else None
+
+    def publish(self, store: Any) -> None:
+        """Make this the outcome of the job, unless another was published first."""
+        store.compare_set("outcome", "", json.dumps(asdict(self)))
 
     def error(self) -> LmpError:
         if self.status > 128:
             return Interrupted(self.message, self.status - 128)
+        if self.changes:
+            return Retry(self.message, self.changes)
         return (InputError if self.status == InputError.exit_status else RunError)(self.message)
-
-
-class Ended(Exception):
-    def __init__(self, outcome: Outcome) -> None:
-        self.outcome = outcome
-
-    @classmethod
-    def by_accident(cls, message: str) -> "Ended":
-        return cls(Outcome(RunError.exit_status, message, accident=True))

@@ -1,221 +1,161 @@
-"""Let the launchers of a job find each other, exchange heartbeats, and learn how the job ended.
+"""Let the hosts of a job find each other, notice a lost one, and agree on how the job ended.
 
-They talk through torch's TCPStore, which the first host serves and the workers use as well.
+Torch's own rendezvous listens on every interface, and cannot tell one host why another has failed.
 """
 
-import json
 import socket
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
 
-from torch.distributed import DistError, TCPStore
+from torch.distributed import DistError, Store, TCPStore
+from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
+from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
-from lmp.distributed.job import Ended, Job, Outcome, interface_settings, listen
+from lmp.distributed.job import Job, Outcome, listen
 from lmp.distributed.layout import host_label
-from lmp.errors import InputError
 from lmp.terminal import duration, log
 
-Value = TypeVar("Value")
-_RETRY_SECONDS = 0.1
-_FAREWELL_SECONDS = 3
+_BEAT_SECONDS = 0.05
+# After a broken connection, its cause has this long to come to light.
+_GRACE_SECONDS = 3
+# However short --timeout is, a store that is slow to answer is not yet a lost one.
 _ANSWER_SECONDS = 9
 
 
-@dataclass(frozen=True)
-class HostInfo:
-    """Each host publishes this about itself."""
-
-    label: str
-    hosts: int
-    processes: int
-    own_address: str
-    main_address: str
-
-
-class Rendezvous:
-    """This connects the hosts for one attempt at a job. Methods raise `Ended` once it is over."""
+class Rendezvous(StaticTCPRendezvous):
+    """The first host serves a store. Only a thread talks to it, since a cut link blocks a call."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._address = job, job.rendezvous
-        self.label = host_label(job.node_rank, socket.gethostname())
-        self._store: Any = None
-        self._hosts: list[HostInfo] = []
-        self._beats: dict[int, tuple[int, float]] = {}
+        listener = None if job.node_rank else listen(job.rendezvous, alone=job.nnodes == 1)
+        port = listener.getsockname()[1] if listener else job.rendezvous.port
+        address, patience = job.rendezvous.resolve()[1], max(job.timeout, _ANSWER_SECONDS)
+        super().__init__(address, port, job.node_rank, job.nnodes, "lmp", int(patience))
+        self.label, self.gathered = host_label(job.node_rank, socket.gethostname()), False
+        self._job, self._first = job, f"the first host ({job.rendezvous})"
+        self._answered = time.monotonic()
+        self._proposed: Outcome | None = None
+        self._agreed: Future[Outcome] = Future()
+        threading.Thread(target=self._take_part, args=[listener], daemon=True).start()
 
-    def gather(self) -> None:
-        """Wait until every host has joined."""
-        job = self._job
-        deadline = time.monotonic() + job.timeout
-        addresses = self._connect(deadline) if job.node_rank else self._serve()
-        info = HostInfo(self.label, job.nnodes, job.nproc, *addresses)
-        # However short the timeout, a store that is slow to answer is not yet a lost one.
-        patience = max(job.timeout, _ANSWER_SECONDS)
-        self._ask(lambda: self._sign_in(info), patience)
-        while missing := self._ask(self._missing, patience):
-            self._raise_if_ended(patience)
-            if job.node_rank == 0 and time.monotonic() > deadline:
-                raise Ended.by_accident(
-                    f"Waited {duration(job.timeout)} at {self._address}, and no host came with "
-                    f"--node-rank {', '.join(map(str, missing))}. Start it, or raise --timeout."
-                )
-            time.sleep(_RETRY_SECONDS)
-        found = self._ask(lambda: self._store.multi_get(self._keys("card")), patience)
-        self._hosts = [HostInfo(**json.loads(text)) for text in found]
+    def next_rendezvous(self) -> RendezvousInfo:
+        store = TCPStore(self.master_addr, self.master_port, timeout=self.timeout)
+        place = RendezvousStoreInfo(self.master_addr, self.master_port)
+        return RendezvousInfo(store, self.rank, self.world_size, place)
 
-    def environments(self) -> list[dict[str, str]]:
-        """Return the environment variables that torchrun would give each of this host's workers."""
-        job, hosts = self._job, self._hosts
-        # The first host is reached on the interface that the others see it on.
-        own = hosts[job.node_rank].own_address if job.node_rank else hosts[-1].main_address
-        first = sum(info.processes for info in hosts[: job.node_rank])
-        common = {
-            "MASTER_ADDR": hosts[job.node_rank].main_address,
-            "MASTER_PORT": str(self._address.port),
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
-            "WORLD_SIZE": str(sum(info.processes for info in hosts)),
-            "LOCAL_WORLD_SIZE": str(job.nproc),
-            "GROUP_RANK": str(job.node_rank),
-            **interface_settings(own),
-        }
-        return [
-            common | {"RANK": str(first + number), "LOCAL_RANK": str(number)}
-            for number in range(job.nproc)
-        ]
+    def end(self, outcome: Outcome) -> None:
+        """End the job on every host with this outcome, unless it has one already."""
+        self._proposed = self._proposed or outcome
 
-    def check(self, patience: float) -> None:
-        """Send a heartbeat. A host that is silent for `patience` seconds counts as lost."""
-        if self._job.nnodes == 1:
-            return
-        self._ask(lambda: self._store.add(f"beat/{self._job.node_rank}", 1), patience)
-        self._raise_if_ended(patience)
-        if self._job.node_rank == 0:
-            beats, now = self._store.multi_get(self._keys("beat")), time.monotonic()
-            for host, beat in enumerate(map(int, beats)):
-                last, since = self._beats.setdefault(host, (beat, now))
-                if beat != last:
-                    self._beats[host] = beat, now
-                elif now - since > patience:
-                    raise self._lost(self._hosts[host].label)
+    def outcome(self) -> Outcome | None:
+        """Wait for a moment, and return how the job ended if it has."""
+        with suppress(TimeoutError):
+            return self._agreed.result(_BEAT_SECONDS)
+        silent = time.monotonic() - self._answered > self.timeout.total_seconds()
+        return self._proposed or _lost(self._first) if silent and self.rank else None
 
-    def close(self, outcome: Outcome) -> Outcome:
-        """Tell the other hosts how the job ended, and return the outcome that was told first."""
-        if self._store is not None and self._job.nnodes > 1:
-            with suppress(Ended):
-                outcome = self._ask(lambda: self._announce(outcome), _FAREWELL_SECONDS)
-            deadline = time.monotonic() + _FAREWELL_SECONDS
-            serves = self._job.node_rank == 0
-            while serves and self._awaits_readers() and time.monotonic() < deadline:
-                time.sleep(_RETRY_SECONDS)
-        self._store = None  # which frees the port
+    def _take_part(self, listener: socket.socket | None) -> None:
+        try:
+            store = self._serve(listener) if listener else self._join()
+            outcome = store if isinstance(store, Outcome) else self._beat(store)
+            del store  # That frees the port for a restart.
+            self._agreed.set_result(outcome)
+        except DistError:
+            self._agreed.set_result(_lost(self._first))
+        except Exception as error:
+            self._agreed.set_exception(error)
+
+    def _serve(self, listener: socket.socket) -> Store:
+        address = self.master_addr, self.master_port
+        store = TCPStore(*address, None, True, master_listen_fd=listener.detach())
+        store.multi_set(["address/0", "hosts"], [self.master_addr, str(self.world_size)])
+        if self.world_size > 1:
+            log.info(
+                f"Waiting at {self._job.rendezvous} for {self.world_size - 1} more of the hosts."
+            )
+        return store
+
+    def _join(self) -> Store | Outcome:
+        job, address = self._job, (self.master_addr, self.master_port)
+        log.info(f"Joining the first host at {job.rendezvous}, which shows the progress.")
+        deadline, reason = time.monotonic() + job.timeout, "the job there has ended"
+        while not self._proposed and time.monotonic() < deadline:
+            self._answered = time.monotonic()
+            try:
+                # Torch retries slowly and noisily, so it is called only once the port is open.
+                with socket.create_connection(address, _GRACE_SECONDS) as probe:
+                    own = probe.getsockname()[0]
+                store = TCPStore(*address, timeout=timedelta(seconds=_GRACE_SECONDS))
+                hosts = int(store.get("hosts"))
+                if not Outcome.published(store):
+                    break
+            except (OSError, DistError) as error:
+                reason = str(error).partition("\n")[0] or "no answer"
+            time.sleep(4 * _BEAT_SECONDS)
+        else:
+            return self._proposed or Outcome.by_accident(
+                f"Found no first host at {job.rendezvous} in {duration(job.timeout)} ({reason}). "
+                "Start it with --node-rank 0, or raise --timeout."
+            )
+        if hosts != job.nnodes:
+            message = f"--nnodes is {job.nnodes} on {self.label} and {hosts} on the first host."
+            self.end(Outcome(2, f"{message} Give every host the same."))
+        elif store.add(f"claims/{self.rank}", 1) > 1:  # The job goes on without this host.
+            message = (
+                f"The job at {job.rendezvous} has a host with --node-rank {self.rank} already."
+            )
+            return Outcome(2, f"{message} Give every host its own.")
+        # The first host's workers must use the interface on which the others reach it.
+        store.multi_set(["address/0", f"address/{self.rank}"], [self.master_addr, own])
+        return store
+
+    def _beat(self, store: Store) -> Outcome:
+        labels = [f"label/{host}" for host in range(self.world_size)]
+        store.set(labels[self.rank], self.label)
+        store.add("present", 1)
+        changed: dict[str, tuple[int, float]] = {}
+        while True:
+            store.add(f"beat/{self.rank}", 1)
+            self._answered = time.monotonic()
+            if not self.rank:
+                self._watch(store, changed)
+            if self._proposed:
+                self._proposed.publish(store)
+            if outcome := Outcome.published(store):
+                break
+            if not self.gathered and store.check(labels):
+                self._first, self.gathered = store.get(labels[0]).decode(), True
+            time.sleep(_BEAT_SECONDS)
+        # The first host keeps the store open until the others have read the outcome.
+        with suppress(DistError):
+            store.add("present", -1)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while not self.rank and store.add("present", 0) and time.monotonic() < deadline:
+            time.sleep(_BEAT_SECONDS)
         return outcome
 
-    def _serve(self) -> tuple[str, str]:
-        listener = listen(self._address, alone=self._job.nnodes == 1)
-        number = self._address.resolve()[1]
-        self._address = self._address._replace(port=listener.getsockname()[1])
-        self._store = TCPStore(
-            number,
-            self._address.port,
-            is_master=True,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-        self._store.set("hosts", str(self._job.nnodes))
-        if self._job.nnodes > 1:
-            log.info(f"Waiting at {self._address} for {self._job.nnodes - 1} more of the hosts.")
-        return number, number
+    def _watch(self, store: Store, changed: dict[str, tuple[int, float]]) -> None:
+        """On the first host, end the job if another host has not joined, or has gone silent."""
 
-    def _connect(self, deadline: float) -> tuple[str, str]:
-        target = self._address.resolve()[1], self._address.port
-        log.info(f"Joining the first host at {self._address}, which shows the progress.")
+        def age(key: str) -> float:
+            if (count := store.add(key, 0)) != changed.get(key, (None,))[0]:
+                changed[key] = count, time.monotonic()
+            return time.monotonic() - changed[key][1]
 
-        def attempt() -> tuple[Any, str]:
-            # Torch retries slowly and noisily, so it is called only once the port is open.
-            with socket.create_connection(target, _FAREWELL_SECONDS) as probe:
-                own = probe.getsockname()[0]
-            store = TCPStore(*target, timeout=timedelta(seconds=_FAREWELL_SECONDS))
-            store.wait(["hosts"])
-            if store.check(["outcome"]):
-                raise OSError("the job there has ended")
-            return store, own
-
-        while True:
-            try:
-                self._store, own = _within(_ANSWER_SECONDS, attempt)
-                return own, target[0]
-            except (OSError, DistError) as error:
-                if time.monotonic() > deadline:
-                    reason = str(error).partition("\n")[0] or "no answer"
-                    raise Ended.by_accident(
-                        f"Found no first host at {self._address} in {duration(self._job.timeout)} "
-                        f"({reason}). Start it with --node-rank 0, or raise --timeout."
-                    ) from None
-            time.sleep(2 * _RETRY_SECONDS)
-
-    def _sign_in(self, info: HostInfo) -> None:
-        if (hosts := int(self._store.get("hosts"))) != info.hosts:
-            raise InputError(
-                f"--nnodes is {info.hosts} on {self.label} and {hosts} on the first host. "
-                "Give every host the same."
-            )
-        if self._store.add(f"claims/{self._job.node_rank}", 1) > 1:
-            self._store = None  # the job belongs to the host that came first, and goes on
-            raise InputError(
-                f"The job at {self._address} has a host with --node-rank {self._job.node_rank} "
-                "already. Give every host its own."
-            )
-        self._store.add(f"beat/{self._job.node_rank}", 1)
-        self._store.set(f"card/{self._job.node_rank}", json.dumps(asdict(info)))
-
-    def _missing(self) -> list[int]:
-        return [host for host, key in enumerate(self._keys("card")) if not self._store.check([key])]
-
-    def _raise_if_ended(self, patience: float) -> None:
-        if self._ask(lambda: self._store.check(["outcome"]), patience):
-            raise Ended(Outcome(**json.loads(self._ask(self._read_outcome, patience))))
-
-    def _read_outcome(self) -> bytes:
-        return self._store.get("outcome")
-
-    def _announce(self, outcome: Outcome) -> Outcome:
-        first = self._store.compare_set("outcome", "", json.dumps(asdict(outcome)))
-        self._store.add(f"left/{self._job.node_rank}", 1)
-        return Outcome(**json.loads(first))
-
-    def _awaits_readers(self) -> bool:
-        pairs = zip(self._keys("card"), self._keys("left"), strict=True)
-        return any(self._store.check([a]) and not self._store.check([b]) for a, b in pairs)
-
-    def _keys(self, kind: str) -> list[str]:
-        return [f"{kind}/{host}" for host in range(self._job.nnodes)]
-
-    def _ask(self, question: Callable[[], Value], patience: float) -> Value:
-        try:
-            return _within(patience, question)
-        except (TimeoutError, DistError):
-            self._store = None
-            first = self._hosts[0].label if self._hosts else f"the first host ({self._address})"
-            raise self._lost(first) from None
-
-    def _lost(self, label: str) -> Ended:
-        return Ended.by_accident(f"Lost {label}: it has died, or the link to it is cut.")
+        job, broken = self._job, store.check(["broken"])
+        patience = min(job.timeout, _GRACE_SECONDS) if broken else job.timeout
+        silent = [host for host in range(1, job.nnodes) if age(f"beat/{host}") > patience]
+        if silent and store.check([label := f"label/{silent[0]}"]):
+            self.end(_lost(store.get(label).decode()))
+        elif silent:
+            waited = f"Waited {duration(job.timeout)} at {job.rendezvous}, and no host came with"
+            ranks = f"--node-rank {', '.join(map(str, silent))}"
+            self.end(Outcome.by_accident(f"{waited} {ranks}. Start it, or raise --timeout."))
+        elif broken and age("since broken") > 2 * _GRACE_SECONDS:
+            self.end(Outcome.by_accident(store.get("broken").decode()))
 
 
-def _within(seconds: float, call: Callable[[], Value]) -> Value:
-    """Call with a time limit. Over a cut link the store can ignore its own for many minutes."""
-    future: Future[Value] = Future()
-
-    def attempt() -> None:
-        try:
-            future.set_result(call())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=attempt, daemon=True).start()
-    return future.result(seconds)
+def _lost(label: str) -> Outcome:
+    return Outcome.by_accident(f"Lost {label}: it has died, or the link to it is cut.")

@@ -5,7 +5,7 @@ import os
 import platform
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -71,3 +71,16 @@ def signals_handled_by(handler: Any) -> Iterator[None]:
     finally:
         for number, previous in before.items():
             signal.signal(number, previous)
+
+
+def serve_parent(heeded: Container[int] = ()) -> None:
+    """In a child process, leave the stop signals to the parent, and exit as soon as it does."""
+    from multiprocessing import parent_process
+
+    def follow(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL if number in heeded else signal.SIG_IGN)
+    threading.Thread(target=follow, args=[parent_process()], daemon=True).start()

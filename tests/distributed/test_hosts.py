@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,11 +14,10 @@ import pytest
 
 from lmp import api
 from lmp.distributed import group
-from lmp.distributed.job import Address, Job
+from lmp.distributed.job import Address, Job, Outcome
 from lmp.distributed.launch import launch
 from lmp.distributed.layout import Method
 from lmp.distributed.rendezvous import Rendezvous
-from lmp.distributed.workers import Workers
 from lmp.errors import InputError, RunError
 from tests.distributed.support import assert_close, free_port, train_in
 from tests.support import TINY, flags, kept_steps, run, train, weight_bytes
@@ -86,23 +84,15 @@ def test_a_host_that_differs_is_refused_by_name(text, tmp_path, content, version
 
 
 def test_a_host_that_is_done_succeeds_though_the_first_has_left(monkeypatch):
-    watch, close, left = Workers.watch, Rendezvous.close, threading.Event()
+    outcome = Rendezvous.outcome
 
-    def watch_until_the_first_has_left(running, *arguments):
-        while not running.done:
-            watch(running, *arguments)
-        if running.reports[0].result == "1":
-            assert left.wait(120)
+    def lost_at_the_end(rendezvous):
+        found = outcome(rendezvous)
+        return Outcome.by_accident("Lost host 0") if found and rendezvous.rank else found
 
-    def close_and_tell(rendezvous, outcome):
-        outcome = close(rendezvous, outcome)
-        left.set()
-        return outcome
-
-    monkeypatch.setattr(Workers, "watch", watch_until_the_first_has_left)
-    monkeypatch.setattr(Rendezvous, "close", close_and_tell)
+    monkeypatch.setattr(Rendezvous, "outcome", lost_at_the_end)
     rank = partial(os.getenv, "RANK")
-    assert two_hosts(rank, rank) == ["0", "1"]
+    assert two_hosts(rank, rank) == ["0", None]
 
 
 def test_hosts_must_agree_on_how_many_they_are():
