@@ -78,6 +78,6 @@ def compiled():
     for precision in ("fp32", "bf16"):
         kernels.start_build(precision)
     reason = kernels.failure("fp32") or kernels.failure("bf16")
-    if reason and ("No such file" in reason or "fopenmp" in reason):
-        pytest.skip(f"no C++ compiler with OpenMP: {reason}")
+    if reason and "No such file" in reason:
+        pytest.skip(f"no C++ compiler: {reason}")
     assert reason is None

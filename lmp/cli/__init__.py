@@ -96,9 +96,12 @@ def lmp() -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    for stream in (sys.stdout, sys.stderr) if sys.platform == "win32" else ():
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # even when redirected
     # Importing torch creates a million long-lived objects, which each garbage collection visits.
     gc.set_threshold(200_000)
     try:
-        lmp(prog_name="lmp")
+        # lmp expands globs itself. On Windows, Click would turn a quoted one into many arguments.
+        lmp(prog_name="lmp", windows_expand_args=False)
     finally:
         gc.freeze()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -158,8 +159,10 @@ class Checkpoints:
         """Remove all but the `keep` newest checkpoints, and those of the `spared` steps."""
         with storage.writing(self.path):
             for step in self.steps()[:-keep]:
-                if step not in spared:
-                    storage.remove(self._folder(step))
+                # Windows refuses while a program has a file of it open. The next save tries again.
+                with suppress(PermissionError):
+                    if step not in spared:
+                        storage.remove(self._folder(step))
 
     def set_aside_after(self, step: int) -> None:
         """Rename the damaged checkpoints that a resumed run is about to write again."""

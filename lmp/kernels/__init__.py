@@ -5,6 +5,7 @@ import os
 import platform
 import shlex
 import subprocess
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -16,7 +17,7 @@ from lmp.storage import cache_root, digest, file_sha256, staged
 
 SOURCES = Path(__file__).parent
 FLAGS = (
-    *("-std=c++17", "-O2", "-march=native", "-fopenmp", "-shared", "-fPIC", "-pipe"),
+    *("-std=c++17", "-O2", "-march=native", "-pthread", "-shared", "-fPIC", "-pipe"),
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions"),
     *("-fno-tree-vectorize", "-fno-semantic-interposition"),
 )
@@ -29,7 +30,8 @@ def start_build(precision: str | None = None) -> None:
     Each precision, "fp32" or "bf16", is a library of its own, built when it is first wanted.
     Here and below, any other value stands for the one that this CPU trains fastest in.
     """
-    _build(_chosen(precision))
+    if sys.platform == "linux":  # A Mac seldom needs them, and may answer `c++` with a dialog.
+        _build(_chosen(precision))
 
 
 def available(precision: str | None = None) -> bool:
@@ -63,6 +65,8 @@ def compile_library(precision: str, folder: Path, *extra_flags: str) -> Path:
     command = [*compiler, *FLAGS, f"-DBF16={int(precision == 'bf16')}", *extra_flags]
     # The predefined macros name the compiler's version and every instruction set it will use.
     macros = sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
+    # Apple's Clang has no OpenMP, and another Clang's would be a second one beside torch's.
+    command += [] if "#define __clang__ 1" in macros else ["-fopenmp"]
     sources = [path.read_text() for path in sorted(SOURCES.glob("*.[hc]*")) if path.is_file()]
     key = digest(command, macros, sources, platform.libc_ver())[:16]
     path = folder / f"{precision}-{key}.so"

@@ -135,14 +135,14 @@ struct Forward {
 
 // `log_totals[batch][heads][padded]` receives the logarithm of each softmax's denominator.
 KERNEL attention(real* out, float* log_totals, const Heads& h) {
-    PARALLEL {
+    share_tasks(h.batch * h.kv_heads, [&](Queue& queue) {
         Forward work{h};
-        SHARED_LOOP for (i64 task = 0; task < h.batch * h.kv_heads; task++) {
+        EACH_TAKEN(task, queue) {
             i64 row = task / h.kv_heads, kv = task % h.kv_heads;
             work.start(row, kv);
             for (i64 head = kv * h.group(); head < (kv + 1) * h.group(); head++)
                 for (i64 first = 0; first < h.length; first += PANEL)
                     work.attend(out, log_totals, row, head, first);
         }
-    }
+    });
 }

@@ -119,9 +119,9 @@ KERNEL attention_backward(real* d_qkv, float* d_q_norm, float* d_k_norm, const r
     i64 width = h.width, tasks = h.batch * h.kv_heads;
     Scratch<float> d_q_shares(tasks * width), d_k_shares(tasks * width);
     clear<float>(d_q_shares, tasks * width), clear<float>(d_k_shares, tasks * width);
-    PARALLEL {
+    share_tasks(tasks, [&](Queue& queue) {
         Backward work{h, d_qkv, d_out, out, log_totals};
-        SHARED_LOOP for (i64 task = 0; task < tasks; task++) {
+        EACH_TAKEN(task, queue) {
             i64 row = task / h.kv_heads, kv = task % h.kv_heads;
             work.start(row, kv);
             for (i64 head = kv * h.group(); head < (kv + 1) * h.group(); head++)
@@ -129,7 +129,7 @@ KERNEL attention_backward(real* d_qkv, float* d_q_norm, float* d_k_norm, const r
                     work.attend(d_q_shares + task * width, row, head, first);
             work.finish(d_k_shares + task * width, row, kv);
         }
-    }
+    });
     if (!d_q_norm) return;
     sum_rows(d_q_norm, d_q_shares, tasks, width), sum_rows(d_k_norm, d_k_shares, tasks, width);
 }

@@ -185,9 +185,9 @@ KERNEL multiply_transposed(float* out, const real* a, const real* b, i64 tokens,
     i64 down = ceil_div(rows, TASK_SIDE), across = ceil_div(columns, TASK_SIDE);
     while (down * across % threads && down * across < 4 * threads)
         (rows / down >= columns / across ? down : across)++;
-    PARALLEL {
+    share_tasks(down * across, [=](Queue& queue) {
         Scratch<word> left(TASK_SIDE * DEPTH), right(TASK_SIDE * DEPTH);
-        SHARED_LOOP for (i64 task = 0; task < down * across; task++) {
+        EACH_TAKEN(task, queue) {
             auto edge = [](i64 size, i64 part, i64 parts) {
                 return size / PANEL * part / parts * PANEL;
             };
@@ -203,5 +203,5 @@ KERNEL multiply_transposed(float* out, const real* a, const real* b, i64 tokens,
                             transposed(left + row * depth), {right, width, depth}, add || token);
             }
         }
-    }
+    });
 }

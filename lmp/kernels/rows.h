@@ -161,9 +161,9 @@ KERNEL embed_backward(float* d_weight, const float* d_out, const i64* ids, i64 r
 // Find each row's loss, and replace its logits by their gradient. Negative targets are ignored.
 KERNEL cross_entropy(float* losses, real* logits, const i64* targets, i64 rows, i64 width,
                      i64 vocab_size) {
-    PARALLEL {
+    share_tasks(rows, [=](Queue& queue) {
         Scratch<float> scores(width);
-        SHARED_LOOP for (i64 row = 0; row < rows; row++) {
+        EACH_TAKEN(row, queue) {
             real* own = logits + row * width;
             i64 target = targets[row];
             if (target < 0) {
@@ -190,7 +190,7 @@ KERNEL cross_entropy(float* losses, real* logits, const i64* targets, i64 rows, 
             scores[target] -= total;
             for (i64 i = 0; i < width; i += LANES) store(own + i, load(scores + i) * share);
         }
-    }
+    });
 }
 
 // Apply one step of RMSprop to the rows `ids` of a table. Each row has one second moment, which the

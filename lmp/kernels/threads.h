@@ -3,25 +3,54 @@
 #pragma once
 #include "vectors.h"
 
-extern "C" int omp_in_parallel();
-
 static int threads = 1;
 
 KERNEL set_threads(int count) { threads = count; }
 
-// A kernel that is called from within a task has only that task's thread.
-INLINE int free_threads() { return omp_in_parallel() ? 1 : threads; }
+using Job = void (*)(const void*);
 
-// Use these for loops whose threads each need working memory of their own.
-#define PARALLEL _Pragma("omp parallel num_threads(threads)")
-#define SHARED_LOOP _Pragma("omp for schedule(guided) nowait")
+#ifdef _OPENMP  // GCC's OpenMP shares its threads with torch.
+extern "C" int omp_in_parallel();
+
+INLINE bool within_job() { return omp_in_parallel(); }
+
+static void on_all_threads(Job job, const void* closure) {
+    _Pragma("omp parallel num_threads(threads)") job(closure);
+}
+#else
+#include "pool.h"
+#endif
+
+// A kernel that is called from within a task has only that task's thread.
+INLINE int free_threads() { return within_job() ? 1 : threads; }
+
+// The threads take runs of tasks from this, which get shorter towards the end.
+struct Queue {
+    i64 count, takers, taken = 0;
+
+    __attribute__((noinline)) bool take(i64& first, i64& end) {
+        first = __atomic_load_n(&taken, __ATOMIC_RELAXED);
+        do end = first + ceil_div(count - first, takers);
+        while (!__atomic_compare_exchange_n(&taken, &first, end, true, __ATOMIC_RELAXED,
+                                            __ATOMIC_RELAXED));
+        return first < end;
+    }
+};
+
+#define EACH_TAKEN(task, queue) \
+    for (i64 task = 0, end = 0; task < end || queue.take(task, end); task++)
+
+// Call `work(queue)` on every thread. Use this where each thread needs working memory of its own.
+template <class F> INLINE void share_tasks(i64 count, const F& work) {
+    Queue queue{count, count < 2 ? 1 : free_threads()};
+    auto run = [&] { work(queue); };
+    Job job = [](const void* closure) { (*(decltype(run)*)closure)(); };
+    queue.takers > 1 ? on_all_threads(job, &run) : job(&run);
+}
 
 __attribute__((noinline))
 static void run_tasks(i64 count, void (*run)(const void*, i64), const void* closure) {
-    if (count < 2 || free_threads() == 1)
-        for (i64 task = 0; task < count; task++) run(closure, task);
-    else
-        PARALLEL SHARED_LOOP for (i64 task = 0; task < count; task++) run(closure, task);
+    share_tasks(count, [=](Queue& queue) { EACH_TAKEN(task, queue) run(closure, task); });
 }
 
 template <class F> INLINE void each_task(i64 count, const F& run) {

@@ -1,7 +1,11 @@
+import ctypes
+import shutil
+
 import pytest
 import torch
 
-from lmp.kernels import block, updates
+from lmp import kernels
+from lmp.kernels import block, calls, updates
 from lmp.kernels.ops import KernelOps
 from tests.models.helpers import (
     TOLERANCE,
@@ -177,3 +181,20 @@ def test_orthogonalize_matches_the_formula(precision, size):
 def test_orthogonalize_refuses_other_widths():
     with pytest.raises(ValueError, match="no kernel"):
         updates.orthogonalize(torch.ones(1, 32, 33), torch.float32, (1, 1, 1), 5)
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs Clang")
+def test_clang_builds_them_without_openmp_as_on_a_mac(own_products, tmp_path, monkeypatch):
+    own_products(True)
+    model = random_model(dropout=0.1, heads=4)
+    batch = random_batch(model, rows=11)
+    expected = loss_and_gradients(model, batch)
+    monkeypatch.setenv("CXX", "clang++")
+    path = kernels.compile_library("fp32", tmp_path)
+    assert b"omp_in_parallel" not in path.read_bytes()
+    built = ctypes.CDLL(str(path))
+    monkeypatch.setattr(calls, "library", lambda _: built)
+    assert_near(alone := loss_and_gradients(model, batch), expected, TOLERANCE["fp32"])
+    for threads in (2, 5, 3):
+        torch.set_num_threads(threads)
+        assert_same(loss_and_gradients(model, batch), alone)
