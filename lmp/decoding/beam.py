@@ -37,7 +37,7 @@ class Beam:
         return score + self.coverage_penalty * coverage.clamp(1e-20, 1).log().sum(-1)
 
     def search(
-        self, texts: Hypotheses, limits: list[int], end_id: int, suppressed: list[int]
+        self, texts: Hypotheses, limits: list[int], end_ids: int | list[int], suppressed: list[int]
     ) -> list[list[int]]:
         """Return the best continuation of each input.
 
@@ -47,6 +47,7 @@ class Beam:
         """
         device, count = texts.logits.device, len(limits)
         limit = torch.tensor(limits, device=device)[:, None]
+        ends = torch.tensor(end_ids, device=device)
         totals = torch.full((count, self.width), -torch.inf, device=device)
         totals[:, 0] = 0
         live, best = totals == 0, [(-torch.inf, list[int]())] * count
@@ -56,7 +57,7 @@ class Beam:
                 coverage = texts.attention + (0 if coverage is None else coverage)
             totals, grown, parents, tokens = self._grow(texts.logits, totals, live, suppressed)
             length = ids.shape[1] + 1
-            ended = grown & ((tokens == end_id) | (length >= limit))
+            ended = grown & (torch.isin(tokens, ends) | (length >= limit))
             if ended.any():
                 origins = parents[ended]
                 scores = self.score(
@@ -67,7 +68,7 @@ class Beam:
                     ended.nonzero()[:, 0].tolist(), scores.tolist(), whole, strict=True
                 ):
                     if score > best[owner][0]:
-                        best[owner] = score, text[:-1] if text[-1] == end_id else text
+                        best[owner] = score, text[:-1] if text[-1] in ends else text
             if not (live := grown & ~ended).any():
                 return [text for _, text in best]
             parents, tokens = parents[live], tokens[live]

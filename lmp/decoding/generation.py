@@ -84,7 +84,7 @@ class Continuation:
         return self.history[self._prompt_length :]
 
     def add(self, token: int) -> None:
-        if token == self._tokenizer.end_id:
+        if token in self._tokenizer.end_ids:
             self.room, data = 0, b""
         else:
             self.room -= 1
@@ -167,7 +167,7 @@ def search(
     for batch in filter(None, _by_length(model, [text for text in texts if text.room])):
         limits = [text.room for text in batch]
         hypotheses = _Texts(model, [text.history for text in batch], max(limits))
-        found = beam.search(hypotheses, limits, tokenizer.end_id, tokenizer.suppressed_ids)
+        found = beam.search(hypotheses, limits, tokenizer.end_ids, tokenizer.suppressed_ids)
         for text, ids in zip(batch, found, strict=True):
             for token in (*ids, tokenizer.end_id):
                 if text.room:

@@ -158,8 +158,9 @@ class GgufFormat(Format):
     def add_gguf_shape(self, writer: Any) -> None:
         """Give the model's settings to a `GGUFWriter`."""
 
-    def gguf_tensor(self, part: Part) -> np.ndarray:
-        return self.tensor(part)
+    @abstractmethod
+    def gguf_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield the name and the values of each tensor, as llama.cpp has them."""
 
 
 def mismatch(what: str) -> RunError:

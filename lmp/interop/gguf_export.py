@@ -16,7 +16,6 @@ from lmp.data.tokenizers.imported import BYTE_NAME, SPACE, ImportedTokenizer, st
 from lmp.errors import InputError
 from lmp.interop import tokenizer_json
 from lmp.interop.format import GgufFormat
-from lmp.interop.hf_files import Part
 from lmp.terminal import log
 
 _FILE_TYPES = {
@@ -45,20 +44,19 @@ def write_file(model: GgufFormat, name: str, path: Path, dtype: str) -> None:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         model.add_gguf_shape(writer)
         _add_vocabulary(writer, model.tokenizer)
-        for part in model.parts():
-            values = model.gguf_tensor(part)
-            kind = _storage(part, values, dtype)
-            writer.add_tensor(part.gguf, gguf.quantize(values, kind), raw_dtype=kind)
+        for tensor, values in model.gguf_tensors():
+            kind = _storage(tensor, values, dtype)
+            writer.add_tensor(tensor, gguf.quantize(values, kind), raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
 
 
-def _storage(part: Part, values: np.ndarray, dtype: str) -> GGMLQuantizationType:
+def _storage(name: str, values: np.ndarray, dtype: str) -> GGMLQuantizationType:
     if dtype == "f32" or values.ndim == 1:
         return GGMLQuantizationType.F32
     if np.abs(values).max() > np.finfo(np.float16).max:
-        raise InputError(f"{part.ours} has values too large for {dtype}. Use --dtype f32.")
+        raise InputError(f"{name} has values too large for {dtype}. Use --dtype f32.")
     whole_blocks = values.shape[1] % _Q8_BLOCK == 0
     return GGMLQuantizationType["Q8_0" if dtype == "q8_0" and whole_blocks else "F16"]
 
@@ -93,6 +91,11 @@ def _add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
     writer.add_token_types([_type(name, added.get(token)) for token, name in enumerate(names)])
     writer.add_bos_token_id(tokenizer.start_id)
     writer.add_eos_token_id(tokenizer.end_id)
+    if tokenizer.other_end_ids:
+        # llama.cpp stops at these two, and at the end tokens that it knows by name.
+        writer.add_eom_token_id(tokenizer.other_end_ids[0])
+        writer.add_eot_token_id(tokenizer.other_end_ids[-1])
+        writer.add_array("tokenizer.ggml.eos_token_ids", tokenizer.end_ids)  # Ollama reads this.
     writer.add_add_bos_token(tokenizer.starts_prompts)
     writer.add_add_eos_token(False)
 

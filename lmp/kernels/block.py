@@ -21,7 +21,7 @@ from lmp.kernels.ops import KernelOps, fit, kernel_dtype
 from lmp.storage import digest
 from lmp.terminal import log
 
-BLOCK_SOURCE = "950c67ea1eff4635"
+BLOCK_SOURCE = "571bf1dfd81ce4c1"
 """This is the `source_digest` of the methods of the `Block` that the kernels were written for."""
 
 
@@ -34,7 +34,8 @@ def block_kernel(block: Any, x: Tensor, rope: Tensor, past: Any) -> Tensor | Non
         return None
     if x.shape[-1] != block.width:
         raise ValueError(f"Expected {block.width} features, not {x.shape[-1]}")
-    x, fused = x.float().contiguous(), multiplies_fast(dtype) and fit(block.head_width)
+    x = x.float().contiguous()
+    fused = multiplies_fast(dtype) and fit(block.head_width) and block.qkv_bias is None
     if past is not None:
         unfused = partial(_by_operations, block, KernelOps(dtype, frozen=True), 0.0)
         past.kernel = _FrozenBlock(block, dtype) if fused else unfused
@@ -90,7 +91,7 @@ def _by_operations(
 ) -> Tensor:
     eps, dtype, norms = float(block.norm_eps), ops.dtype, (block.q_norm, block.k_norm)
     x, normed = run(functions.RmsNorm, x, block.attention_norm, eps, dtype)
-    qkv = ops.linear(normed, block.qkv)
+    qkv = ops.linear(normed, block.qkv, block.qkv_bias)
     if not fit(block.head_width):
         mixed = block.attention(qkv, rope, past)
     elif past is None:

@@ -25,6 +25,9 @@ AWKWARD = [
     "\x1b[0m \x7f \u00a0\u2028\u0085\ufeff 1234567890",
 ]
 WITH_SPACE_MARK = ["▁", "a▁b ▁▁ the▁"]
+# Of the eight frequencies of a small head, this keeps one, blends one and slows the rest.
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 1e4, "original_max_position_embeddings": 32}
+LLAMA3_ROPE |= {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 def logits(source, ids):

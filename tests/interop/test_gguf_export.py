@@ -8,6 +8,7 @@ import pytest
 import lmp
 from tests.interop.support import (
     AWKWARD,
+    LLAMA3_ROPE,
     byte_level_tokenizer,
     edit_json,
     llama2_tokenizer,
@@ -38,6 +39,17 @@ def test_an_imported_tokenizer_gives_the_same_ids(tmp_path, make_tokenizer):
     export(tmp_path / "hf", file := tmp_path / "model.gguf")
     text = unicodedata.normalize("NFC", prose(50, seed=1) + "".join(AWKWARD))
     assert llama_cpp_ids(file, text) == tokenizer.encode(text, split_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("llama", {"rope_parameters": LLAMA3_ROPE}), ("qwen2", {})]
+)
+def test_scaled_positions_and_biases_reach_both_formats(tmp_path, family, options):
+    publish(folder := tmp_path / "hf", family, qwen_tokenizer(), **options)
+    assert lmp.export(folder, tmp_path / "again", format="hf")["logit_difference"] < 1e-4
+    export(folder, file := tmp_path / "model.gguf")
+    [own] = lmp.generate(lmp.load(folder), prompt := prose(2).strip(), temperature=0, max_tokens=16)
+    assert llama_cpp_greedy(file, prompt, 16) == own["ids"]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 0), ("f16", 1e-3), ("q8_0", 1e-2)])

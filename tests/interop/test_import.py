@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import lmp
 from tests.interop.support import (
     AWKWARD,
+    LLAMA3_ROPE,
     byte_level_tokenizer,
     edit_json,
     llama2_tokenizer,
@@ -44,6 +45,9 @@ def published(original, tmp_path):
         ("llama", llama2_tokenizer, {"num_key_value_heads": 4, "shard_size": "40KB"}),
         ("qwen3", qwen_tokenizer, {"spare_rows": 70, "rms_norm_eps": 1e-2}),
         ("qwen3", byte_level_tokenizer, {"tie_word_embeddings": True, "dtype": "bfloat16"}),
+        ("llama", byte_level_tokenizer, {"rope_parameters": LLAMA3_ROPE}),
+        ("qwen2", qwen_tokenizer, {"tie_word_embeddings": True}),
+        ("mistral", llama2_tokenizer, {"sliding_window": None}),
     ],
 )
 def test_logits_and_ids_are_those_of_transformers(tmp_path, family, make_tokenizer, options):
@@ -63,6 +67,15 @@ def test_logits_and_ids_are_those_of_transformers(tmp_path, family, make_tokeniz
     theirs = model.generate(prompt, do_sample=False, max_new_tokens=8, suppress_tokens=never)
     [own] = run_json("generate", folder, "The cat", "--temperature=0", "--max-tokens=8")
     assert own["ids"] == theirs[0, prompt.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize("search", [{"temperature": 0}, {"beam": 1}])
+def test_every_end_token_ends_the_text(published, search):
+    [whole] = lmp.generate(lmp.load(published), "The cat", max_tokens=8, **search)
+    end = whole["ids"][3]
+    edit_json(published / "generation_config.json", eos_token_id=[0, end])
+    [ended] = lmp.generate(lmp.load(published), "The cat", max_tokens=8, **search)
+    assert ended["ids"] == whole["ids"][: whole["ids"].index(end)]
 
 
 def test_the_older_form_of_a_marked_space_gains_none_between_passages(tmp_path):
@@ -112,7 +125,10 @@ def test_a_hub_model_is_pinned_to_its_commit(published, text, tmp_path, monkeypa
         ({"model_type": ["llama"]}, "model_type is"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"attention_bias": True}, "attention_bias is true"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, 'rope_type is "llama3"'),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling cannot be"),
+        ({"model_type": "mistral"}, "sliding_window is 4096"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window is true"),
+        ({"model_type": "qwen2"}, "q_proj.bias is missing"),
         ({"rope_scaling": {"type": "linear"}}, 'rope_type is "linear"'),
         ({"rope_scaling": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),

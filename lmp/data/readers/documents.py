@@ -18,7 +18,7 @@ _DIALOGUES = (
 )
 _DIALOGUE = (
     "{} holds conversations. As running text they lose their roles, and all but one field. "
-    "They need --task chat, which this version does not have yet."
+    "To train or score the replies, add --task chat."
 )
 
 

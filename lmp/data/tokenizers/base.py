@@ -49,6 +49,8 @@ class Tokenizer(ABC):
     filename: ClassVar[str]
     # One token both ends a document and starts the next.
     start_id = end_id = END_ID
+    # A published model may end a text with any of these too.
+    other_end_ids: Sequence[int] = ()
     # An encoder's input opens with one token, and another closes each of its segments.
     special_tokens: SpecialTokens | None = SpecialTokens(
         CONTROL.index("<s>"), END_ID, *map(CONTROL.index, CONTROL[3:])
@@ -123,9 +125,14 @@ class Tokenizer(ABC):
         return self
 
     @property
+    def end_ids(self) -> list[int]:
+        """Return the ids that end a generated text."""
+        return [self.end_id, *self.other_end_ids]
+
+    @property
     def suppressed_ids(self) -> list[int]:
         """Return the ids that a model must never generate."""
-        return [token for token in self.control_ids if token != self.end_id]
+        return [token for token in self.control_ids if token not in self.end_ids]
 
     @cached_property
     def fingerprint(self) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any, Self
 
@@ -41,6 +41,7 @@ class ImportedTokenizer(Tokenizer):
         super().__init__(settings, model)
         stored = json.loads(model)
         self.start_id, self.end_id = stored["start_id"], stored["end_id"]
+        self.other_end_ids = stored.get("other_end_ids", ())
         self.special_tokens = SpecialTokens(*stored["marks"]) if "marks" in stored else None
         self.description: dict[str, Any] = stored["tokenizer"]
         try:
@@ -61,6 +62,7 @@ class ImportedTokenizer(Tokenizer):
         start_id: int,
         end_id: int,
         special_tokens: SpecialTokens | None = None,
+        other_end_ids: Sequence[int] = (),
     ) -> Self:
         """Build one from a `tokenizer.json`, for a model with `vocab_size` embeddings."""
         description = description | {"truncation": None, "padding": None}
@@ -71,6 +73,7 @@ class ImportedTokenizer(Tokenizer):
             description |= {"normalizer": None, "pre_tokenizer": {"type": "Metaspace", **metaspace}}
         stored: dict[str, Any] = {"start_id": start_id, "end_id": end_id, "vocab_size": vocab_size}
         stored |= {"marks": special_tokens} if special_tokens else {}
+        stored |= {"other_end_ids": other_end_ids} if other_end_ids else {}
         model = json.dumps(stored | {"tokenizer": description})
         return cls(TokenizerSettings(kind="imported", vocab_size=vocab_size), model.encode())
 

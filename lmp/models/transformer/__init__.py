@@ -1,6 +1,8 @@
 """This module holds the causal Transformer's settings and sizing. The model is in model.py."""
 
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from lmp.errors import InputError
 from lmp.models.spec import (
@@ -24,8 +26,20 @@ class TransformerSettings(AttentionSettings, TyingSettings):
     """Queries and keys are normalised, as in Qwen3. Without that, the model is a Llama."""
     rope_base: AboveZero = automatic()
     """This is the base of the rotary position embedding, also called theta."""
+    rope_scaling: Annotated[list[AboveZero], Field(min_length=4, max_length=4)] | None = None
+    """The slow rotary frequencies are scaled as in Llama 3.1. The numbers are its `factor`,
+    `low_freq_factor`, `high_freq_factor` and `original_max_position_embeddings`."""
+    qkv_bias: bool = False
+    """Queries, keys and values have biases, as in Qwen2."""
 
     def check(self) -> None:
+        if self.qk_norm + self.qkv_bias + bool(self.rope_scaling) > 1:
+            raise InputError(
+                "No stock architecture has more than one of model.qk_norm, model.qkv_bias and "
+                "model.rope_scaling."
+            )
+        if self.rope_scaling and self.rope_scaling[1] >= self.rope_scaling[2]:
+            raise InputError("model.rope_scaling needs a low_freq_factor below high_freq_factor.")
         if self.heads and self.kv_heads and self.heads % self.kv_heads:
             raise InputError(
                 f"model.kv_heads ({self.kv_heads}) must divide model.heads ({self.heads})."

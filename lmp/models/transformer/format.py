@@ -1,4 +1,4 @@
-"""Convert the causal Transformer to and from Qwen3 or Llama in transformers, and to GGUF."""
+"""Convert the causal Transformer to and from its stock classes in transformers, and to GGUF."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,16 +15,19 @@ from lmp.interop.format import FAST_CONFIG, PROBE_TEXTS, GgufFormat, mismatch
 from lmp.interop.hf_files import Files, Part, Weights
 from lmp.models.parameters import padded_vocab_size
 from lmp.models.transformer import TransformerSettings
-from lmp.models.transformer.model import Transformer
+from lmp.models.transformer.model import Rope, Transformer
 from lmp.settings import Draft, Overrides, Settings, without_none
 
-_ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 # transformers uses these defaults for the keys that a config.json lacks.
 _ASSUMED = {"tie_word_embeddings": False, "rope_theta": 10000.0, "rms_norm_eps": 1e-6}
 _ASSUMED_BY_FAMILY: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048, "head_dim": None},
+    "mistral": {"max_position_embeddings": 131072, "head_dim": None},
+    "qwen2": {"max_position_embeddings": 32768, "head_dim": None},
     "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
 }
+_MISTRAL_WINDOW = 4096
+_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _CONTROL_TEXT = "<unk> <s> </s> <pad> [MASK]"
 _MOST_POSITIONS = 512
@@ -33,7 +36,7 @@ _MOST_POSITIONS = 512
 class DecoderFormat(GgufFormat):
     settings: Settings[Any, TransformerSettings]
     network = Transformer
-    model_types = tuple(_ARCHITECTURES)
+    model_types = tuple(_ASSUMED_BY_FAMILY)
     pipeline, purpose = "text-generation", "continues text"
     example = '"Once upon a time", max_new_tokens=50'
     config_keys = {
@@ -59,8 +62,9 @@ class DecoderFormat(GgufFormat):
     }
 
     def family(self) -> str:
-        """Return "qwen3" or "llama". The two families differ only in QK-norm."""
-        return "qwen3" if self.settings.model.qk_norm else "llama"
+        """Return the family that computes the same. A Mistral without a window is a Llama."""
+        model = self.settings.model
+        return "qwen3" if model.qk_norm else "qwen2" if model.qkv_bias else "llama"
 
     def stock_class(self) -> str:
         return "AutoModelForCausalLM"
@@ -74,10 +78,11 @@ class DecoderFormat(GgufFormat):
                 f"transformers' Llama needs model.heads ({model.heads}) to divide model.width "
                 f"({model.width}). Only a model with model.qk_norm is free of that."
             )
-        ends = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
+        end = tokenizer.end_ids if tokenizer.other_end_ids else tokenizer.end_id
+        ends = {"bos_token_id": tokenizer.start_id, "eos_token_id": end}
         return {
             "config.json": {
-                "architectures": [_ARCHITECTURES[self.family()]],
+                "architectures": [f"{self.family().capitalize()}ForCausalLM"],
                 **self.config(),
                 "hidden_act": "silu",
                 "attention_bias": False,
@@ -102,6 +107,12 @@ class DecoderFormat(GgufFormat):
             },
         }
 
+    def config(self) -> dict[str, Any]:
+        if not (numbers := self.settings.model.rope_scaling):
+            return super().config()
+        scaling = dict(zip(_SCALING, (*numbers[:3], round(numbers[3])), strict=True))
+        return super().config() | {"rope_scaling": {"rope_type": "llama3", **scaling}}
+
     def parts(self) -> Iterator[Part]:
         model, vocab_size = self.settings.model, self.tokenizer.vocab_size
         matrix = padded_vocab_size(vocab_size), model.width
@@ -110,8 +121,9 @@ class DecoderFormat(GgufFormat):
         for layer in range(model.layers):
             for ours, (columns, splits) in _block_parts(model).items():
                 whole, start = (sum(rows for _, _, rows in splits), *columns), 0
+                kind = "bias" if ours.endswith("bias") else "weight"
                 for hf, gguf, rows in splits:
-                    names = f"model.layers.{layer}.{hf}.weight", f"blk.{layer}.{gguf}.weight"
+                    names = f"model.layers.{layer}.{hf}.{kind}", f"blk.{layer}.{gguf}.{kind}"
                     yield Part(*names, f"blocks.{layer}.{ours}", whole, slice(start, start + rows))
                     start += rows
         norm = slice(0, model.width)
@@ -142,29 +154,37 @@ class DecoderFormat(GgufFormat):
         writer.add_rope_freq_base(model.rope_base)
         writer.add_layer_norm_rms_eps(model.norm_eps)
 
-    def gguf_tensor(self, part: Part) -> np.ndarray:
-        """Return a tensor for GGUF, with a Llama's query and key features interleaved.
-
-        llama.cpp's Llama rotates neighbouring features, where we rotate i with i + half.
-        """
-        values = self.tensor(part)
-        if self.family() == "qwen3" or not part.gguf.endswith(("attn_q.weight", "attn_k.weight")):
-            return values
-        halves = values.reshape(-1, 2, self.settings.model.head_width // 2, values.shape[1])
-        return halves.swapaxes(1, 2).reshape(values.shape)
+    def gguf_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        model = self.settings.model
+        for part in self.parts():
+            values = self.tensor(part)
+            if self.family() == "llama" and part.gguf.endswith(("attn_q.weight", "attn_k.weight")):
+                # llama.cpp's Llama rotates neighbouring features, where we rotate i with i + half.
+                halves = values.reshape(-1, 2, model.head_width // 2, values.shape[1])
+                values = halves.swapaxes(1, 2).reshape(values.shape)
+            yield part.gguf, values
+        if model.rope_scaling:
+            rope = Rope(model)
+            yield "rope_freqs.weight", (rope.frequencies(scaled=False) / rope.frequencies()).numpy()
 
     @classmethod
     def overrides(cls, config: dict[str, Any]) -> Overrides:
-        family = config["model_type"]
+        family, window = config["model_type"], config.get("sliding_window", _MISTRAL_WINDOW)
         config = _ASSUMED | _ASSUMED_BY_FAMILY[family] | without_none(config) | _rope(config)
         config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
-        return super().overrides(config) | {"model.qk_norm": family == "qwen3"}
+        if family == "mistral" and window not in (None, config["max_position_embeddings"]):
+            raise InputError(f"sliding_window is {window!r:.100}. Only null is supported.")
+        return super().overrides(config) | {
+            "model.qk_norm": family == "qwen3",
+            "model.qkv_bias": family == "qwen2",
+            "model.rope_scaling": config.get("llama3_scaling"),
+        }
 
     @classmethod
     def read(
         cls, files: Files, config: dict[str, Any], draft: Draft[Any, TransformerSettings]
     ) -> tuple[Tokenizer, Weights]:
-        tokenizer = _read_tokenizer(files, config, draft)
+        tokenizer = _read_tokenizer(files, draft)
         model, weights = draft.model, Weights(files)
         model.fill(head_width=model.width // model.heads)
         if model.tied and {_EMBEDDING, _HEAD} <= weights.names:
@@ -185,9 +205,11 @@ def _block_parts(
     """
     width, ffn, head = model.width, model.ffn_width, model.head_width
     rows = {"q": model.heads * head, "k": model.kv_heads * head, "v": model.kv_heads * head}
+    qkv = [(f"self_attn.{x}_proj", f"attn_{x}", rows[x]) for x in "qkv"]
     return {
         "attention_norm": ([], [("input_layernorm", "attn_norm", width)]),
-        "qkv": ([width], [(f"self_attn.{x}_proj", f"attn_{x}", rows[x]) for x in "qkv"]),
+        "qkv": ([width], qkv),
+        **({"qkv_bias": ([], qkv)} if model.qkv_bias else {}),
         **{
             f"{x}_norm": ([], [(f"self_attn.{x}_norm", f"attn_{x}_norm", head)])
             for x in ("qk" if model.qk_norm else "")
@@ -206,24 +228,27 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
         raise InputError("rope_scaling and rope_parameters must be JSON objects.")
     kind = rope.get("rope_type", rope.get("type"))
     others = {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    if kind == "llama3":
+        kind, others["llama3_scaling"] = None, [rope.get(key) for key in _SCALING]
     return without_none({"rope_type": kind, **others})
 
 
-def _read_tokenizer(files: Files, config: dict[str, Any], draft: Draft) -> Tokenizer:
+def _read_tokenizer(files: Files, draft: Draft) -> Tokenizer:
     vocab_size = draft.tokenizer.vocab_size or 0
 
-    def token(key: str) -> int | None:
-        value = config.get(key)
-        value = value[0] if isinstance(value, list) and value else value
-        if value is not None and not (type(value) is int and 0 <= value < vocab_size):
-            raise InputError(f"{key} in the config.json of {files.label} is not one of its ids.")
-        return value
+    def ids(key: str, name: str = "config.json") -> list[int]:
+        value = files.json(name).get(key) if files.find(name) else None
+        values = value if isinstance(value, list) else [] if value is None else [value]
+        if not all(type(token) is int and 0 <= token < vocab_size for token in values):
+            raise InputError(f"{key} in the {name} of {files.label} is not one of its ids.")
+        return values
 
-    start, end = token("bos_token_id"), token("eos_token_id")
-    if end is None:
+    ends = [*dict.fromkeys(ids("eos_token_id") + ids("eos_token_id", "generation_config.json"))]
+    if not ends:
         raise InputError(f"The config.json of {files.label} has no eos_token_id. Add one.")
+    start = (ids("bos_token_id") + ends)[0]
     description = files.json("tokenizer.json")
     try:
-        return ImportedTokenizer.of(description, vocab_size, end if start is None else start, end)
+        return ImportedTokenizer.of(description, vocab_size, start, ends[0], None, ends[1:])
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"The tokenizer.json of {files.label} is unusable: {error}.") from error

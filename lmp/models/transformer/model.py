@@ -1,5 +1,6 @@
-"""The causal Transformer: stock Qwen3, or stock Llama when `qk_norm` is off."""
+"""The causal Transformer: stock Qwen3, or without `qk_norm` stock Llama or Qwen2."""
 
+import math
 import weakref
 from dataclasses import dataclass
 from functools import partial
@@ -84,6 +85,7 @@ class Block(Module):
         unit, zero, one = normal(width**-0.5), constant(0), constant(1)
         self.attention_norm = parameter("vector", one, width)
         self.qkv = parameter("matrix", unit, (self.heads + 2 * self.kv_heads) * head_width, width)
+        self.qkv_bias = parameter("vector", zero, len(self.qkv)) if model.qkv_bias else None
         self.q_norm = parameter("vector", one, head_width) if model.qk_norm else None
         self.k_norm = parameter("vector", one, head_width) if model.qk_norm else None
         self.attention_out = parameter("matrix", zero, width, self.heads * head_width)
@@ -98,7 +100,7 @@ class Block(Module):
             return output
         dropout = 0.0 if past else self.dropout_rate
 
-        qkv = F.linear(self.rms_norm(x, self.attention_norm), self.qkv)
+        qkv = F.linear(self.rms_norm(x, self.attention_norm), self.qkv, self.qkv_bias)
         x = x + F.dropout(F.linear(self.attention(qkv, rope, past), self.attention_out), dropout)
 
         gate, up = F.linear(self.rms_norm(x, self.ffn_norm), self.gate_up).chunk(2, -1)
@@ -136,17 +138,25 @@ class Rope:
 
     def __init__(self, model: TransformerSettings) -> None:
         self.base, self.head_width, self.context = model.rope_base, model.head_width, model.context
-        self.table = torch.empty(0)
+        self.scaling, self.table = model.rope_scaling, torch.empty(0)
 
     def __call__(self, length: int, device: torch.device) -> Tensor:
         if len(self.table) < length or self.table.device != device:
             # A table made while generating must still be usable for training.
             with torch.inference_mode(False):
-                exponents = torch.arange(0, self.head_width, 2) / self.head_width
-                frequencies = 1 / self.base**exponents
-                angles = torch.arange(max(length, self.context))[:, None] * frequencies
+                angles = torch.arange(max(length, self.context))[:, None] * self.frequencies()
                 self.table = torch.cat((angles.cos(), angles.sin()), -1).to(device)
         return self.table[:length]
+
+    def frequencies(self, *, scaled: bool = True) -> Tensor:
+        frequencies = 1 / self.base ** (torch.arange(0, self.head_width, 2) / self.head_width)
+        if not (scaled and self.scaling):
+            return frequencies
+        # A frequency is kept if it makes `high` turns in the original context, slowed by `factor`
+        # if it makes fewer than `low`, and blended in between.
+        factor, low, high, context = self.scaling
+        kept = ((context * frequencies / math.tau - low) / (high - low)).clamp(0, 1)
+        return torch.lerp(frequencies / factor, frequencies, kept)
 
 
 class KVCache:
