@@ -21,6 +21,10 @@ class RunError(LmpError):
     """Something failed while running, such as a write to a full disk or a non-finite loss."""
 
 
+class Diverged(RunError):
+    """A loss, a gradient or a weight is not finite. For a sweep, that is a result."""
+
+
 class Retry(RunError):
     """The run failed in a way that these `changes` to its settings may avoid."""
 

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from lmp.errors import InputError
 
 _EXTRAS = {"gguf": "gguf", "matplotlib": "plot", "transformers": "hf"}
+_EXTRAS |= {"mlflow": "mlflow", "wandb": "wandb"}
 
 
 def missing(package: str) -> str | None:

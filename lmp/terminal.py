@@ -1,11 +1,12 @@
-"""Print log messages and progress bars on standard error, with control characters escaped."""
+"""Show log messages and progress bars in a terminal or a notebook, with users' text escaped."""
 
+import html
 import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from logging import Handler, LogRecord, NullHandler, getLogger
+from logging import INFO, Handler, LogRecord, NullHandler, getLogger
 
 from lmp.errors import InputError
 
@@ -15,6 +16,7 @@ log = getLogger("lmp")
 # undecodable bytes of file names.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PLAIN_LINE_SECONDS = 10
+_REFRESH_SECONDS = 0.25
 
 
 def printable(text: str) -> str:
@@ -56,7 +58,55 @@ class Notices(Handler):
     def emit(self, record: LogRecord) -> None:
         prefix = "Warning: " if record.levelname == "WARNING" else ""
         with suppress(OSError):  # a closed terminal or pipe must not end a run
-            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+            # A notebook paints all of standard error red.
+            stream = sys.stdout if isinstance(self, _CellNotices) and not prefix else sys.stderr
+            print(prefix + printable(record.getMessage()), file=stream, flush=True)
+
+
+class _CellNotices(Notices):
+    """This handler prints log messages below a notebook's cell."""
+
+
+def in_command() -> bool:
+    """Say whether this code runs for one of the commands, and not for a call from Python."""
+    return any(type(handler) is Notices for handler in log.handlers)
+
+
+@contextmanager
+def notices_in_notebook() -> Iterator[None]:
+    """Under a Jupyter kernel, show notices and progress as the commands do."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if not hasattr(shell, "kernel") or log.handlers:
+        yield
+        return
+    level, propagate = log.level, log.propagate
+    log.addHandler(handler := _CellNotices())
+    log.setLevel(level or INFO)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+@contextmanager
+def copied_to(handler: Handler) -> Iterator[None]:
+    """Give `handler` every notice, while the other handlers get only what they would have."""
+    level, wanted = log.level, log.getEffectiveLevel()
+
+    def copy(record: LogRecord) -> bool:
+        handler.handle(record)
+        return record.levelno >= wanted
+
+    log.addFilter(copy)
+    log.setLevel(min(wanted, INFO))
+    try:
+        yield
+    finally:
+        log.removeFilter(copy)
+        log.setLevel(level)
 
 
 def shows_notices() -> bool:
@@ -86,9 +136,10 @@ def erase_bar() -> None:
 @contextmanager
 def progress(title: str, total: float, done: float = 0) -> Iterator[Callable[[float, str], None]]:
     """Yield `report(done, detail)`, which updates a bar on a terminal, or logs periodic lines."""
-    if not shows_notices():
-        yield lambda done, detail: None
-    elif sys.stderr.isatty():
+    if any(isinstance(handler, _CellNotices) for handler in log.handlers):
+        with _cell_bar(title, total, done) as report:
+            yield report
+    elif shows_notices() and sys.stderr.isatty():
         with _live_bar(title, total, done) as report:
             yield report
     else:
@@ -116,6 +167,42 @@ def _live_bar(title: str, total: float, done: float) -> Iterator[Callable[[float
         yield lambda done, detail: bar.update(task, completed=done, detail=printable(detail))
 
 
+@contextmanager
+def _cell_bar(title: str, total: float, start: float) -> Iterator[Callable[[float, str], None]]:
+    """Show a bar that stays in the notebook. Work that ends at once gets none."""
+    from IPython.display import DisplayHandle
+
+    handle, latest, is_shown = DisplayHandle(), (start, ""), False
+    began = drawn = time.monotonic()
+
+    def draw(timing: str) -> None:
+        nonlocal is_shown, drawn
+        done, detail = latest[0], printable(f"{latest[1]}, {timing}")
+        bar = f'<progress value="{done}" max="{total}" style="width: 16em"></progress>'
+        markup = (
+            f'<span class="tex2jax_ignore">{html.escape(title)} {bar} {html.escape(detail)}</span>'
+        )
+        forms = {"text/html": markup, "text/plain": f"{printable(title)}: {detail}"}
+        (handle.update if is_shown else handle.display)(forms, raw=True)
+        is_shown, drawn = True, time.monotonic()
+
+    def report(done: float, detail: str) -> None:
+        nonlocal latest
+        latest, now = (done, detail), time.monotonic()
+        if now - drawn >= _REFRESH_SECONDS and done > start:
+            draw(_time_left(now - began, done - start, total - done))
+
+    try:
+        yield report
+    finally:
+        if is_shown:
+            draw(f"{duration(time.monotonic() - began)} in all")
+
+
+def _time_left(seconds: float, done: float, remaining: float) -> str:
+    return f"{duration(seconds * max(0, remaining) / done)} left"
+
+
 def _plain_lines(title: str, total: float, start: float) -> Callable[[float, str], None]:
     began = shown = time.monotonic()
 
@@ -123,7 +210,6 @@ def _plain_lines(title: str, total: float, start: float) -> Callable[[float, str
         nonlocal shown
         if (now := time.monotonic()) - shown >= _PLAIN_LINE_SECONDS and done > start:
             shown = now
-            left = (now - began) * max(0, total - done) / (done - start)
-            log.info(f"{title}: {detail}, {duration(left)} left")
+            log.info(f"{title}: {detail}, {_time_left(now - began, done - start, total - done)}")
 
     return report

@@ -1,14 +1,20 @@
 """These are the public functions that `lmp` exports. Each imports torch only when it needs it."""
 
+from lmp.api.checks import check
 from lmp.api.models import Model, export, generate, load, score
-from lmp.api.tokenizers import tokenize
+from lmp.api.results import metrics, runs
+from lmp.api.tokenizers import Tokenizer, tokenize
 from lmp.api.training import train, train_in_parallel
 
 __all__ = [
     "Model",
+    "Tokenizer",
+    "check",
     "export",
     "generate",
     "load",
+    "metrics",
+    "runs",
     "score",
     "tokenize",
     "train",

@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmp import kernels
-from lmp.api.arguments import Data, Place, model_source, sources, strings
+from lmp.api.arguments import Data, Place, checked_ids, model_source, public, sources, strings
+from lmp.api.tokenizers import Tokenizer
 from lmp.config.overrides import flatten, normalise
 from lmp.errors import InputError
 from lmp.hardware import host
 from lmp.settings import without_none
 from lmp.tasks.spec import task_spec
+from lmp.terminal import human
 
 if TYPE_CHECKING:
+    from torch import Tensor, nn
+
     from lmp.experiment.stored import StoredModel
 
 _SEARCH = ("beam", "length_penalty", "coverage_penalty")
@@ -34,7 +38,31 @@ class Model:
         self._stored, own_device = stored, torch.device(devices.choose_device(device))
         self._network: Any = stored.build(own_device)
         self._network.use_kernels(own_device.type == "cpu" and kernels.available())
+        self._source: tuple[str, str | None] = stored.source, None
         host.keep_freed_memory()
+
+    def __repr__(self) -> str:
+        settings, stored = self._stored.settings, self._stored
+        model, count = settings.model, human(self._network.parameter_count())
+        return (
+            f"<lmp.Model {stored.name!r} at step {self.step:,}: {settings.task.kind} {model.kind}, "
+            f"{count} parameters, layers {model.layers}, width {model.width}, context "
+            f"{model.context}, {stored.tokenizer.vocab_size:,} tokens, on {self._network.device}>"
+        )
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Return the model's tokenizer."""
+        return Tokenizer._around(self._stored.tokenizer)
+
+    @property
+    def module(self) -> "nn.Module":
+        """Return the torch module, in eval mode and without gradients.
+
+        From then on the model runs on plain torch, so that hooks and edits take effect.
+        """
+        self._network.use_kernels(False)
+        return getattr(self._network, "module", self._network)
 
     @property
     def step(self) -> int:
@@ -42,10 +70,31 @@ class Model:
         return self._stored.step
 
     def encode(self, text: str) -> list[int]:
-        return self._stored.tokenizer.encode(text)
+        """Return the ids of `text`."""
+        return self.tokenizer.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._stored.tokenizer.decode(ids)
+        """Return the text of `ids`."""
+        return self.tokenizer.decode(ids)
+
+    @public
+    def logits(self, text: str | Sequence[int]) -> "Tensor":
+        """Return a causal model's logits for the token after each position, as [time, vocabulary].
+
+        A string is read as a prompt, after the start token. A list of ids is read as it is.
+        """
+        import torch
+
+        from lmp.models.base import LanguageModel
+
+        network, tokenizer = self._network, self._stored.tokenizer
+        if not isinstance(network, LanguageModel):
+            raise InputError("Only a causal model has logits for the next token. Use generate.")
+        ids = tokenizer.encode_prompt(text) if isinstance(text, str) else text
+        if not 0 < len(ids) <= network.context:
+            raise InputError(f"The model reads 1 to {network.context} tokens, not {len(ids):,}.")
+        batch = torch.tensor([checked_ids(ids, tokenizer.vocab_size)], device=network.device)
+        return network.logits(network(batch))[0]
 
     def _call(self, method: str, argument: Any, ignorable: Container[str], **options: Any) -> Any:
         """Call a method of the model's task, and reject options that it does not take.
@@ -66,6 +115,7 @@ class Model:
         return getattr(task, method)(argument, **{k: v for k, v in given.items() if k in taken})
 
 
+@public
 def load(source: Place, *, checkpoint: str | int | None = None, device: str = "auto") -> Model:
     """Open a run by its name, the folder of a Hugging Face model, or "hf:ORG/MODEL".
 
@@ -76,11 +126,19 @@ def load(source: Place, *, checkpoint: str | int | None = None, device: str = "a
 
     from lmp.experiment.stored import open_stored
 
-    return Model(open_stored(*model_source(source, checkpoint)), device)
+    model = Model(stored := open_stored(*model_source(source, checkpoint)), device)
+    if stored.experiment is None:
+        model._source = model_source(source, checkpoint)
+    return model
 
 
+def _loaded(model: Model | Place) -> Model:
+    return model if isinstance(model, Model) else load(model)
+
+
+@public
 def score(
-    model: Model,
+    model: Model | Place,
     data: Data = (),
     *,
     text: str | None = None,
@@ -103,6 +161,7 @@ def score(
     from lmp.experiment.stored import scored_data
     from lmp.tasks.base import EvalRequest
 
+    model = _loaded(model)
     specs, given = sources(data), normalise(flatten(settings or {}))
     request = EvalRequest(specs, given, partial(scored_data, model._stored, specs, given))
     search = dict(zip(_SEARCH, (beam, length_penalty, coverage_penalty), strict=True))
@@ -110,8 +169,9 @@ def score(
     return {"step": model.step, **model._call("score", request, (), **search, **windows)}
 
 
+@public
 def generate(
-    model: Model,
+    model: Model | Place,
     prompts: str | Sequence[str] = "",
     *,
     max_tokens: int | None = None,
@@ -144,6 +204,7 @@ def generate(
             f"That is {samples * len(texts):,} samples, and the limit is {_MOST_SAMPLES:,}. "
             "Ask for fewer at a time, each time with another seed."
         )
+    model = _loaded(model)
     search = dict(zip(_SEARCH, (beam, length_penalty, coverage_penalty), strict=True))
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     ends = {"max_tokens": max_tokens, "stop": stops or None}
@@ -165,8 +226,9 @@ def generate(
     return results
 
 
+@public
 def export(
-    source: Place,
+    source: Model | Place,
     out: Place,
     *,
     format: str,
@@ -175,9 +237,12 @@ def export(
 ) -> dict[str, Any]:
     """Write a model as an "hf" folder or a "gguf" file, and return what `lmp export --json` prints.
 
-    `source` and `checkpoint` are as for `load`. `out` must not exist yet. A GGUF file's `dtype`
-    may also be "f16" or "q8_0".
+    `source` and `checkpoint` are as for `load`. Of a `Model`, the stored weights are written.
+    `out` must not exist yet. A GGUF file's `dtype` may also be "f16" or "q8_0".
     """
     from lmp.experiment import export
 
-    return export.export(*model_source(source, checkpoint), Path(out), format, dtype)
+    if isinstance(source, Model) and checkpoint is not None:
+        raise InputError("A loaded model has its checkpoint already. Leave out --checkpoint.")
+    found = source._source if isinstance(source, Model) else model_source(source, checkpoint)
+    return export.export(*found, Path(out), format, dtype)

@@ -1,20 +1,17 @@
-"""Train a tokenizer."""
+"""Train a tokenizer, or open one."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from lmp.api.arguments import Data, sources
+from lmp.api.arguments import Data, checked_ids, public, sources
 from lmp.config.catalog import draft
 from lmp.config.overrides import flatten, merge, normalise
 from lmp.data import tokens
 from lmp.data.dataset import TextDataset
 from lmp.data.tokenizers import load_tokenizer, save_tokenizer, train_tokenizer
-from lmp.data.tokenizers.base import Tokenizer
+from lmp.data.tokenizers.base import Tokenizer as AnyTokenizer
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment
-
-if TYPE_CHECKING:
-    pass
 
 _SHOWN_CHARACTERS = 300
 _FOR_TRAINING = (
@@ -23,6 +20,45 @@ _FOR_TRAINING = (
 )
 
 
+class Tokenizer:
+    """This turns text into ids and back. `Tokenizer(name)` opens a tokenizer, or a run's."""
+
+    @public
+    def __init__(self, name: str) -> None:
+        self._own = Experiment(name).load_tokenizer()
+
+    @classmethod
+    def _around(cls, own: AnyTokenizer) -> "Tokenizer":
+        tokenizer = cls.__new__(cls)
+        tokenizer._own = own
+        return tokenizer
+
+    def __repr__(self) -> str:
+        return f"<lmp.Tokenizer: {self._own.settings.kind}, {self.vocab_size:,} tokens>"
+
+    @property
+    def vocab_size(self) -> int:
+        """Return the number of ids, counting the special tokens and the bytes."""
+        return self._own.vocab_size
+
+    @public
+    def encode(self, text: str) -> list[int]:
+        """Return the ids of `text`, without any special token."""
+        return self._own.encode(text)
+
+    @public
+    def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of `ids`. Special tokens have none."""
+        return self._own.decode(checked_ids(ids, self.vocab_size))
+
+    @public
+    def tokens(self, text: str) -> list[str]:
+        """Return a string for each id of `text`. A part of a character shows as escaped bytes."""
+        spelled = (self._own.token_bytes[token] for token in self._own.encode(text))
+        return [token.decode(errors="backslashreplace") for token in spelled]
+
+
+@public
 def tokenize(
     data: Data, *, name: str, settings: Mapping[str, Any] | None = None, show: int = 0
 ) -> dict[str, Any]:
@@ -65,7 +101,7 @@ def tokenize(
     return result
 
 
-def _shown_tokens(tokenizer: Tokenizer, text: str) -> list[str]:
+def _shown_tokens(tokenizer: AnyTokenizer, text: str) -> list[str]:
     """Return the first tokens as strings. Byte tokens that spell one character are joined."""
     shown, pending = list[str](), b""
     for token in tokenizer.encode(text):

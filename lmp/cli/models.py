@@ -29,6 +29,7 @@ from lmp.terminal import human, printable
 @options.beam_search
 @options.assignments
 @options.device
+@options.plugin
 @options.as_json
 def evaluate(
     name: str,
@@ -85,6 +86,7 @@ def evaluate(
 @click.option("--samples", type=click.IntRange(1), default=1, metavar="K", help="Texts per prompt.")
 @click.option("--seed", type=int, default=0, metavar="S", help="Random seed for sampling.")
 @options.device
+@options.plugin
 @options.as_json
 def generate(
     name: str,
@@ -163,6 +165,7 @@ def _lines(file: BinaryIO) -> list[str]:
     default="f32",
     help="How GGUF stores the matrices. Default: f32.",
 )
+@options.plugin
 @options.as_json
 def export(
     name: str, kind: str, out: str, checkpoint: str | None, dtype: str, as_json: bool

@@ -77,6 +77,24 @@ checkpoint = click.option(
 device = click.option(
     "--device", default="auto", metavar="D", help="auto (default), cpu, mps, cuda or cuda:N."
 )
+
+
+def _load_plugins(ctx: click.Context, param: click.Parameter, files: tuple[str, ...]) -> None:
+    if not ctx.resilient_parsing:  # Completing a word must not run a plug-in.
+        from lmp.config import plugins
+
+        plugins.load(files)
+
+
+plugin = click.option(
+    "--plugin",
+    type=click.Path(readable=False),
+    multiple=True,
+    metavar="FILE",
+    expose_value=False,
+    callback=_load_plugins,
+    help="Run this Python file, which registers a model, task or optimizer; repeatable.",
+)
 model_source = click.argument("name", shell_complete=sources)
 
 

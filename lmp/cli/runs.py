@@ -1,25 +1,22 @@
 """Define the commands that inspect runs: `lmp runs` and `lmp verify`."""
 
-import json
-import shutil
-import sys
-from os.path import commonprefix
 from pathlib import Path
-from typing import Any
 
 import click
 
 from lmp.cli import options
-from lmp.cli.output import show, show_json, show_table
+from lmp.cli.output import show, show_json
+from lmp.cli.tables import FORMATS, show_comparison
 from lmp.errors import InputError, RunError
 from lmp.storage import experiments_root
-from lmp.terminal import duration, human, log, printable
-
-_HEADINGS = ["run", "state", "steps", "tokens", "time", "best loss", "bits/byte", "at step"]
+from lmp.terminal import log, printable
 
 
 @click.command()
 @click.argument("names", nargs=-1, shell_complete=options.run_names)
+@click.option("--group", is_flag=True, help="Average the runs that differ only in their seed.")
+@click.option("--sort", metavar="KEY", help="A key of --json, or a setting. -KEY sorts downwards.")
+@click.option("--format", type=click.Choice(FORMATS), help="How to write the table.")
 @click.option(
     "--plot",
     type=click.Path(readable=False, path_type=Path),
@@ -31,74 +28,43 @@ _HEADINGS = ["run", "state", "steps", "tokens", "time", "best loss", "bits/byte"
     type=click.Choice(["steps", "tokens", "time"]),
     help="The plot's horizontal axis. Default: steps.",
 )
+@click.option("--log", "log_axes", type=click.Choice(["x", "y", "xy"]), help="Logarithmic axes.")
 @options.as_json
-def runs(names: tuple[str, ...], plot: Path | None, against: str | None, as_json: bool) -> None:
-    """Compare the named runs, or all of them."""
-    from lmp.experiment import history
+def runs(
+    names: tuple[str, ...],
+    group: bool,
+    sort: str | None,
+    format: str | None,
+    plot: Path | None,
+    against: str | None,
+    log_axes: str | None,
+    as_json: bool,
+) -> None:
+    """Compare the named runs, or all of them.
 
-    if against and not plot:
-        raise InputError("--against chooses the axis of a plot. Give --plot FILE too.")
+    A name may be a pattern such as 'lstm-*', or the name of a sweep.
+    """
+    from lmp.experiment import comparison, history
+
+    if (against or log_axes) and not plot:
+        flag = "--against" if against else "--log"
+        raise InputError(f"{flag} chooses the axis of a plot. Give --plot FILE too.")
+    if format and as_json:
+        raise InputError("Give either --format or --json, not both.")
     histories = history.histories(names)
+    rows = comparison.compare(histories, group, sort)
     if plot:
         from lmp.experiment.plot import draw
 
-        draw(histories, plot, against or "steps")
+        groups = comparison.by_seed(histories) if group else [[run] for run in histories]
+        draw(groups, plot, against or "steps", log_axes or "")
         log.info(f"Wrote {plot}.")
-    results = history.compare(histories)
     if as_json:
-        show_json(results)
-    elif results:
-        table = [_HEADINGS, *map(_row, results)]
-        if any(run["best_by"] != "loss" for run in results):
-            scores = ["best score", *map(_best_score, results)]
-            table = [[*row, score] for row, score in zip(table, scores, strict=True)]
-        show_table(table, text_columns=2)
-        _show_settings(results)
+        show_json(rows)
+    elif rows:
+        show_comparison(rows, format or "table")
     else:
         log.info(f"There are no runs in {experiments_root()}. Start one with lmp train.")
-
-
-def _row(run: dict[str, Any]) -> list[str]:
-    steps = f"{run['step']:,}" + (f"/{run['steps']:,}" if run["step"] != run["steps"] else "")
-    best = [(run["best_loss"], ".4f"), (run["best_bits_per_byte"], ".4f"), (run["best_step"], ",")]
-    scores = ["-" if value is None else format(value, form) for value, form in best]
-    spent = [human(run["tokens"]), duration(run["seconds"])]
-    return [run["name"], run["state"], steps, *spent, *scores]
-
-
-def _best_score(run: dict[str, Any]) -> str:
-    return "-" if run["best_score"] is None else f"{run['best_by']} {run['best_score']:.4f}"
-
-
-def _show_settings(results: list[dict[str, Any]]) -> None:
-    """Print the runs' settings, one column per run, split into tables that fit the terminal."""
-    if not (keys := list(results[0]["settings"])):
-        return
-    rows = [["setting", *(run["name"] for run in results)]]
-    rows += [[key, *_abbreviated([run["settings"][key] for run in results])] for key in keys]
-    first, *widths = (2 + max(map(len, column)) for column in zip(*rows, strict=True))
-    room = shutil.get_terminal_size().columns - first if sys.stdout.isatty() else sum(widths)
-    count = max(1, room // max(widths)) if sum(widths) > room else len(results)
-    for start in range(1, len(results) + 1, count):
-        show("")
-        show_table([[row[0], *row[start : start + count]] for row in rows], text_columns=count + 1)
-
-
-def _abbreviated(values: list[Any]) -> list[str]:
-    """Format each value briefly, without the leading folders that all the paths share."""
-    lists = [[] if v is None else v if isinstance(v, list) else [v] for v in values]
-    paths = [item for items in lists for item in items if str(item).startswith("/")]
-    folder = commonprefix(paths).rpartition("/")[0]  # noqa: RUF071
-    shared = folder and f"{folder}/"
-
-    def spell(item: Any) -> str:
-        return item.removeprefix(shared) if isinstance(item, str) else json.dumps(item)
-
-    def join(items: list[Any]) -> str:
-        more = f" and {len(items) - 3} more" if len(items) > 3 else ""
-        return ", ".join(map(spell, items[:3])) + more or "-"
-
-    return [join(items) for items in lists]
 
 
 @click.command()
@@ -106,6 +72,7 @@ def _abbreviated(values: list[Any]) -> list[str]:
 @click.argument("data", nargs=-1, type=click.Path(readable=False))
 @click.option("--valid", multiple=True, metavar="DATA", help="The validation text, if it moved.")
 @click.option("--all", "whole", is_flag=True, help="Replay the whole run, not only its last part.")
+@options.plugin
 @options.as_json
 def verify(
     name: str, data: tuple[str, ...], valid: tuple[str, ...], whole: bool, as_json: bool

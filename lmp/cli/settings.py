@@ -12,6 +12,7 @@ from lmp.errors import InputError
 
 @click.command()
 @click.argument("key", default="", shell_complete=options.settings)
+@options.plugin
 @options.as_json
 @click.pass_context
 def settings(ctx: click.Context, key: str, as_json: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 from pydantic import ValidationError
 
+from lmp.config.plugins import OPTIMIZERS
 from lmp.errors import InputError
 from lmp.settings import (
     DataSettings,
@@ -23,7 +24,7 @@ from lmp.settings import (
     without_none,
 )
 from lmp.tasks import TASKS
-from lmp.tasks.spec import Metric, TaskSpec, task_spec
+from lmp.tasks.spec import Metric, TaskSpec, task_spec, unknown_kind
 
 SHARED: dict[str, type[Section]] = {
     "data": DataSettings,
@@ -88,6 +89,8 @@ def draft(given: Overrides) -> Draft:
                 )
     built: dict[str, Any] = {t: validate(classes[t], t, values) for t, values in tables.items()}
     settings = Settings(**built)
+    if settings.optim.kind not in OPTIMIZERS:
+        raise unknown_kind("optim", settings.optim.kind, OPTIMIZERS)
     spec.set_defaults(settings)
     spec.model_spec(model).set_defaults(settings)
     settings.train.fill(best_by=next(iter(spec.metrics)))
@@ -138,8 +141,7 @@ def _refuse_model(task: str, model: str) -> NoReturn:
             f"The model {model} is for --task {' or '.join(others)}, not {task}. "
             "Change one of the two."
         )
-    choices = " or ".join(task_spec(task).models)
-    raise InputError(f"model.kind cannot be {model!r}: for --task {task} it must be {choices}.")
+    raise unknown_kind("model", model, task_spec(task).models, f"for --task {task} ")
 
 
 def complete(settings: Draft) -> Settings:

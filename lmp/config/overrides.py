@@ -29,23 +29,28 @@ def from_recipe(name: str) -> Overrides:
 
 
 def from_file(path: Path) -> Overrides:
+    overrides = read_toml(path)
+    try:
+        for key in overrides:
+            declaration(key)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    return overrides
+
+
+def read_toml(path: Path) -> Overrides:
     try:
         raw = path.read_bytes()
         utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = raw.decode("utf-16" if utf16 else "utf-8-sig")
         text = text.replace("\r\n", "\n").replace("\r", "\n")
-        overrides = flatten(tomllib.loads(text))
-        for key in overrides:
-            declaration(key)
-        return overrides
+        return flatten(tomllib.loads(text))
     except OSError as error:
         raise InputError(f"Could not read {path}: {error.strerror}.") from error
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}{_line_at(error, text)}.") from error
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
 
 
 def _line_at(error: Exception, text: str) -> str:
@@ -63,14 +68,14 @@ def from_assignments(assignments: Iterable[str]) -> Overrides:
             raise InputError(f'--set takes KEY=VALUE, such as optim.lr=0.01, not "{assignment}".')
         key = key.strip().lower()
         section, name = declaration(key)
-        overrides[key] = _parse(text)
+        overrides[key] = parse_value(text)
         is_text = section.model_fields[name].annotation == str | None
         if is_text and not isinstance(overrides[key], str):
             overrides[key] = text
     return overrides
 
 
-def _parse(text: str) -> Any:
+def parse_value(text: str) -> Any:
     spelled = text.lower() if text.lower() in ("true", "false") else text
     # Also accept what people type but TOML rejects: True, .5, and a list without its brackets.
     for candidate in (spelled, f"0{text}" if text.startswith(".") else f"[{text}]"):

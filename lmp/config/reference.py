@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import Any
 
 from lmp.config.catalog import all_keys, allowed, declaration, draft, schema_of, takes
+from lmp.config.plugins import OPTIMIZERS
 from lmp.settings import Section
 from lmp.tasks import TASKS
 from lmp.tasks.spec import task_spec, tasks_and_models
@@ -30,6 +31,7 @@ def describe(flags: Mapping[str, str]) -> list[dict[str, Any]]:
     runs = tasks_and_models()
     blanks = {run: draft({"task.kind": run[0], "model.kind": run[1]}).select() for run in runs}
     kinds = {"task.kind": [*TASKS], "model.kind": [*dict.fromkeys(model for _, model in runs)]}
+    kinds["optim.kind"] = [*OPTIMIZERS]
     entries = []
     for key in all_keys():
         section, name = declaration(key)
@@ -37,7 +39,7 @@ def describe(flags: Mapping[str, str]) -> list[dict[str, Any]]:
         schema |= {"enum": kinds[key]} if key in kinds else {}
         users = [run for run in runs if key in blanks[run] and takes(task_spec(run[0]), key)]
         defaults: dict[str, list[Run]] = defaultdict(list)
-        for run in users[:1] if key in kinds else users:
+        for run in users[:1] if key in ("task.kind", "model.kind") else users:
             unset, value = "automatic" if rules.automatic else "not set", blanks[run][key]
             defaults[unset if value in (None, []) else json.dumps(value).strip('"')].append(run)
         usual, *others = sorted(defaults, key=lambda value: -len(defaults[value]))

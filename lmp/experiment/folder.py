@@ -11,8 +11,18 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from lmp import storage
+from lmp.config import plugins
 from lmp.config.catalog import TIME, as_when_stored, draft
-from lmp.config.overrides import as_toml, from_file, from_recipe, merge, normalise, rules_of
+from lmp.config.overrides import (
+    as_toml,
+    from_file,
+    from_recipe,
+    merge,
+    normalise,
+    read_toml,
+    rules_of,
+)
+from lmp.config.plugins import Record
 from lmp.data.readers.source import READER_VERSION
 from lmp.data.tokenizers import load_tokenizer
 from lmp.data.tokenizers.base import Tokenizer
@@ -20,7 +30,7 @@ from lmp.errors import InputError
 from lmp.experiment.checkpoints import Checkpoints
 from lmp.settings import Overrides, Settings, differences
 from lmp.tasks.spec import model_spec
-from lmp.terminal import duration, human, log, printable
+from lmp.terminal import copied_to, duration, human, log, printable
 
 FORMAT = 1
 _SPELLED: dict[str, Callable[[Any], str]] = {
@@ -47,6 +57,7 @@ class Manifest(BaseModel, defer_build=True):
     tokenizer: str
     environment: dict[str, Any]
     code_edit: str | None = None  # see Network.code_edit
+    plugins: dict[str, Record] = {}
 
 
 class Experiment:
@@ -65,6 +76,9 @@ class Experiment:
         self.path = storage.experiments_root() / name
         self.tokenizer = self.path / "tokenizer"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.divergence = self.path / "diverged.txt"
+        """This file holds the error of a run that has diverged."""
+        self.sweep = self.path / "sweep.json"
         self._config = self.path / "config.toml"
         self._manifest = self.path / "manifest.json"
         self._refuse_links()
@@ -84,6 +98,14 @@ class Experiment:
         is_begun = self.checkpoints.steps() if checkpoints.is_symlink() else checkpoints.exists()
         return self._manifest.exists() or bool(is_begun)
 
+    def stamp(self) -> int | None:
+        """Return a number that tells this run from a later one of the same name."""
+        return self._manifest.stat().st_mtime_ns if self._manifest.exists() else None
+
+    def stored_settings(self) -> Overrides:
+        """Return config.toml as it is, which needs no plug-in."""
+        return read_toml(self._config)
+
     def manifest(self) -> Manifest:
         try:
             return Manifest.model_validate(storage.read_sealed(self._manifest, FORMAT))
@@ -91,6 +113,7 @@ class Experiment:
             raise InputError(f"{self._manifest} is damaged. Restore it from a copy.") from error
 
     def settings(self) -> Settings:
+        plugins.require(self.manifest().plugins, self.name)
         defining = self.manifest().settings
         settings = draft(as_when_stored(merge(from_file(self._config))))
         # An earlier lmp fixed some settings that the text's checksum now vouches for.
@@ -106,6 +129,13 @@ class Experiment:
         return settings
 
     def warn_of_other_code(self, settings: Settings) -> None:
+        now = plugins.records(settings)
+        for section, record in self.manifest().plugins.items():
+            if now[section]["sha256"] != record["sha256"]:
+                log.warning(
+                    f'The plug-in {now[section]["origin"]} has changed since "{self.name}" was '
+                    "started, so the run may now compute something else."
+                )
         if self.manifest().code_edit != model_spec(settings).network.code_edit():
             log.warning(
                 f'The model\'s code is not what it was when "{self.name}" was started, so the same '
@@ -159,14 +189,13 @@ class Experiment:
         with storage.writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             handler = _LogFile(path, encoding="utf-8")
-        log.addHandler(handler)
         try:
-            yield
+            with copied_to(handler):
+                yield
         except Exception as error:
             handler.handle(log.makeRecord(log.name, 40, "", 0, str(error), (), None))
             raise
         finally:
-            log.removeHandler(handler)
             handler.close()
 
     def _refuse_links(self) -> None:

@@ -3,19 +3,21 @@
 import json
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from lmp import storage
-from lmp.config.catalog import all_keys
 from lmp.errors import InputError, RunError
-from lmp.experiment.checkpoints import TrainState
+from lmp.experiment.checkpoints import Checkpoint, TrainState
 from lmp.experiment.folder import Experiment
-from lmp.settings import Settings
-from lmp.tasks.spec import best_metric
+from lmp.settings import Overrides
+from lmp.tensorfile import open_tensors
 from lmp.terminal import log
 
+SWEEP_FORMAT = 1
 Line = dict[str, Any]
 
 
@@ -41,19 +43,28 @@ def _parsed(text: bytes) -> Line | None:
 class History:
     name: str
     status: str
-    settings: Settings
+    settings: Overrides
     state: TrainState
     """This is the state in the newest checkpoint."""
     folder: Path
+    parameters: int | None
+    inputs: str
+    """This is a digest of the run's text and of its plug-ins' code."""
 
     @classmethod
     def read(cls, experiment: Experiment) -> "History":
-        checkpoint = experiment.checkpoints.newest(parts=())
+        checkpoint, manifest = experiment.checkpoints.newest(parts=()), experiment.manifest()
         state = checkpoint.state if checkpoint else TrainState()
-        status = "finished"
-        if not state.finished:
-            status = "running" if is_running(experiment) else "stopped"
-        return cls(experiment.name, status, experiment.settings(), state, experiment.path)
+        status = "diverged" if experiment.divergence.exists() else "stopped"
+        status = "finished" if state.finished else "running" if is_running(experiment) else status
+        # A run is listed without its plug-ins, which alone could check its settings.
+        if manifest.plugins:
+            settings = experiment.stored_settings() | manifest.settings
+        else:
+            settings = experiment.settings().select()
+        parameters = _parameters(checkpoint) if checkpoint else None
+        inputs = storage.digest(manifest.data, manifest.plugins)
+        return cls(experiment.name, status, settings, state, experiment.path, parameters, inputs)
 
     @property
     def lines(self) -> list[Line]:
@@ -69,17 +80,6 @@ class History:
         before = max((time for at, time in seconds.items() if at <= saved.step), default=0.0)
         return step, step * self._batch_tokens(), saved.seconds + seconds[step] - before
 
-    def best(self) -> Line | None:
-        """Return the metrics line with the best validation score. The loss settles ties."""
-        step, name = self.position()[0], self.settings.train.best_by
-        scored = [line for line in self.lines if f"valid/{name}" in line and line["step"] <= step]
-        shortfall = best_metric(self.settings).shortfall
-
-        def rank(line: Line) -> tuple[float, float]:
-            return shortfall(line[f"valid/{name}"], 0), line.get("valid/loss", math.inf)
-
-        return min(scored, key=rank, default=None)
-
     def curve(self, tag: str, against: str) -> tuple[list[float], list[float]]:
         """Return the "steps", "tokens" or "time" at which `tag` was logged, and its values."""
         lines = [line for line in self.lines if tag in line]
@@ -91,14 +91,15 @@ class History:
 
     def _batch_tokens(self) -> int:
         """Return the mean tokens per step, or an upper bound until there is a checkpoint."""
-        train, saved = self.settings.train, self.state
+        settings, saved = self.settings, self.state
         if saved.step:
             return round(saved.tokens / saved.step)
-        return train.batch_tokens or (train.batch_size or 0) * self.settings.model.context
+        sequences = settings.get("train.batch_size") or 0
+        return settings.get("train.batch_tokens") or sequences * settings["model.context"]
 
     def _seconds(self) -> dict[int, float]:
         """Return the time spent on updates up to each logged step, from the logged throughput."""
-        parent_step = (self.settings.train.branch_from or "").rpartition(":")[2]
+        parent_step = (self.settings.get("train.branch_from") or "").rpartition(":")[2]
         timed = int(parent_step) if parent_step.isdecimal() else 0
         seconds, total, pace = {}, 0.0, 0.0
         for line in self.lines:
@@ -119,41 +120,36 @@ def is_running(experiment: Experiment) -> bool:
         return False
 
 
-def histories(names: Sequence[str]) -> list[History]:
-    """Return the histories of the named runs, or else of all runs that are not damaged."""
-    if names:
-        return [History.read(Experiment.existing(name)) for name in dict.fromkeys(names)]
-    found = []
-    for manifest in sorted(storage.experiments_root().glob("[!.]*/manifest.json")):
-        try:
-            found.append(History.read(Experiment(manifest.parent.name)))
-        except (InputError, OSError) as error:
-            log.warning(f"Left out {manifest.parent}: {error}")
-    return found
+def _parameters(checkpoint: Checkpoint) -> int | None:
+    with suppress(InputError), open_tensors(checkpoint.file("model"), "np") as file:
+        return sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+    return None
 
 
-def compare(runs: Sequence[History]) -> list[dict[str, Any]]:
-    """Return a summary of each run, with the settings in which the runs differ."""
-    settings = [run.settings.select() for run in runs]
-    keys = [k for k in all_keys() if any(own.get(k) != settings[0].get(k) for own in settings)]
-    return [
-        _summary(run) | {"settings": {key: own.get(key) for key in keys}}
-        for run, own in zip(runs, settings, strict=True)
-    ]
+def histories(patterns: Sequence[str]) -> list[History]:
+    """Return the histories of the runs that the names, patterns or sweeps stand for, or of all."""
+    found: dict[str, History] = {}
+    for pattern in patterns or ["*"]:
+        if (names := _matches(pattern)) is None:
+            found[pattern] = History.read(Experiment.existing(pattern))
+        elif patterns and not names:
+            raise InputError(f'No run in {storage.experiments_root()} matches "{pattern}".')
+        for name in names or ():
+            try:
+                found[name] = History.read(Experiment(name))
+            except (InputError, OSError) as error:
+                log.warning(f"Left out {storage.experiments_root() / name}: {error}")
+    return list(found.values())
 
 
-def _summary(run: History) -> dict[str, Any]:
-    (step, tokens, seconds), best = run.position(), run.best() or {}
-    return {
-        "name": run.name,
-        "state": run.status,
-        "step": step,
-        "steps": run.settings.train.steps,
-        "tokens": tokens,
-        "seconds": seconds,
-        "best_step": best.get("step"),
-        "best_loss": best.get("valid/loss"),
-        "best_by": (name := run.settings.train.best_by),
-        "best_score": best.get(f"valid/{name}"),
-        "best_bits_per_byte": best.get("valid/bits_per_byte"),
-    }
+def _matches(pattern: str) -> list[str] | None:
+    """Return the runs of a pattern or a sweep, or None for a plain name."""
+    root = storage.experiments_root()
+    names = sorted(path.parent.name for path in root.glob("[!.]*/manifest.json"))
+    if pattern in names and pattern != "*":
+        return None
+    if set(pattern) & set("*?["):
+        return [name for name in names if fnmatchcase(name, pattern)]
+    if (sweep := Experiment(pattern).sweep).exists():
+        return [name for name in storage.read_sealed(sweep, SWEEP_FORMAT)["runs"] if name in names]
+    return None

@@ -5,7 +5,9 @@ first model of a table is the default of the tasks that use it. Importing this m
 import torch.
 """
 
-DECODERS = {
+from typing import Any
+
+DECODERS: dict[str, Any] = {
     "transformer": "lmp.models.transformer:TransformerSpec",
     "elman": "lmp.models.rnn:RnnSpec",
     "gru": "lmp.models.rnn:RnnSpec",

@@ -4,7 +4,9 @@ To add a task, write a package with a `TaskSpec`, and add a line to this table. 
 module, or the package of a task, does not import torch.
 """
 
-TASKS = {
+from typing import Any
+
+TASKS: dict[str, Any] = {
     "causal": "lmp.tasks.causal:CausalSpec",
     "bert": "lmp.tasks.masked:BertSpec",
     "electra": "lmp.tasks.masked:ElectraSpec",

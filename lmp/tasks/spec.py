@@ -1,7 +1,7 @@
 """A `TaskSpec` describes a task to the rest of lmp. The functions here find a run's parts by it."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
@@ -21,8 +21,10 @@ Own = TypeVar("Own", bound=TaskSettings, default=TaskSettings)
 
 
 class Metric(NamedTuple):
+    """A score is better when it is lower or higher, and lies between 0 and `maximum`."""
+
     lower_is_better: bool
-    maximum: float
+    maximum: float = math.inf
 
     def shortfall(self, score: float, wanted: float) -> float:
         """Return by how much `score` is worse than `wanted`, or below zero if it is better."""
@@ -70,13 +72,25 @@ class TaskSpec(Generic[Own]):
         return '"Your prompt"'
 
     def model_spec(self, kind: str) -> ModelSpec:
-        return resolve_name(self.models[kind])()
+        return _instance(self.models[kind])
+
+
+def _instance(spec: Any) -> Any:
+    """The tables name lmp's own specs as "module:name", and hold the class of a plug-in's."""
+    return (resolve_name(spec) if isinstance(spec, str) else spec)()
+
+
+def unknown_kind(section: str, kind: str, choices: Iterable[str], where: str = "") -> InputError:
+    return InputError(
+        f"{section}.kind cannot be {kind!r}: {where}it must be {' or '.join(choices)}. "
+        "If a plug-in has it, load it with --plugin FILE."
+    )
 
 
 def task_spec(kind: str) -> TaskSpec:
     if kind not in TASKS:
-        raise InputError(f"task.kind cannot be {kind!r}: it must be {' or '.join(TASKS)}.")
-    return resolve_name(TASKS[kind])()
+        raise unknown_kind("task", kind, TASKS)
+    return _instance(TASKS[kind])
 
 
 def tasks_and_models() -> list[tuple[str, str]]:

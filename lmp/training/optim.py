@@ -9,13 +9,16 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from lmp.config.plugins import OPTIMIZERS
 from lmp.distributed.strategy import Distributed, Size, Strategy
+from lmp.errors import InputError
 from lmp.kernels import updates
 from lmp.kernels.functions import want_sparse_gradient
 from lmp.models.parameters import Role
@@ -167,6 +170,30 @@ class Muon(Group):
         torch._foreach_add_(self.weights, directions, alpha=-lr * max(1, rows / columns) ** 0.5)
 
 
+class OwnOptimizer(Group):
+    """A plug-in's optimizer names its `slots`, and updates one parameter at a time."""
+
+    slots: ClassVar[tuple[str, ...]] = ()
+    """Each parameter has a tensor of its shape for each of these. They start at zero."""
+
+    def step(self, update: int, lr: float, decay: float) -> None:
+        for index, (weight, gradient) in enumerate(zip(self.weights, self.gradients, strict=True)):
+            state = {slot: values[index] for slot, values in self.state.items()}
+            self.update(weight, gradient, MappingProxyType(state), update, lr, decay)
+
+    @abstractmethod
+    def update(
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: Mapping[str, Tensor],
+        step: int,
+        lr: float,
+        decay: float,
+    ) -> None:
+        """Change `weight` and the tensors of `state` in place. `step` counts from 1."""
+
+
 class Optimizer:
     def __init__(
         self,
@@ -178,6 +205,8 @@ class Optimizer:
         strategy: Strategy | None = None,
     ) -> None:
         self._settings, strategy = settings, strategy or Strategy()
+        if (own_rule := OPTIMIZERS[settings.kind]) and strategy.layout.strategy == "fsdp":
+            raise InputError("A plug-in's optimizer needs whole parameters. Use --strategy ddp.")
         # fp16 is too narrow for the iteration, and bf16 would spoil the accuracy of an fp32 run.
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         iterate = partial(
@@ -195,7 +224,7 @@ class Optimizer:
                 for table in members.values():  # The other strategies exchange whole gradients.
                     want_sparse_gradient(table, not isinstance(strategy, Distributed))
             else:
-                rule = Sgd if settings.kind == "sgd" else Adam
+                rule = own_rule or (Sgd if settings.kind == "sgd" else Adam)
                 self._groups.append((role, rule(members, settings)))
 
     @property

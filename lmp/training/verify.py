@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lmp import terminal
+from lmp.config import plugins
 from lmp.config.catalog import draft
 from lmp.data import cache
 from lmp.data.dataset import text_differences
@@ -79,7 +80,7 @@ def _outcome(name: str, check: Callable[[], str]) -> Check:
 
 
 def _settings(experiment: Experiment) -> str:
-    experiment.settings()
+    experiment.warn_of_other_code(experiment.settings())
     return "config.toml is as the run began."
 
 
@@ -163,7 +164,7 @@ def _replay_as_recorded(
     if method is None:
         return work(Strategy())
 
-    return launch(Job(processes), partial(run_in_group, work, method), __name__)
+    return launch(Job(processes), plugins.carried(partial(run_in_group, work, method)), __name__)
 
 
 def _arrangement(recorded: Overrides, device: str) -> tuple[int, Method | None]:

@@ -1,0 +1,108 @@
+"""Summarise runs side by side, one by one or with the seeds of each configuration together."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from os.path import commonprefix
+from typing import Any
+
+from lmp import storage
+from lmp.config.catalog import all_keys
+from lmp.errors import InputError
+from lmp.experiment.history import History
+
+Row = dict[str, Any]
+# Runs that differ only in these are repeats of one configuration. Their text is compared itself.
+_INCIDENTAL = {"train.seed", "data.train", "data.valid"}
+
+
+def compare(runs: Sequence[History], group: bool = False, sort: str | None = None) -> list[Row]:
+    """Return a row for each run or group, with the "settings" in which the rows differ."""
+    groups = by_seed(runs) if group else [[run] for run in runs]
+    settings = [own[0].settings for own in groups]
+    known = dict.fromkeys([*all_keys(), *(key for own in settings for key in own)])
+    keys = [key for key in known if any(own.get(key) != settings[0].get(key) for own in settings)]
+    keys = [key for key in keys if not (group and key == "train.seed")]
+    rows = [
+        (group_summary(own) if group else _summary(own[0]))
+        | {"settings": {key: own[0].settings.get(key) for key in keys}}
+        for own in groups
+    ]
+    return _sorted(rows, sort) if sort and rows else rows
+
+
+def by_seed(runs: Iterable[History]) -> list[list[History]]:
+    groups: dict[str, list[History]] = {}
+    for run in runs:
+        settings = {key: value for key, value in run.settings.items() if key not in _INCIDENTAL}
+        groups.setdefault(storage.digest(settings, run.inputs), []).append(run)
+    return list(groups.values())
+
+
+def group_name(runs: Sequence[History]) -> str:
+    """Return what the names share, such as "wide" for wide-seed0 and wide-seed1."""
+    names = [run.name for run in runs]
+    shared = commonprefix(names).rstrip("0123456789").removesuffix("seed").rstrip("-_")  # noqa: RUF071
+    return shared if shared and len(names) > 1 else ", ".join(names)
+
+
+def flat(row: Row) -> Row:
+    """Give each setting a column of its own."""
+    return {key: value for key, value in row.items() if key != "settings"} | row["settings"]
+
+
+def _summary(run: History) -> Row:
+    (step, tokens, seconds), best = run.position(), run.state
+    line = next((line for line in run.lines if line["step"] == best.best_step), {})
+    return {
+        "name": run.name,
+        "state": run.status,
+        "parameters": run.parameters,
+        "step": step,
+        "steps": run.settings["train.steps"],
+        "tokens": tokens,
+        "seconds": seconds,
+        "best_step": best.best_step,
+        "best_loss": best.best_loss,
+        "best_by": run.settings["train.best_by"],
+        "best_score": best.best_score,
+        "best_bits_per_byte": line.get("valid/bits_per_byte"),
+    }
+
+
+def group_summary(runs: Sequence[History]) -> Row:
+    """Average over the finished runs. The others are only counted."""
+    finished = [_summary(run) for run in runs if run.status == "finished"]
+    mean, std = _spread(own["best_score"] for own in finished)
+    bits, bits_std = _spread(own["best_bits_per_byte"] for own in finished)
+    return {
+        "name": group_name(runs),
+        "runs": [run.name for run in runs],
+        "finished": len(finished),
+        "diverged": sum(run.status == "diverged" for run in runs),
+        "parameters": next((run.parameters for run in runs if run.parameters), None),
+        "tokens": _spread(own["tokens"] for own in finished)[0],
+        "best_by": runs[0].settings["train.best_by"],
+        "mean": mean,
+        "std": std,
+        "bits_per_byte_mean": bits,
+        "bits_per_byte_std": bits_std,
+    }
+
+
+def _spread(values: Iterable[float | None]) -> tuple[float | None, float | None]:
+    """Return the mean and the sample standard deviation, as far as there are values for them."""
+    known = [value for value in values if value is not None]
+    mean = statistics.mean(known) if known else None
+    return mean, statistics.stdev(known) if len(known) > 1 else None
+
+
+def _sorted(rows: list[Row], sort: str) -> list[Row]:
+    """Sort by a column, downwards if a minus comes before its key. Rows without it go last."""
+    key, columns = sort.removeprefix("-"), flat(rows[0])
+    if key not in columns:
+        raise InputError(
+            f'The runs cannot be sorted by "{key}". Choose from: {", ".join(columns)}.'
+        )
+    known = [row for row in rows if flat(row)[key] is not None]
+    known.sort(key=lambda row: flat(row)[key], reverse=key != sort)
+    return known + [row for row in rows if flat(row)[key] is None]

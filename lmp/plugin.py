@@ -1,0 +1,92 @@
+"""Add a model, a task or an optimizer of your own. docs/plugins.md says what each class offers.
+
+The names in `__all__` are stable, with the attributes and methods that the page lists.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from lmp.config import plugins
+from lmp.errors import InputError
+from lmp.models.base import Network
+from lmp.models.spec import ModelSpec
+from lmp.models.wrapped import wrap
+from lmp.settings import Draft, ModelSettings, TaskSettings
+from lmp.tasks.spec import Metric, task_spec
+from lmp.tasks.spec import TaskSpec as AnyTaskSpec
+from lmp.tasks.text import TextTask as Task
+from lmp.tasks.text import TextTaskSpec as TaskSpec
+from lmp.training.optim import OwnOptimizer as Optimizer
+
+__all__ = [
+    "Metric",
+    "ModelSettings",
+    "ModelSpec",
+    "Optimizer",
+    "Task",
+    "TaskSettings",
+    "TaskSpec",
+    "load",
+    "register",
+]
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def register(name: str) -> Callable[[_Class], _Class]:
+    """Return a decorator that makes a class a choice of `model.kind`, `task.kind` or `optim.kind`.
+
+    The class extends `ModelSpec`, `TaskSpec` or `Optimizer`. An `nn.Module` needs no spec.
+    """
+    if not isinstance(name, str):
+        raise InputError('register takes a name, as in @register("mine").')
+
+    def decorate(own: _Class) -> _Class:
+        bases = getattr(own, "__mro__", ())
+        if nn.Module in bases:
+            spec = type(own.__name__, (ModelSpec,), {"network": own})
+            plugins.add("model", name, _ready(spec), [own])
+        elif ModelSpec in bases:
+            plugins.add("model", name, _ready(own), [own, _part(own, "network")])
+        elif AnyTaskSpec in bases:
+            plugins.add("task", name, own, [own, _part(own, "task")])
+        elif Optimizer in bases:
+            plugins.add("optim", name, own, [own])
+        else:
+            raise InputError(
+                f'"{name}" must be a subclass of nn.Module, ModelSpec, TaskSpec or Optimizer.'
+            )
+        return own
+
+    return decorate
+
+
+def load(file: str | os.PathLike[str]) -> None:
+    """Run a plug-in's file, as `--plugin` does. Importing it has the same effect."""
+    plugins.load([file])
+
+
+def _part(spec: type, attribute: str) -> type:
+    if not isinstance(part := getattr(spec, attribute, None), type):
+        raise InputError(f"{spec.__name__} must name its class, as in {attribute} = Mine.")
+    return part
+
+
+def _ready(spec: Any) -> type:
+    """Return a spec whose network is one of lmp's, around the user's module if need be."""
+    if issubclass(_part(spec, "network"), Network):
+        return spec
+
+    class Wrapping(spec):
+        network = wrap(spec.network)
+
+        def set_defaults(self, draft: Draft) -> None:
+            super().set_defaults(draft)
+            # A sampled softmax needs the head, which may be inside the module.
+            if "train.candidates" in task_spec(draft.task.kind).opt_in:
+                draft.train.fill(candidates=0)
+
+    return Wrapping
