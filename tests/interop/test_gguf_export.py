@@ -42,7 +42,7 @@ def test_an_imported_tokenizer_gives_the_same_ids(tmp_path, make_tokenizer):
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("llama", {"rope_parameters": LLAMA3_ROPE}), ("qwen2", {})]
+    ("family", "options"), [("llama", {"rope_parameters": LLAMA3_ROPE}), ("qwen2", {"head_dim": 8})]
 )
 def test_scaled_positions_and_biases_reach_both_formats(tmp_path, family, options):
     publish(folder := tmp_path / "hf", family, qwen_tokenizer(), **options)

@@ -141,6 +141,11 @@ class DecoderFormat(GgufFormat):
 
     def add_gguf_shape(self, writer: Any) -> None:
         model = self.settings.model
+        if model.qkv_bias and model.heads * model.head_width != model.width:
+            raise InputError(
+                "llama.cpp's Qwen2 needs the heads together to be as wide as the model. "
+                "Use --format hf."
+            )
         writer.add_vocab_size(self.tokenizer.vocab_size)
         writer.add_context_length(model.context)
         writer.add_block_count(model.layers)
