@@ -126,6 +126,25 @@ def quiet() -> Iterator[None]:
         log.handlers = [*shown, *(handler for handler in log.handlers if handler is not nowhere)]
 
 
+@contextmanager
+def each_notice_once() -> Iterator[None]:
+    """Leave out the messages that have been shown already."""
+    seen = set[str]()
+
+    def is_new(record: LogRecord) -> bool:
+        new = record.getMessage() not in seen
+        seen.add(record.getMessage())
+        return new
+
+    for handler in (handlers := [own for own in log.handlers if isinstance(own, Notices)]):
+        handler.addFilter(is_new)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_new)
+
+
 def erase_bar() -> None:
     """Erase the progress bar of a killed process, and show the cursor again."""
     if shows_notices() and sys.stderr.isatty():

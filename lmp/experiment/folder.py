@@ -158,6 +158,13 @@ class Experiment:
         storage.write_text(self._config, as_toml(settings.tables()))
         storage.write_sealed(self._manifest, manifest.model_dump())
 
+    def remove(self) -> None:
+        """Delete the run. The caller holds its lock."""
+        if self.checkpoints.path.is_symlink():
+            raise InputError(f"{self.checkpoints.path} is a link. Delete this run yourself.")
+        with storage.writing(self.path):
+            storage.remove(self.path)
+
     @contextmanager
     def explaining_corrected_reading(self) -> Iterator[None]:
         """Add to an error about the data that an earlier lmp may have read the files wrongly."""
