@@ -319,6 +319,12 @@ class TrainSettings(Section):
     recompute: bool = setting(False, on_resume="rounding")
     """Each block repeats its forward pass in the backward pass, which saves the memory of its
     activations. This is also called activation checkpointing."""
+    deterministic: bool = setting(True, on_resume="rounding")
+    """On CUDA, torch uses only algorithms that give the same bits every time. Without that,
+    attention may be faster, and a run no longer repeats or resumes bit for bit."""
+    workers: Annotated[int, Field(ge=0, le=256), WHOLE] | None = setting(on_resume="free")
+    """On Linux, this many processes build the batches ahead of their steps. Without it, a GPU gets
+    up to 12 spare cores, and a CPU none."""
     average_ratio: Fraction = 0.0
     """The run also keeps the mean of its weights over this last share of the steps. That is the
     checkpoint `average`, and is scored as `valid/average/…`."""

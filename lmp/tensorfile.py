@@ -27,7 +27,7 @@ class Tensors:
     """These named fp32 tensors are fetched one at a time as they are written, sorted by name."""
 
     shapes: Mapping[str, tuple[int, ...]]
-    fetch: Callable[[str], np.ndarray]
+    fetch: Callable[[str], Any]
 
 
 def write_tensors(path: Path, tensors: Tensors) -> str:

@@ -10,11 +10,13 @@ from lmp import kernels
 from lmp.api.arguments import Data, Place, sources
 from lmp.config.catalog import TIME, as_when_stored, draft, is_complete
 from lmp.config.overrides import flatten, from_file, from_recipe, merge, normalise
-from lmp.distributed.layout import Method, is_main_process
+from lmp.distributed.layout import Method, Rank, is_main_process
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment, default_name
 from lmp.terminal import parse_time
 from lmp.training import Request
+from lmp.training.assumptions import Assumptions
+from lmp.training.recovery import retrying
 
 if TYPE_CHECKING:
     from lmp.distributed.job import Job
@@ -31,33 +33,39 @@ def train(
     time: str | None = None,
     dry_run: bool = False,
     profile: Place | None = None,
+    assume: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Start the run `name`, or resume it, and return what `lmp train --json` prints.
 
     `settings` holds dotted keys, as in `{"train.steps": 100}`, and wins over `config`, which wins
     over `recipe`. `time` is a length such as "10m". `profile` is a file for a trace of a few steps.
     A run that misses its `train.target` returns with "target_reached" false.
+    A dry run can `assume` other GPUs or a larger corpus, as in `{"gpu": "h100", "corpus": "100G"}`.
     Under torchrun, the processes that call it train together.
     """
-    request = _request(data, name, valid, recipe, config, settings, time, dry_run, profile)
+    request = _request(data, name, valid, recipe, config, settings, time, dry_run, profile, assume)
     _check_new_run(request, name)
-    return _work(request, Method())
+    return _work_here(request, Method())
 
 
 def train_in_parallel(job: "Job | None", method: Method, **arguments: Any) -> dict[str, Any] | None:
     """Run `train` in the processes of `job`, or of torchrun. Only node 0 returns a result."""
+    if job and "gpu" in (arguments.get("assume") or {}):
+        arguments["assume"] = {"gpus": job.nproc * job.nnodes} | arguments["assume"]
+        job = None
     request = _request(**arguments)
     if job is None or job.node_rank == 0:
         _check_new_run(request, arguments["name"])
     if job is None:
-        return _work(request, method)
+        return _work_here(request, method)
 
     from lmp.distributed.launch import launch
 
     if job.nnodes == 1:
         method.layout(job.nproc, job.nproc)  # rejects a bad layout before any process starts
-    result = launch(job, partial(_work, request, method), "lmp.training.run")
-    return None if job.node_rank else result
+    return retrying(
+        lambda own: launch(job, partial(_work, own, method), "lmp.training.run"), request
+    )
 
 
 def _request(
@@ -70,6 +78,7 @@ def _request(
     time: str | None,
     dry_run: bool,
     profile: Place | None,
+    assume: Mapping[str, Any] | None = None,
 ) -> Request:
     began = monotonic()
     flags = {"data.train": sources(data) or None, "data.valid": sources(valid) or None}
@@ -82,7 +91,14 @@ def _request(
     trace = None if profile is None else Path(profile)
     if trace and trace.is_dir():
         raise InputError(f"{trace} is a folder. Give --profile a file, such as trace.json.")
-    return Request(experiment.name, given, began, dry_run, trace)
+    if assume and not dry_run:
+        raise InputError("--assume plans for what is not here, so it cannot train. Add --dry-run.")
+    if assume and experiment.has_run():
+        raise InputError(
+            f'--assume plans a new run, and "{experiment.name}" exists. Give a --name.'
+        )
+    assumed = Assumptions.parse(assume) if assume else None
+    return Request(experiment.name, given, began, dry_run, trace, assumed)
 
 
 def _check_new_run(request: Request, name: str | None) -> None:
@@ -97,12 +113,23 @@ def _check_new_run(request: Request, name: str | None) -> None:
         draft(given)
 
 
+def _work_here(request: Request, method: Method) -> dict[str, Any]:
+    if Rank.from_environment():  # Under torchrun, one process cannot start the others again.
+        return _work(request, method)
+    return retrying(lambda own: _work(own, method), request)
+
+
 def _work(request: Request, method: Method) -> dict[str, Any]:
     """Run the training in this process, as one rank of the job."""
     if request.given.get("train.kernels") is not False:
         kernels.start_build()  # The kernels compile on another core while torch is imported.
 
     from lmp.distributed.group import run_in_group
+    from lmp.distributed.strategy import Strategy
     from lmp.training.run import run
 
+    if request.assumed and request.assumed.gpu:
+        pretending = Strategy()
+        pretending.layout = request.assumed.layout(method)
+        return run(request, pretending)
     return run_in_group(partial(run, request), method)

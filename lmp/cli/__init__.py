@@ -94,10 +94,11 @@ def lmp() -> None:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    for stream in (sys.stdout, sys.stderr) if sys.platform == "win32" else ():
-        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # even when redirected
+    # Windows would write redirected output in a code page that lacks most scripts.
+    encoding = "utf-8" if sys.platform == "win32" else None
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
     # Importing torch creates a million long-lived objects, which each garbage collection visits.
     gc.set_threshold(200_000)
     try:

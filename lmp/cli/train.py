@@ -1,8 +1,10 @@
 """Define `lmp train` and `lmp train-ddp`."""
 
+import re
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
@@ -77,7 +79,13 @@ def _choices(names: Iterable[str]) -> str:
 @options.flag(
     "--seed", "train.seed", type=int, metavar="S", help="Seed for the weights and the data order."
 )
-@click.option("--dry-run", is_flag=True, help="Print the settings and the budget, and stop.")
+@click.option("--dry-run", is_flag=True, help="Print the settings and the cost, and stop.")
+@click.option(
+    "--assume",
+    multiple=True,
+    metavar="KEY=VALUE...",
+    help="With --dry-run, plan for other hardware or text: gpu=h100 gpus=8 corpus=100G.",
+)
 @click.option("--profile", type=click.Path(), metavar="FILE", help="Trace a few steps to FILE.")
 @options.as_json
 def train(**arguments: Any) -> None:
@@ -100,13 +108,14 @@ def _run_training(
     flags = options.pop_flags(arguments)
     overrides.merge(flags | {"--time": arguments["time"]})  # rejects conflicting budgets
     settings = overrides.merge(flags, overrides.from_assignments(assignments))
+    arguments["data"], arguments["assume"] = _assumptions(arguments["data"], arguments["assume"])
     result = function(settings=settings, **arguments)
     if result is None or not is_main_process():
         return
     if as_json:
         show_json(result)
     elif arguments["dry_run"]:
-        show(f"# {result['parameters']:,} parameters, {result['token_budget']:,} tokens")
+        show(_cost(result))
         show(overrides.as_toml(result["settings"]), end="")
     else:
         show(printable(_final_summary(result)))
@@ -116,6 +125,28 @@ def _run_training(
             f"The run missed its target: the best {train['best_by']} was "
             f"{result['best_score']:.4f}, not {train['target']:g}. A larger budget may reach it."
         )
+
+
+def _assumptions(data: Sequence[str], given: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Read --assume. Click takes one word after it, and leaves the others among the DATA."""
+    more = [word for word in data if given and re.match(r"\w+=", word) and not Path(word).exists()]
+    pairs = [pair.partition("=") for word in (*given, *more) for pair in word.split(",")]
+    return [word for word in data if word not in more], {key: value for key, _, value in pairs}
+
+
+def _cost(result: dict[str, Any]) -> str:
+    lines = [f"{result['parameters']:,} parameters, {result['token_budget']:,} tokens"]
+    if assumed := result.get("assumed"):
+        gpus = [f"{assumed['gpus']} × {assumed['gpu']}"] if "gpu" in assumed else []
+        corpus = [f"{human(assumed['corpus'], 'B')} of text"] if "corpus" in assumed else []
+        lines.append(f"This is an estimate for {' and '.join(gpus + corpus)}.")
+    if not result["finished"]:
+        lines.append(
+            f"About {result['flops']:.2g} FLOPs, {duration(result['seconds_left'])}, "
+            f"{human(result['peak_memory_bytes'], 'B')} of memory for each process, "
+            f"{human(result['disk_bytes'], 'B')} of disk"
+        )
+    return "\n".join(f"# {line}" for line in lines)
 
 
 def _final_summary(result: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """`fsdp`: every process has some rows of each weight, and FSDP2 gathers a block when it is needed.
 
-The optimizer sees this process's rows as plain tensors, so it needs to know nothing of DTensor.
+Each micro-batch's gradients are reduced at once, so that they are never kept whole. The optimizer
+sees this process's rows as plain tensors, so it needs to know nothing of DTensor.
 """
 
 import math
@@ -11,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from lmp.distributed.strategy import Collate, Distributed, Size, Totals
-from lmp.hardware import host
+from lmp.hardware import devices, host
 
 
 class Fsdp(Distributed):
@@ -69,16 +70,22 @@ class Fsdp(Distributed):
         host.return_freed_memory()
         mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
         # Until they are loaded, the module's weights are only address space and take no memory.
-        for unit in (*self.objective.model.all_blocks(), self.objective):
-            fully_shard(unit, mesh=mesh)
+        model, whole = self.objective.model, MixedPrecisionPolicy()
+        # The CPU kernels read fp32 weights. A block's input and the sums of gradients stay fp32.
+        halved = model.gathers_in_16_bits and not model.kernels
+        dtype = devices.DTYPES[self.precision if halved else "fp32"]
+        narrow = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        for unit in (*model.all_blocks(), self.objective):
+            fully_shard(unit, mesh=mesh, mp_policy=whole if unit is self.objective else narrow)
             # The losses are divided by global counts already, so their gradients are added.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        self._sharded = dict(self.objective.model.named_parameters())
+        self._sharded = dict(model.named_parameters())
         return {name: value.detach().to_local() for name, value in self._sharded.items()}
 
-    def begin_micro_batch(self, *, last: bool) -> None:
-        self.objective.set_requires_gradient_sync(last)
+    def release(self) -> None:
+        super().release()
+        self._sharded = {}
 
     def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> Totals:
         sums = super()._evaluate_own(examples, collate)

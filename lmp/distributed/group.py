@@ -22,7 +22,7 @@ from lmp.distributed.job import LOOPBACK, interface_settings
 from lmp.distributed.layout import STRATEGIES, Method, Rank, host_label
 from lmp.distributed.strategy import Strategy, Value
 from lmp.errors import InputError, LostContact
-from lmp.hardware import host
+from lmp.hardware import devices, host
 from lmp.settings import differences
 
 # This timeout is for a process that hangs. The launcher notices a dead process or host far sooner.
@@ -45,7 +45,7 @@ def run_in_group(work: Callable[[Strategy], Value], method: Method) -> Value:
     if rank.processes == rank.local_processes:
         for name, value in interface_settings(LOOPBACK).items():
             os.environ.setdefault(name, value)
-    if rank.local_number < torch.cuda.device_count():
+    if devices.is_present(f"cuda:{rank.local_number}"):
         torch.cuda.set_device(rank.local_number)
     with terminal.quiet() if rank.number else nullcontext(), _naming_lost_contact(rank):
         store = _open_store()

@@ -101,7 +101,7 @@ class _Attempt:
                 self._hosts.end(Outcome())
 
     def _workers(self) -> dict[int, psutil.Process]:
-        found = {}
+        found: dict[int, psutil.Process] = {}
         for worker in self._agent.get_worker_group().workers:
             with suppress(psutil.Error):
                 found |= {worker.global_rank: psutil.Process(worker.id)} if worker.id else {}

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 
 from lmp.errors import InputError
+from lmp.hardware.gpus import Gpu
 
 STRATEGIES = {
     "ddp": "lmp.distributed.ddp:Ddp",
@@ -40,6 +41,8 @@ class Layout:
     processes: int = 1
     local_processes: int = 1
     stages: int = 1
+    gpu: Gpu | None = None
+    """A dry run plans as if each process had this GPU."""
 
     @property
     def replicas(self) -> int:

@@ -17,9 +17,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from lmp.distributed.ddp import GradientSum, map_in_shares
+from lmp.distributed.ddp import map_in_shares
 from lmp.distributed.group import subgroup
-from lmp.distributed.strategy import Batch, Collate, Distributed, Size, Totals, add_to, part
+from lmp.distributed.strategy import Batch, Collate, Distributed, Size, Totals, add_to, coarse, part
 from lmp.errors import InputError
 from lmp.hardware import devices
 
@@ -33,15 +33,17 @@ class Pipeline(Distributed):
 
     holds_whole_model = False
 
+    def collated(self, examples: Sequence[Any], collate: Collate) -> list[Batch]:
+        own = self.own(examples)
+        return self._padded(own, len(own), collate)
+
     def run_pipeline(
-        self, examples: Sequence[Any], collate: Collate, scales: Mapping[str, float]
+        self, micro_batches: Sequence[Batch], scales: Mapping[str, float]
     ) -> dict[str, Tensor]:
-        own = part(examples, self._replica, self.layout.replicas)
-        batch, count = self._padded(own, len(own), collate)
         self._scales = scales
-        sums = self._run(batch, count, training=True)
-        for gradients in self._gradients:
-            gradients.wait()
+        sums = self._run(micro_batches, training=True)
+        for parameters, group in self._replicated:
+            _add_up_gradients(parameters, group)
         nothing = torch.zeros((), device=self.device)
         return self.reduce({term: sums.get(term, nothing).float() for term in scales})
 
@@ -95,12 +97,12 @@ class Pipeline(Distributed):
         )
         self._copies = subgroup([self._ranks([stage]) for stage in range(stages)])
         # A tied embedding is in the first stage and the last, and its gradient is the sum of both.
-        self._gradients: list[GradientSum] = []
+        self._replicated: list[tuple[list[Tensor], Any]] = []
         for using in sorted(set(users.values())):
             group = subgroup([self._ranks(using)]) if len(using) > 1 else self._copies
             if self._number in using and len(self._ranks(using)) > 1:
                 same = [p for p in held.values() if users[p] == using]
-                self._gradients.append(GradientSum(same, group))
+                self._replicated.append((same, group))
         self._counted = [p for p in held.values() if self.rank == self._ranks(users[p])[0]]
 
         autocast = partial(devices.autocast, self.device, self.precision)
@@ -109,35 +111,41 @@ class Pipeline(Distributed):
         self._holders: dict[str, int] = {}
         return held
 
+    def release(self) -> None:
+        super().release()
+        del self._stage, self._schedules, self._replicated, self._counted
+
     def _ranks(self, stages: Sequence[int]) -> list[int]:
         replicas = self.layout.replicas
         return [stage * replicas + replica for stage in stages for replica in range(replicas)]
 
     @torch.no_grad()
     def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> Totals:
-        own = part(examples, self._replica, self.layout.replicas)
+        own = self.own(examples)
         most = _SCORED_PER_STAGE * self.layout.stages * self.micro_batch_size
         rounds, totals = math.ceil(len(own) / most), Totals()
         for number in range(rounds):
             sequences = part(own, number, rounds)
-            batch, count = self._padded(sequences, math.ceil(len(own) / rounds), collate)
-            sums = self._run(batch, count, training=False)
+            micro_batches = self._padded(sequences, math.ceil(len(own) / rounds), collate)
+            sums = self._run(micro_batches, training=False)
             add_to(totals, {key: float(value) for key, value in sums.items()})
         return totals
 
-    def _padded(self, sequences: Sequence[Any], room: int, collate: Collate) -> tuple[Batch, int]:
-        """Pad the batch to at least `room` sequences. Return it and its micro-batch count."""
+    def _padded(self, sequences: Sequence[Any], room: int, collate: Collate) -> list[Batch]:
+        """Return micro-batches of one shape, with at least `room` sequences in all."""
         count = max(self.layout.stages, math.ceil(room / self.micro_batch_size))
         each = max(1, math.ceil(room / count))
-        # A few sizes serve every batch, so that their schedules are reused.
-        if self.objective.ragged:
-            step = 2 ** max(0, each.bit_length() - 3)
-            each = min(self.micro_batch_size, math.ceil(each / step) * step)
-        fillers = count * each - len(sequences)
-        return self.to_device(collate([*sequences, *[None] * fillers])), count
+        if (
+            self.objective.ragged
+        ):  # A few sizes serve every batch, so that their schedules are reused.
+            each = min(self.micro_batch_size, coarse(each))
+        batch = collate([*sequences, *[None] * (count * each - len(sequences))])
+        return [{key: value.chunk(count)[n] for key, value in batch.items()} for n in range(count)]
 
-    def _run(self, batch: Batch, count: int, *, training: bool) -> dict[str, Tensor]:
-        """Run the batch. Return the objective's sums on the last stage, and nothing elsewhere."""
+    def _run(self, micro_batches: Sequence[Batch], *, training: bool) -> dict[str, Tensor]:
+        """Return the objective's sums on the last stage, and nothing elsewhere."""
+        joined = {key: torch.cat([own[key] for own in micro_batches]) for key in micro_batches[0]}
+        batch, count = self.to_device(joined), len(micro_batches)
         # A schedule serves only the shapes that it first saw.
         shapes = training, count, *(value.shape for value in batch.values())
         schedule = self._schedules.pop(shapes, None)
@@ -172,6 +180,14 @@ class Pipeline(Distributed):
     def _loss(self, sums: Tensor, _: Tensor) -> Tensor:
         named = dict(zip(self._stage.terms, sums[0], strict=True))
         return torch.stack([named[term] * scale for term, scale in self._scales.items()]).sum()
+
+
+def _add_up_gradients(parameters: Sequence[Tensor], group: Any) -> None:
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+    for work in [dist.all_reduce(p.grad, group=group, async_op=True) for p in parameters]:
+        work.wait()
 
 
 def cut(layers: Sequence[Sequence[Tensor]], stages: int) -> list[range]:

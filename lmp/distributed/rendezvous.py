@@ -70,7 +70,8 @@ class Rendezvous(StaticTCPRendezvous):
     def _serve(self, listener: socket.socket) -> Store:
         address = self.master_addr, self.master_port
         store = TCPStore(*address, None, True, master_listen_fd=listener.detach())
-        store.multi_set(["address/0", "hosts"], [self.master_addr, str(self.world_size)])
+        store.set("address/0", self.master_addr)
+        store.set("hosts", str(self.world_size))
         if self.world_size > 1:
             log.info(
                 f"Waiting at {self._job.rendezvous} for {self.world_size - 1} more of the hosts."
@@ -107,8 +108,8 @@ class Rendezvous(StaticTCPRendezvous):
                 f"The job at {job.rendezvous} has a host with --node-rank {self.rank} already."
             )
             return Outcome(2, f"{message} Give every host its own.")
-        # The first host's workers must use the interface on which the others reach it.
-        store.multi_set(["address/0", f"address/{self.rank}"], [self.master_addr, own])
+        store.set(f"address/{self.rank}", own)
+        store.set("address/0", self.master_addr)  # Its workers use the interface that we reach.
         return store
 
     def _beat(self, store: Store) -> Outcome:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -46,6 +47,7 @@ class Strategy:
     rank = local_rank = 0
     layout = Layout()
     holds_whole_model = True
+    settings: TrainSettings | None = None
 
     @property
     def processes(self) -> int:
@@ -60,21 +62,31 @@ class Strategy:
 
     def prepare(self, objective: Any, settings: TrainSettings) -> None:
         """Place a task's module on the device and compile it if asked. Weights are loaded later."""
-        self.device = self._own_device(settings.device)
-        devices.configure(self.device, settings.precision)
-        self.precision = settings.precision
-        self.micro_batch_size = settings.micro_batch_size
+        self.settings, self.device = settings, self._own_device(settings.device)
+        devices.configure(self.device)
+        self.precision, self.micro_batch_size = settings.precision, settings.micro_batch_size
         self.objective = self.forward = objective
-        self._dynamic = None if objective.ragged else False
         self.parameters = self._place()
+        objective.model.build_tables()
         if settings.compile:
             self._compile()
 
-    def count(
-        self, examples: Sequence[Any], counts: Callable[[Sequence[Any]], dict[str, int]]
-    ) -> dict[str, int]:
-        """Return `counts` over the global batch. Each process counts only its own examples."""
-        return counts(examples)
+    def release(self) -> None:
+        """Let go of the prepared module."""
+        self.objective = self.forward = None
+        self.parameters = {}
+
+    def arithmetic(self) -> AbstractContextManager[None]:
+        deterministic = bool(self.settings and self.settings.deterministic)
+        return devices.arithmetic(self.device, self.precision, deterministic)
+
+    def own(self, examples: Sequence[Any]) -> Sequence[Any]:
+        """Return this process's share of a global batch."""
+        return examples
+
+    def total(self, counts: Mapping[str, int]) -> dict[str, int]:
+        """Add up what each process has counted in its `own` examples."""
+        return dict(counts)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters.values():
@@ -85,12 +97,22 @@ class Strategy:
         size = self.micro_batch_size
         return [examples[start : start + size] for start in range(0, len(examples), size)]
 
+    def collated(self, examples: Sequence[Any], collate: Collate) -> list[Batch]:
+        """Return this process's micro-batches on the CPU. This needs no other process."""
+        micro_batches = self.micro_batches(examples)
+        if self.objective.ragged and self.settings and self.settings.device == "mps":
+            # MPS compiles and keeps a graph for each shape.
+            micro_batches = [
+                [*own, *[None] * (coarse(len(own)) - len(own))] for own in micro_batches
+            ]
+        return list(map(collate, micro_batches))
+
     def begin_micro_batch(self, *, last: bool) -> None:
-        """Start a micro-batch. Gradients are reduced across processes only after the last."""
+        """Start a micro-batch. A strategy may wait for the last before it reduces gradients."""
 
     def to_device(self, batch: Batch) -> Batch:
         if self.device.type == "cuda":
-            # From pinned memory the host does not wait, and builds batches ahead of the GPU.
+            # From pinned memory the host does not wait for the GPU.
             return {k: v.pin_memory().to(self.device, non_blocking=True) for k, v in batch.items()}
         return {key: value.to(self.device) for key, value in batch.items()}
 
@@ -102,7 +124,7 @@ class Strategy:
         return dict(sums)
 
     def run_pipeline(
-        self, examples: Sequence[Any], collate: Collate, scales: Mapping[str, float]
+        self, micro_batches: Sequence[Batch], scales: Mapping[str, float]
     ) -> dict[str, Tensor]:
         """Run the forward and backward passes of a model that is cut into stages."""
         raise NotImplementedError
@@ -132,7 +154,7 @@ class Strategy:
         """Return the objective's sums over `examples`, and per-example outputs as array lists."""
         totals: Totals = {}
         for micro_batch in self.micro_batches(examples):
-            with devices.autocast(self.device, self.precision):
+            with self.arithmetic(), devices.autocast(self.device, self.precision):
                 sums = self.objective(self.to_device(collate(micro_batch)))
             # Keep no tensors: each would stop glibc from reusing the freed logits before it.
             count = sum(example is not None for example in micro_batch)
@@ -195,7 +217,14 @@ class Strategy:
         return dict(self.objective.to(self.device).model.named_parameters())
 
     def _compile(self) -> None:
-        self.forward = torch.compile(self.objective, dynamic=self._dynamic)
+        # Left to choose, Dynamo starts static and turns dynamic, so a resumed run would differ.
+        self.forward = torch.compile(self.objective, dynamic=self.objective.ragged)
+
+
+def coarse(count: int) -> int:
+    """Round up by less than a quarter, to one of a few sizes."""
+    unit = 2 ** max(0, count.bit_length() - 3)
+    return math.ceil(count / unit) * unit
 
 
 def part(items: Sequence[Value], number: int, parts: int) -> Sequence[Value]:
@@ -210,19 +239,18 @@ class Distributed(Strategy):
         self._hosts, self._slow_group = hosts, slow_group
         self._replica = rank.number % layout.replicas
 
-    def count(
-        self, examples: Sequence[Any], counts: Callable[[Sequence[Any]], dict[str, int]]
-    ) -> dict[str, int]:
-        own = counts(part(examples, self._replica, self.layout.replicas))
-        totals = torch.tensor(list(own.values()))
+    def own(self, examples: Sequence[Any]) -> Sequence[Any]:
+        return part(examples, self._replica, self.layout.replicas)
+
+    def total(self, counts: Mapping[str, int]) -> dict[str, int]:
+        totals = torch.tensor(list(counts.values()))
         dist.all_reduce(totals)
-        return dict(zip(own, (totals // self.layout.stages).tolist(), strict=True))
+        return dict(zip(counts, (totals // self.layout.stages).tolist(), strict=True))
 
     def micro_batches(self, examples: Sequence[Any]) -> list[Sequence[Any]]:
         """Give every process equally many, as each joins the collectives. None marks padding."""
-        replicas = self.layout.replicas
-        count = math.ceil(len(examples) / (replicas * self.micro_batch_size))
-        own = part(examples, self._replica, replicas)
+        count = math.ceil(len(examples) / (self.layout.replicas * self.micro_batch_size))
+        own = self.own(examples)
         return [part(own, number, count) or [None] for number in range(count)]
 
     def reduce(self, sums: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -294,10 +322,11 @@ class Distributed(Strategy):
     def _compile(self) -> None:
         # Compile each block separately. With one graph, no gradient could be sent until the whole
         # backward pass was done.
+        dynamic = self.objective.ragged
         for block in self.objective.model.all_blocks():
-            block.compile(dynamic=self._dynamic)
+            block.compile(dynamic=dynamic)
         if hasattr(self.objective, "finish"):
-            self.objective.finish = torch.compile(self.objective.finish, dynamic=self._dynamic)
+            self.objective.finish = torch.compile(self.objective.finish, dynamic=dynamic)
 
     def _evaluate_own(self, examples: Sequence[Any], collate: Collate) -> Totals:
         return super().evaluate(examples, collate)

@@ -123,7 +123,7 @@ class Experiment:
                 "\n".join([f"{self._config} was edited:", *edits])
                 + "\nUndo that, or start a new run from it with --config and another --name."
             )
-        for key, value in settings.select(on_resume="free").items():
+        for key, value in settings.select(on_resume="free", automatic=True).items():
             if value is None:
                 raise InputError(f"{self._config} was edited: {key} is gone. Put it back.")
         return settings

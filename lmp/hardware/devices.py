@@ -5,25 +5,30 @@ import platform
 import shlex
 import shutil
 import time
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+import torch.utils.deterministic
 
 from lmp.errors import InputError
-from lmp.hardware import host
+from lmp.hardware import gpus, host
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # These typical training FLOP/s are for the choices that must not depend on a timing.
 TYPICAL_FLOPS = {"cpu": 2e11, "mps": 1e12, "cuda": 5e13}
+_ALLOCATION: Any = torch.utils.deterministic
 
 
 def is_present(name: str) -> bool:
     device = torch.device(name)
     if device.type == "cuda":
-        return (device.index or 0) < torch.cuda.device_count()
+        # The count alone includes GPUs whose driver is too old for this build of torch.
+        return torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count()
     return device.type == "cpu" or torch.backends.mps.is_available()
 
 
@@ -31,7 +36,8 @@ def choose_device(name: str) -> str:
     if name == "auto":
         return next(filter(is_present, ("cuda", "mps", "cpu")))
     if not is_present(name):
-        raise InputError(f"torch finds no {name} device here. Use --set train.device=auto.")
+        remedy = gpus.unused_gpu() or "Use --set train.device=auto."
+        raise InputError(f"torch finds no {name} device here. {remedy}")
     return name
 
 
@@ -50,19 +56,32 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
     return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
 
 
-def configure(device: torch.device, precision: str) -> None:
-    """Set this process's allocator, TF32 and determinism options for training."""
+def configure(device: torch.device) -> None:
+    """Prepare this process to train on `device`."""
     host.keep_freed_memory()
-    if device.type == "cuda":
-        if device.index is not None:
-            torch.cuda.set_device(device)
-        # An fp32 run wants full accuracy. In the others, TF32 speeds up what autocast leaves in
-        # fp32.
-        torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
-        # Without these, atomic additions make two equal runs differ in their last bits.
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+
+
+@contextmanager
+def arithmetic(device: torch.device, precision: str, deterministic: bool) -> Iterator[None]:
+    """Set torch's options for CUDA for a while. The calling program gets its own back."""
+    if device.type != "cuda":
+        yield
+        return
+    matmul, cudnn, memory = torch.backends.cuda.matmul, torch.backends.cudnn, _ALLOCATION
+    before = matmul.allow_tf32, cudnn.allow_tf32, memory.fill_uninitialized_memory
+    mode = torch.get_deterministic_debug_mode()
+    # An fp32 run wants full accuracy. In the others, TF32 speeds up what autocast leaves in fp32.
+    matmul.allow_tf32 = cudnn.allow_tf32 = precision != "fp32"
+    memory.fill_uninitialized_memory = False
+    # Without this, atomic additions make two equal runs differ in their last bits.
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32, memory.fill_uninitialized_memory = before
+        torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
 
 
 def seed(device: torch.device, value: int) -> None:
@@ -70,6 +89,28 @@ def seed(device: torch.device, value: int) -> None:
         torch.default_generator.manual_seed(value)  # far quicker than seeding every backend
     else:
         torch.manual_seed(value)
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+@contextmanager
+def random_state_of(device: torch.device, state: torch.Tensor) -> Iterator[None]:
+    """Draw random numbers from an earlier `random_state` for a while."""
+    module, before = torch.get_device_module(device), random_state(device)
+    put = (
+        torch.set_rng_state
+        if device.type == "cpu"
+        else partial(module.set_rng_state, device=device)
+    )
+    put(state)
+    try:
+        yield
+    finally:
+        put(before)
 
 
 def synchronize(device: torch.device) -> None:
@@ -87,6 +128,8 @@ def can_compile(device: torch.device) -> bool:
 def matmul_rate(device: torch.device, precision: str, size: int, seconds: float) -> float:
     """Multiply square matrices for about `seconds`, and return the best FLOP/s seen."""
     a, b = torch.ones(2, size, size, dtype=DTYPES[precision], device=device)
+    a @ b  # The first product loads the library, which on a GPU takes longer than all the rest.
+    synchronize(device)
     best, end = 0.0, time.perf_counter() + seconds
     while (began := time.perf_counter()) < end or not best:
         a @ b
@@ -96,9 +139,11 @@ def matmul_rate(device: torch.device, precision: str, size: int, seconds: float)
 
 
 def memory(device: torch.device) -> int:
+    """Return the bytes that this process may use on the device."""
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return host.memory()
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        return free >> 30 << 30  # Whole gigabytes keep the choices the same from run to run.
+    return torch.mps.recommended_max_memory() if device.type == "mps" else host.memory()
 
 
 def environment(device: torch.device) -> dict[str, Any]:

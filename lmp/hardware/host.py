@@ -35,6 +35,13 @@ def memory() -> int:
     return min(limits)
 
 
+def free_memory() -> int:
+    """Return the bytes that this process could still take."""
+    import psutil
+
+    return min(psutil.virtual_memory().available, memory() - psutil.Process().memory_info().rss)
+
+
 def processor() -> str:
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():

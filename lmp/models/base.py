@@ -45,6 +45,8 @@ class Network(Module):
     blocks: nn.ModuleList
     loss_weights: Mapping[str, float] = {}
     """These are the names and weights of the model's own loss terms."""
+    gathers_in_16_bits = False
+    """If true, the blocks work with 16-bit weights, so `fsdp` may gather them as such."""
 
     def __init__(self, settings: Settings, vocab_size: int) -> None:
         model = settings.model
@@ -120,6 +122,9 @@ class Network(Module):
         for module in self.modules():
             if isinstance(module, Module):
                 module.kernels = wanted
+
+    def build_tables(self) -> None:
+        """Put any table of positions on the device. Built during a step, it would be compiled."""
 
     def recompute_blocks(self) -> None:
         """Have each block repeat its forward pass, instead of keeping its activations."""

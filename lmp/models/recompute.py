@@ -1,4 +1,7 @@
-"""This module does activation checkpointing, since torch's takes seconds to import the compiler."""
+"""This module does activation checkpointing.
+
+Torch's own takes seconds to import the compiler, and on a Mac it draws other dropout masks.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,16 +11,18 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from lmp.hardware import devices
+
 
 def recomputed(function: Callable[..., Tensor], hidden: Tensor, *rest: Any) -> Tensor:
     """Call `function` without keeping its activations, and recompute them in the backward pass."""
     if not torch.is_grad_enabled():
         return function(hidden, *rest)
-    if torch.compiler.is_compiling() or not hidden.is_cpu:
+    if torch.compiler.is_compiling():
         return checkpoint(function, hidden, *rest, use_reentrant=False)
 
-    random_state = torch.get_rng_state()
-    autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+    device, random_state = hidden.device, devices.random_state(hidden.device)
+    autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
     forgotten = 0
     found: dict[int, Tensor] = {}
 
@@ -33,12 +38,11 @@ def recomputed(function: Callable[..., Tensor], hidden: Tensor, *rest: Any) -> T
         if index not in found:
             found.clear()
             with (
-                torch.random.fork_rng(devices=[], device_type="cpu"),
+                devices.random_state_of(device, random_state),
                 torch.enable_grad(),
-                torch.autocast("cpu", *autocast),
+                torch.autocast(device.type, *autocast),
                 saved_tensors_hooks(note, lambda _: hidden),
             ):
-                torch.set_rng_state(random_state)
                 function(hidden, *rest)
         return found.pop(index)
 

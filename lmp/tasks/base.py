@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ Example = TypeVar("Example")
 class Objective(nn.Module):
     """This module joins a model and its losses, so that wrappers and compilers see both."""
 
-    ragged: ClassVar[bool] = True
+    ragged = True
     """If true, the batches differ in shape."""
 
     def __init__(self, model: Any) -> None:

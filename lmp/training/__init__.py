@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lmp.settings import Overrides
+from lmp.training.assumptions import Assumptions
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,4 @@ class Request:
     """`--time` counts from this `time.monotonic` value."""
     dry_run: bool = False
     trace: Path | None = None
+    assumed: Assumptions | None = None

@@ -12,21 +12,15 @@ from lmp.config.catalog import complete
 from lmp.distributed.layout import Layout
 from lmp.errors import InputError
 from lmp.hardware import devices
-from lmp.kernels import plain
 from lmp.settings import RELIABLE_TOKENS, Draft, Settings
 from lmp.tasks.sizing import BatchShape, DataStats, Sizing
 from lmp.tasks.spec import model_spec, outline, sizing_for, task_spec
-from lmp.terminal import human
+from lmp.training.memory import micro_batch_size
 
 _SECONDS_TO_REPAY_COMPILING = 300
-_USABLE = 0.85
 _SCORING_SHARE = 0.025
 # A short run scores less text each time, so that its validation curve still has this many points.
 _CURVE_POINTS, _MIN_CURVE_TOKENS = 4, 512
-# A larger micro-batch only pushes the activations out of a CPU's caches.
-_CPU_TOKENS = 8192
-# With this many, a pipeline stage idles for less than a fifth of each step.
-_MICRO_BATCHES_PER_STAGE = 4
 
 
 def resolve(draft: Draft, stats: DataStats, layout: Layout = Layout()) -> Settings:  # noqa: B008
@@ -90,9 +84,12 @@ def choose_execution(settings: Draft, stats: DataStats, layout: Layout) -> None:
     None of these changes which sequences are in a batch.
     """
     train, shape = settings.train, sizing_for(settings, stats).batch_shape()
-    train.device = devices.choose_device(train.device)
+    train.device = "cuda" if layout.gpu else devices.choose_device(train.device)
     device = torch.device(train.device)
-    train.precision = devices.choose_precision(train.precision, device)  # type: ignore[assignment]
+    precision = (
+        layout.gpu.precision if layout.gpu and train.precision == "auto" else train.precision
+    )
+    train.precision = devices.choose_precision(precision, device)  # type: ignore[assignment]
     use_kernels = device.type == "cpu" and train.kernels and train.compile is not True
     train.kernels = bool(use_kernels and kernels.available())
     if train.compile == "auto":
@@ -101,7 +98,7 @@ def choose_execution(settings: Draft, stats: DataStats, layout: Layout) -> None:
         suited = model_spec(settings).compiles_well and task_spec(settings.task.kind).running_text
         worthwhile = suited and seconds > _SECONDS_TO_REPAY_COMPILING and device.type != "mps"
         train.compile = worthwhile and not train.kernels
-    train.compile = train.compile and devices.can_compile(device)
+    train.compile = train.compile and bool(layout.gpu or devices.can_compile(device))
     train.micro_batch_size = micro_batch_size(settings, stats.vocab_size, layout, shape)
 
 
@@ -163,76 +160,3 @@ def _tidy(steps: float) -> int:
     """Round up to one significant digit."""
     unit = 10 ** max(0, math.floor(math.log10(steps)))
     return math.ceil(steps / unit) * unit
-
-
-def micro_batch_size(settings: Settings, vocab_size: int, layout: Layout, shape: BatchShape) -> int:
-    """Return the micro-batch size, or raise if it cannot fit in memory.
-
-    It is the user's choice, or else the largest even split of this rank's sequences that fits.
-    """
-    train, device = settings.train, torch.device(settings.train.device)
-    sequences = math.ceil(shape.max_sequences / layout.replicas)
-    token = activation_bytes(settings, vocab_size)
-    fixed, each = state_bytes(settings, vocab_size, layout), shape.max_length * token
-    sharing = layout.local_processes if device.type == "cpu" else 1
-    available = _USABLE * devices.memory(device) / sharing
-    least = min(sequences, train.micro_batch_size or 1)
-    if train.batch_tokens and layout.stages == 1:
-        # A batch has many sequences only if they are short. A batch from a length bucket may exceed
-        # its token budget.
-        whole = 1.5 * train.batch_tokens / layout.replicas
-        if fixed + whole * token <= available and (device.type != "cpu" or whole <= _CPU_TOKENS):
-            return train.micro_batch_size or sequences
-    if fixed + least * each > available:
-        remedy = "train.micro_batch_size" if least > 1 else "model.context, or set train.recompute"
-        smaller = "model.layers or model.width, or divide the model with train-ddp --strategy fsdp"
-        raise InputError(
-            f"Training needs about {human(fixed + least * each, 'B')} of memory "
-            f"({human(fixed, 'B')} for the model and optimizer, {human(each, 'B')} for each "
-            f"sequence of a micro-batch), and {train.device} has {human(available, 'B')} to use"
-            f"{' for each process' * (layout.processes > 1)}. "
-            f"Lower {remedy if fixed < available else smaller}."
-        )
-    if train.micro_batch_size:
-        return train.micro_batch_size
-    most = int((available - fixed) // each)
-    if device.type == "cpu":
-        most = min(most, max(1, _CPU_TOKENS // shape.max_length))
-    if layout.stages > 1:
-        most = min(most, max(1, sequences // (_MICRO_BATCHES_PER_STAGE * layout.stages)))
-    return math.ceil(sequences / math.ceil(sequences / most))
-
-
-def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
-    """Estimate the memory per process that does not grow with the micro-batch.
-
-    It holds the weights, gradients, 16-bit copies, optimizer state, weight average and logits.
-    """
-    model = outline(settings, vocab_size)
-    parameters = model.parameter_count()
-    moments = parameters * (1 if settings.optim.kind == "sgd" else 2)
-    if settings.optim.sparse_tables and settings.optim.kind != "sgd":
-        moments -= 2 * (model.parameter_count("embedding") + model.parameter_count("head"))
-    if settings.optim.kind == "muon":
-        moments -= model.parameter_count("matrix")
-    divided = (2.5 + bool(settings.train.average_ratio)) * parameters + moments
-    # Under FSDP, gradients accumulate unsharded until the last micro-batch.
-    whole = parameters if layout.strategy == "fsdp" and layout.shards > 1 else 0
-    if layout.shards > 1 and settings.train.precision != "fp32":
-        # Autocast's copies wait for the backward pass: under FSDP those of every block, and in a
-        # pipeline a stage's own for each micro-batch that is under way.
-        whole += parameters // 2
-    on_cpu = settings.train.device == "cpu"
-    logits = plain.CPU_CHUNK_LOGITS if on_cpu else plain.ACCELERATOR_CHUNK_LOGITS
-    return round(4 * (divided / layout.shards + whole + 3 * logits))
-
-
-def activation_bytes(settings: Settings, vocab_size: int) -> int:
-    """Estimate the bytes per token that the forward pass keeps for the backward pass."""
-    model, train = outline(settings, vocab_size), settings.train
-    fused = bool(train.kernels or train.compile)
-    block = model.block_bytes(4 if train.precision == "fp32" else 2, fused)
-    kept = 4 * settings.model.width if train.recompute else block
-    # Plain torch keeps a sampled softmax's logits, and each sequence has its candidates' rows.
-    sampled = (train.candidates or 0) * (16 + 12 * model.width // model.context)
-    return len(model.all_blocks()) * kept + 2 * block + sampled

@@ -1,6 +1,9 @@
 """Save a trainer's tensors to checkpoints, and load them back."""
 
+import math
+from collections import defaultdict
 from collections.abc import Container, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -11,10 +14,14 @@ from torch import Tensor
 from lmp.errors import RunError
 from lmp.experiment.checkpoints import Checkpoint, Checkpoints, TrainState
 from lmp.experiment.stored import StoredModel
+from lmp.hardware import host
 from lmp.tensorfile import Fetch, Tensors
 from lmp.training.init_from import first_weights
 from lmp.training.optim import decay_start
 from lmp.training.trainer import Trainer
+
+BACKGROUND_BYTES = 2**25
+"""A checkpoint of this size or more is written while training goes on."""
 
 
 def load(trainer: Trainer, own: Checkpoint | None, parent: StoredModel | None) -> None:
@@ -79,32 +86,79 @@ def _restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
 
 
 def save(trainer: Trainer, checkpoints: Checkpoints) -> None:
-    """Save a checkpoint. The main process writes it, gathering one tensor at a time."""
-    strategy = trainer.strategy
-    parts = {part: _whole(trainer, tensors) for part, tensors in tensors_by_part(trainer).items()}
-    if strategy.is_main:
-        checkpoints.save(trainer.state, parts, trainer.model.stored_buffers())
-        spared = trainer.state.best_step, decay_start(trainer.settings)
-        checkpoints.prune(trainer.settings.train.keep, spared)
-    else:
-        for tensors in parts.values():
-            for name in sorted(tensors.shapes):
-                tensors.fetch(name)
-    strategy.barrier()
+    Saver(trainer, checkpoints).save(wait=True)
+
+
+class Saver:
+    """The main process writes the checkpoints: a large one from a copy, while training goes on."""
+
+    def __init__(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
+        self._trainer, self._checkpoints = trainer, checkpoints
+        self._writing: Future[None] | None = None
+        self._copies: dict[str, dict[str, Tensor]] = defaultdict(dict)
+
+    def save(self, *, wait: bool) -> None:
+        """Save the trainer's state. Without `wait`, the checkpoint may be complete only later."""
+        self.close()
+        trainer, strategy = self._trainer, self._trainer.strategy
+        parts = {part: _whole(trainer, own) for part, own in tensors_by_part(trainer).items()}
+        if not strategy.is_main:
+            for tensors in parts.values():
+                for name in sorted(tensors.shapes):
+                    tensors.fetch(name)
+        elif wait or not self._worth_copying(parts):
+            self._write(trainer.state, parts, trainer.model.stored_buffers())
+        else:
+            copies = {part: _copied(own, self._copies[part]) for part, own in parts.items()}
+            buffers = {k: v.to("cpu", copy=True) for k, v in trainer.model.stored_buffers().items()}
+            state, pool = trainer.state.model_copy(deep=True), ThreadPoolExecutor(1)
+            self._writing = pool.submit(self._write, state, copies, buffers)
+            pool.shutdown(wait=False)
+        strategy.barrier()
+
+    def check(self) -> None:
+        """Raise if the checkpoint that was being written has failed."""
+        if self._writing and self._writing.done():
+            self.close()
+
+    def close(self) -> None:
+        """Wait until the last checkpoint is complete."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _worth_copying(self, parts: Mapping[str, Tensors]) -> bool:
+        size = sum(4 * math.prod(shape) for own in parts.values() for shape in own.shapes.values())
+        return size >= BACKGROUND_BYTES and bool(self._copies or 3 * size < host.free_memory())
+
+    def _write(
+        self, state: TrainState, parts: Mapping[str, Tensors], buffers: dict[str, Tensor]
+    ) -> None:
+        def finite(tensors: Tensors, name: str) -> np.ndarray:
+            values = tensors.fetch(name).cpu().numpy()
+            if not np.isfinite(values).all():
+                raise diverged(state.step, name)
+            return values
+
+        files = {part: Tensors(own.shapes, partial(finite, own)) for part, own in parts.items()}
+        self._checkpoints.save(state, files, buffers)
+        settings = self._trainer.settings
+        self._checkpoints.prune(settings.train.keep, (state.best_step, decay_start(settings)))
 
 
 def _whole(trainer: Trainer, tensors: Mapping[str, Tensor]) -> Tensors:
-    strategy = trainer.strategy
-    shapes = strategy.whole_shapes(tensors)
+    """Every process must fetch each of these, which gathers it on the main process."""
+    shapes = trainer.strategy.whole_shapes(tensors)
+    return Tensors(
+        shapes, lambda name: trainer.strategy.whole(tensors, name, shapes[name]).detach()
+    )
 
-    def fetch(name: str) -> np.ndarray:
-        whole = strategy.whole(tensors, name, shapes[name])
-        values = whole.detach().cpu().numpy() if strategy.is_main else np.empty(0)
-        if not np.isfinite(values).all():
-            raise diverged(trainer.state.step, name)
-        return values
 
-    return Tensors(shapes, fetch)
+def _copied(tensors: Tensors, room: dict[str, Tensor]) -> Tensors:
+    """Copy the tensors into the `room` of their last copy, which is faster than new memory."""
+    for name, shape in sorted(tensors.shapes.items()):
+        room.setdefault(name, torch.empty(shape)).copy_(tensors.fetch(name))
+    return Tensors(tensors.shapes, room.__getitem__)
 
 
 def diverged(step: int, what: str) -> RunError:

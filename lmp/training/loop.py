@@ -4,6 +4,7 @@ import math
 import signal
 import time
 from collections.abc import Callable
+from contextlib import closing
 from types import FrameType
 
 from lmp import terminal
@@ -41,10 +42,16 @@ def train(
         return state.step % every == 0 or state.step == steps
 
     stop = StopRequest()
-    with host.signals_handled_by(stop), terminal.progress("Training", steps, state.step) as report:
+    with (
+        host.signals_handled_by(stop),
+        terminal.progress("Training", steps, state.step) as report,
+        closing(trainer.loader),
+        closing(checkpoint.Saver(trainer, experiment.checkpoints)) as saver,
+    ):
         while not state.finished:
             monitor.note(trainer.update())
             after_step()
+            saver.check()
             events.stepped()
             step, signal = state.step, strategy.all_reduce_max(stop.signal)
             logging, scoring = due(settings.log_every), due(settings.eval_every)
@@ -61,7 +68,7 @@ def train(
             if saving or state.finished or state.best_step == step:
                 state.seconds = time.monotonic() - began
                 state.record_sizes = logger.sizes() if logger else {}
-                checkpoint.save(trainer, experiment.checkpoints)
+                saver.save(wait=state.finished or bool(signal))
             if pausing:
                 monitor.resume()
             report(step, f"step {step:,}/{steps:,}, {monitor}")

@@ -3,6 +3,7 @@
 The main process makes every choice. Each host reads the text for itself, and nothing else.
 """
 
+import math
 import shlex
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -36,15 +37,18 @@ class Plan:
     tokenizer: Tokenizer
     dataset: Dataset
     data: Prepared
+    stats: DataStats
+    """These describe `data`, or the larger corpus that a dry run assumes."""
     parent: StoredModel | None = None
     """The initial weights come from this model, if any. Only the main process has it."""
     checkpoint: Checkpoint | None = None
     """This is the run's own newest checkpoint, if it has one."""
+    step_seconds: float | None = None
+    """A step takes this long, if that was measured for a time budget."""
 
     @cached_property
     def step_tokens(self) -> float:
-        stats = DataStats.of(self.data, self.tokenizer.vocab_size)
-        return sizing_for(self.settings, stats).batch_shape().tokens
+        return sizing_for(self.settings, self.stats).batch_shape().tokens
 
 
 def plan_new_run(
@@ -61,7 +65,8 @@ def plan_new_run(
     seconds, settings = given.get(TIME), draft(given)
     autoconfig.refuse_contradictions(settings)
     _refuse_layout(settings, strategy.layout)
-    devices.choose_device(settings.train.device)  # This raises if the device is missing.
+    if not strategy.layout.gpu:
+        devices.choose_device(settings.train.device)  # This raises if the device is missing.
 
     dataset = _open_on_each_host(settings, places, strategy)
     dataset.report(request.given)
@@ -70,10 +75,13 @@ def plan_new_run(
         settings.data.train, settings.data.valid = dataset.locations().values()
     settings = strategy.broadcast(settings)
 
-    budget = TimeBudget(settings, seconds, request.began, strategy) if seconds else None
+    size = sum(corpus.stats.bytes for corpus in dataset.train)
+    scale = request.assumed.scale(size) if request.assumed else 1.0
+    began, dry_run = request.began, request.dry_run
+    budget = TimeBudget(settings, seconds, began, strategy, dry_run) if seconds else None
     if needs_tokenizer:
         # Every process must make this call, since the time budget broadcasts the time left.
-        wanted = _tokenizer_settings(settings, dataset, budget)
+        wanted = _tokenizer_settings(settings, dataset, budget, scale)
         tokenizer = dataset.train_tokenizer(wanted) if strategy.is_main else None
     tokenizer = _broadcast_tokenizer(tokenizer, strategy)
     settings.tokenizer.vocab_size = tokenizer.settings.vocab_size
@@ -82,6 +90,12 @@ def plan_new_run(
         dataset.warn_of_overlap(data)
 
     stats = DataStats.of(data, tokenizer.vocab_size)
+    if scale > 1:  # The whole corpus would fill a subword vocabulary, though its sample may not.
+        grows = needs_tokenizer and settings.tokenizer.kind in ("bpe", "unigram")
+        vocab_size = (grows and settings.tokenizer.vocab_size) or stats.vocab_size
+        stats = replace(
+            stats, train_tokens=round(scale * stats.train_tokens), vocab_size=vocab_size
+        )
     if budget:
         build = partial(Trainer, tokenizer=tokenizer, data=data, strategy=strategy)
         settings = budget.fill(settings, stats, done, build)
@@ -93,17 +107,19 @@ def plan_new_run(
         )
     if parent and done:
         init_from.warn_of_lr_jump(parent, settings)
-    return Plan(settings, tokenizer, dataset, data, parent)
+    step_seconds = budget.step_seconds if budget else None
+    return Plan(settings, tokenizer, dataset, data, stats, parent, step_seconds=step_seconds)
 
 
 def _tokenizer_settings(
-    draft: Draft, dataset: Dataset, budget: TimeBudget | None
+    draft: Draft, dataset: Dataset, budget: TimeBudget | None, scale: float
 ) -> TokenizerSettings:
     settings = draft.tokenizer.model_copy()
     usual = default_vocab_size(settings.kind, dataset.train)
     factor = sizing_for(draft, DataStats(1, 1, usual)).vocabulary_factor()
+    factor *= 2 ** round(math.log2(scale) / 2)
     if not settings.vocab_size and (budget or factor > 1):
-        size = sum(corpus.stats.bytes for corpus in dataset.train)
+        size = round(scale * sum(corpus.stats.bytes for corpus in dataset.train))
         most = budget.max_vocab_size(draft, size) if budget else MAX_VOCAB_SIZE
         chosen = default_vocab_size(settings.kind, dataset.train, most, factor)
         settings.vocab_size = None if chosen == usual else chosen
@@ -187,15 +203,15 @@ def plan_resumed_run(
         tokenizer = experiment.load_tokenizer()
     tokenizer = _broadcast_tokenizer(tokenizer, strategy)
     data = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
+    stats = DataStats.of(data, tokenizer.vocab_size)
     if strategy.is_main:
         device = settings.train.device
         if device == experiment.settings().train.device and not devices.is_present(device):
             log.warning(f"This machine has no {device} device, so another is chosen.")
             autoconfig.forget_execution(settings)
-        stats = DataStats.of(data, tokenizer.vocab_size)
         autoconfig.choose_execution(settings, stats, strategy.layout)
         parent = None if newest else init_from.open_parent(settings.select())
-    return Plan(strategy.broadcast(settings), tokenizer, dataset, data, parent, newest)
+    return Plan(strategy.broadcast(settings), tokenizer, dataset, data, stats, parent, newest)
 
 
 def _another_run(experiment: Experiment, what: str, lines: list[str]) -> InputError:

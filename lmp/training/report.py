@@ -1,5 +1,6 @@
 """Report the settings that were chosen for a run, and its results."""
 
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -8,21 +9,24 @@ from lmp import kernels
 from lmp.distributed.layout import Layout
 from lmp.experiment.checkpoints import TrainState
 from lmp.experiment.folder import Experiment
-from lmp.hardware import devices
-from lmp.settings import Overrides, Settings
+from lmp.hardware import devices, gpus
+from lmp.settings import Overrides, Settings, without_none
 from lmp.tasks.spec import best_metric, outline, task_spec
 from lmp.terminal import human, log
+from lmp.training.assumptions import Assumptions
 from lmp.training.optim import WITHOUT_MIN_LR
 from lmp.training.plan import Plan
 
 _TOO_MANY_EPOCHS = 100
+_LOCAL = {"data.train", "data.valid", "train.micro_batch_size", "train.workers"}
+_LOCAL |= {"train.device", "train.precision", "train.compile", "train.kernels"}
 _SHOWN = ("layers", "width", "heads", "context", "dropout")
 
 
 def announce(plan: Plan, given: Overrides, layout: Layout) -> None:
-    settings, vocab_size = plan.settings, plan.tokenizer.vocab_size
+    settings, vocab_size = plan.settings, plan.stats.vocab_size
     model, train, schedule = settings.model, settings.train, settings.schedule
-    tokens, corpus = train.steps * plan.step_tokens, plan.data.train_tokens
+    tokens, corpus = train.steps * plan.step_tokens, plan.stats.train_tokens
     for remark in plan.data.remarks:
         log.warning(remark)
     parameters = outline(settings, vocab_size).parameter_count()
@@ -34,7 +38,7 @@ def announce(plan: Plan, given: Overrides, layout: Layout) -> None:
     held_out = "" if settings.data.valid else " (held out)"
     method = "compiled" if train.compile else "with kernels" if train.kernels else "eager"
     processes = f"{layout.processes} process{'es' * (layout.processes > 1)}"
-    spread = "" if layout == Layout() else f"; {layout} on {processes}"
+    spread = "" if layout.strategy == "single" else f"; {layout} on {processes}"
     log.info(
         f"Tokens: {human(corpus)} to train on, {human(plan.data.valid_tokens)} to validate"
         f"{held_out}; {settings.tokenizer.kind} with a vocabulary of {vocab_size:,}\n"
@@ -44,12 +48,14 @@ def announce(plan: Plan, given: Overrides, layout: Layout) -> None:
         f"{schedule.kind} schedule{sampled}\n"
         f"Device: {train.device}, {train.precision}, {method}{spread}"
     )
+    if train.device == "cpu" and given.get("train.device") != "cpu" and (why := gpus.unused_gpu()):
+        log.warning(why)
     missed_kernels = train.device == "cpu" and given.get("train.kernels") is not False
     if given.get("train.compile") is True and not train.compile:
         log.warning("No compiler was found, so this run is eager.")
     elif missed_kernels and method == "eager" and (reason := kernels.failure()):
         log.warning(f"No working C++ compiler, so this run is eager and slower: {reason}")
-    if tokens > _TOO_MANY_EPOCHS * corpus:
+    if tokens > 0.99 * _TOO_MANY_EPOCHS * corpus:
         log.warning("This text has little to teach after a few dozen epochs. More text would help.")
     if task_spec(settings.task.kind).fine_tunes and not (train.init_from or train.branch_from):
         log.warning(
@@ -80,6 +86,19 @@ def summary(
         **state.model_dump(include={"best_step", "best_loss", "best_score"}),
         "target_reached": target_reached(settings, state),
         "settings": settings.tables(),
+    }
+
+
+def for_any_machine(summary: dict[str, Any], assumed: Assumptions) -> dict[str, Any]:
+    """Mark a summary as an estimate, and leave out the settings that belong to a machine."""
+    tables = {
+        table: {name: value for name, value in own.items() if f"{table}.{name}" not in _LOCAL}
+        for table, own in summary["settings"].items()
+    }
+    return summary | {
+        "settings": tables,
+        "estimate": True,
+        "assumed": without_none(asdict(assumed)),
     }
 
 

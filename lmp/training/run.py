@@ -1,9 +1,9 @@
 """Run one `train` command: plan, load the state, write the experiment folder, and train."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,14 +12,13 @@ from lmp.config.overrides import as_toml, rules_of
 from lmp.data.readers.source import READER_VERSION
 from lmp.data.tokenizers import save_tokenizer
 from lmp.distributed.strategy import Strategy
-from lmp.errors import RunError
 from lmp.experiment.checkpoints import Checkpoint, TrainState
 from lmp.experiment.folder import Experiment, Manifest
 from lmp.hardware import devices
 from lmp.settings import Overrides, Settings, differences
 from lmp.tasks.spec import model_spec, open_dataset
 from lmp.terminal import log
-from lmp.training import Request, checkpoint, loop, report
+from lmp.training import Request, checkpoint, cost, loop, report
 from lmp.training.mlperf import Events
 from lmp.training.monitor import tracing
 from lmp.training.plan import (
@@ -29,6 +28,8 @@ from lmp.training.plan import (
     plan_resumed_run,
     refuse_changed_text,
 )
+from lmp.training.recovery import proposing_retries
+from lmp.training.speed import Speed
 from lmp.training.trainer import Trainer
 
 
@@ -38,7 +39,7 @@ def run(own: Request, strategy: Strategy) -> dict[str, Any]:
     request = replace(strategy.broadcast(own), began=own.began)
     experiment, given = Experiment(request.name), request.given
     writes = strategy.is_main and not request.dry_run
-    with experiment.locked() if writes else nullcontext(), _memory_errors():
+    with experiment.locked() if writes else nullcontext(), proposing_retries(strategy):
         settings, newest = strategy.run_on_main(lambda: _so_far(given, experiment))
         if settings and newest and newest.state.finished:
             return strategy.run_on_main(lambda: _finished(request, experiment, settings, newest))
@@ -48,12 +49,27 @@ def run(own: Request, strategy: Strategy) -> dict[str, Any]:
             plan = plan_new_run(request, places, experiment, strategy)
 
         if request.dry_run:
-            report.announce(plan, given, strategy.layout)
-            state = plan.checkpoint.state if plan.checkpoint else TrainState()
-        else:
-            state = _train(plan, request, experiment, strategy)
+            return _dry_run(plan, request, experiment, strategy)
+        state = _train(plan, request, experiment, strategy)
         vocab_size = plan.tokenizer.vocab_size
         return report.summary(experiment, plan.settings, vocab_size, state, plan.step_tokens)
+
+
+def _dry_run(
+    plan: Plan, request: Request, experiment: Experiment, strategy: Strategy
+) -> dict[str, Any]:
+    settings, stats, layout = plan.settings, plan.stats, strategy.layout
+    report.announce(plan, request.given, layout)
+    if (step_seconds := plan.step_seconds) is None:
+        build = partial(Trainer, tokenizer=plan.tokenizer, data=plan.data, strategy=strategy)
+        speed = Speed(settings, strategy, brief=True)
+        step_seconds = speed.step_seconds(settings, stats, build, 0.3, exact=False)
+        speed.release()
+    state = plan.checkpoint.state if plan.checkpoint else TrainState()
+    result = report.summary(experiment, settings, stats.vocab_size, state, plan.step_tokens)
+    result |= cost.estimate(settings, stats, layout, step_seconds, state.step)
+    result["seconds"] = state.seconds or result["seconds_left"]  # A stopped run gives those spent.
+    return report.for_any_machine(result, request.assumed) if request.assumed else result
 
 
 def _places(given: Overrides) -> Overrides:
@@ -76,7 +92,8 @@ def _finished(
             experiment.describe(settings, experiment.manifest())
     log.info(f'The run "{experiment.name}" is already finished.')
     vocab_size, state = experiment.load_tokenizer().vocab_size, newest.state
-    return report.summary(experiment, settings, vocab_size, state, state.tokens / state.step)
+    result = report.summary(experiment, settings, vocab_size, state, state.tokens / state.step)
+    return result | cost.NOTHING if request.dry_run else result
 
 
 def _train(plan: Plan, request: Request, experiment: Experiment, strategy: Strategy) -> TrainState:
@@ -120,18 +137,3 @@ def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
         code_edit=model_spec(settings).network.code_edit(),
     )
     experiment.describe(settings, manifest)
-
-
-@contextmanager
-def _memory_errors() -> Iterator[None]:
-    """Explain an out-of-memory error. The estimate can be wrong, and other programs use memory."""
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        exhausted = "out of memory" in str(error) or "allocate memory" in str(error)
-        if not (exhausted or isinstance(error, MemoryError)):
-            raise
-        raise RunError(
-            "The memory ran out. Run the same command with a lower train.micro_batch_size, "
-            "or with --set train.recompute=true."
-        ) from error

@@ -1,112 +1,110 @@
-"""Implement `--time`: measure this machine briefly, and choose settings that fill the time."""
+"""Implement `--time`: choose the model, the batch and the steps that fill the time."""
 
 import copy
 import math
 import time
-from collections.abc import Callable
-
-import torch
 
 from lmp.distributed.strategy import Strategy
-from lmp.hardware import devices
 from lmp.settings import Draft, Settings
 from lmp.tasks.sizing import DataStats
-from lmp.tasks.spec import outline, sizing_for
+from lmp.tasks.spec import sizing_for
 from lmp.terminal import duration, log
 from lmp.training import checkpoint
-from lmp.training.autoconfig import resolve, save_seconds, scored_tokens, scoring_cost
-from lmp.training.trainer import Trainer
+from lmp.training.autoconfig import resolve
+from lmp.training.cost import COMPILE_SECONDS, pause_seconds
+from lmp.training.speed import Build, Speed
 
-# Until a real step has been timed, training is assumed to reach this share of the matmul FLOP/s.
-_GUESSED_EFFICIENCY = 0.6
 _PROBES = 3
 # These are shares of the time budget. A short timing chooses the model, and a longer one the number
-# of steps, since throughput varies. The last value caps either, in seconds.
-_SHORT_SHARE, _LONG_SHARE, _MAX_SECONDS = 0.004, 0.03, 60
-# Python takes about this long to start before the clock does, and to exit.
-_PROCESS_SECONDS = 0.8
+# of steps, since throughput varies. The last two values cap them, in seconds.
+_SHORT_SHARE, _LONG_SHARE, _SHORT_SECONDS, _LONG_SECONDS = 0.004, 0.03, 10, 60
+# A GPU waits for its host if a step gives it fewer tokens. A run keeps this many steps, though.
+_TOKENS_PER_GPU, _FEWEST_STEPS = 2**14, 500
+# A text is not repeated more often than this, unless it is so small that its epochs cost little.
+_MOST_EPOCHS, _CHEAP_TOKENS = 100, 1e8
 
 
 class TimeBudget:
-    def __init__(self, draft: Draft, seconds: float, began: float, strategy: Strategy) -> None:
+    def __init__(
+        self, draft: Draft, seconds: float, began: float, strategy: Strategy, dry_run: bool
+    ) -> None:
         self._seconds, self._end, self._strategy = seconds, began + seconds, strategy
-        device = torch.device(devices.choose_device(draft.train.device))
-        precision = devices.choose_precision(draft.train.precision, device)
-        rate = devices.matmul_rate(device, precision, 768 if device.type == "cpu" else 4096, 0.1)
-        self._flops = strategy.broadcast(_GUESSED_EFFICIENCY * rate * strategy.processes)
+        self._speed, self._dry_run = Speed(draft, strategy, brief=dry_run), dry_run
+        self.step_seconds = math.nan
+        """A step of the settings that `fill` chose takes this long."""
 
     def max_vocab_size(self, draft: Draft, corpus_bytes: int) -> int:
         stats = DataStats(corpus_bytes // 4 + 1, 1, vocab_size=4096)
         return sizing_for(draft, stats).max_vocab_size(self._affordable_tokens(draft, stats))
 
-    def fill(
-        self, draft: Draft, stats: DataStats, done: int, build: Callable[[Settings], Trainer]
-    ) -> Draft:
+    def fill(self, draft: Draft, stats: DataStats, done: int, build: Build) -> Draft:
         """Return a draft that uses up the time, for a run that has already taken `done` steps."""
-        probe, timed = copy.deepcopy(draft), None
+        probe, timed, speed = copy.deepcopy(draft), None, self._speed
         # A timing run needs no warmup, and the user's might be longer than its guessed length.
         probe.schedule.warmup_steps = 0
+        short = min(_SHORT_SHARE * self._seconds, _SHORT_SECONDS)
         for _ in range(_PROBES):
-            probe.train.tokens = self._affordable_tokens(probe, stats)
-            candidate = self._strategy.broadcast(resolve(probe, stats, self._strategy.layout))
+            candidate = self._candidate(probe, stats)
             if timed == (shaped := _with_shape_of(candidate, draft)):
                 break
             timed, settings = shaped, candidate
-            trainer = None  # Otherwise two models would be in memory at once.
-            trainer = _warmed_up(build(copy.deepcopy(settings)))
-            step_seconds = self._step_seconds(trainer, _SHORT_SHARE)
-            batch = (sizing := sizing_for(settings, stats)).batch_shape().tokens
-            self._flops = batch * trainer.model.flops_per_token() / step_seconds
+            speed.step_seconds(settings, stats, build, short, exact=False)
 
-        assert trainer
-        if settings.train.start_from_counts and not done:
-            checkpoint.initialise(trainer)  # Counting takes a while. The run reuses the result.
-        step_seconds = self._step_seconds(trainer, _LONG_SHARE)
+        if speed.trainer and settings.train.start_from_counts and not (done or self._dry_run):
+            checkpoint.initialise(
+                speed.trainer
+            )  # Counting takes a while. The run reuses the result.
+        long = min(_LONG_SHARE * self._seconds, _LONG_SECONDS)
+        self.step_seconds = step = speed.step_seconds(settings, stats, build, long, exact=True)
+        speed.release()
+
         shaped, left = _with_shape_of(settings, probe), self._left()
-        shaped.train.tokens, shaped.train.steps = None, max(1, round(left / step_seconds))
+        if self._dry_run:  # The run itself would have spent this much by now.
+            compiled = settings.train.compile is True
+            left = max(left / 4, left - 2 * short - long - COMPILE_SECONDS * compiled)
+        batch = sizing_for(settings, stats).batch_shape().tokens
+        most = _most_tokens(draft, stats) / batch
+        shaped.train.tokens, shaped.train.steps = None, max(1, round(min(most, left / step)))
         planned = self._strategy.broadcast(resolve(shaped, stats, self._strategy.layout))
-        steps = (left - _pauses(planned, stats, step_seconds / batch)) / step_seconds
-        if steps > (most := sizing.max_epochs * stats.train_tokens / batch):
-            log.info(f"More than {sizing.max_epochs} epochs would not help, so this ends early.")
-            steps = most
-        if time.monotonic() > self._end - self._seconds / 4:
+        steps = (left - pause_seconds(planned, stats, step)) / step
+        if steps > most:
+            epochs = most * batch / stats.train_tokens
+            log.info(f"More than {epochs:,.0f} epochs would not help, so this ends early.")
+        if time.monotonic() > self._end - self._seconds / 4 and not self._dry_run:
             log.warning(f"Preparing took most of the {duration(self._seconds)}, so this runs over.")
         result = _with_shape_of(settings, draft)
-        result.train.steps = done + max(1, round(steps))
+        result.train.steps = done + max(1, round(min(steps, most)))
         return result
 
     def _left(self) -> float:
         return self._strategy.broadcast(max(self._end - time.monotonic(), self._seconds / 4))
 
+    def _candidate(self, probe: Draft, stats: DataStats) -> Settings:
+        """Return the settings for the affordable tokens, with a batch that keeps the GPUs busy."""
+        draft, layout = copy.deepcopy(probe), self._strategy.layout
+        draft.train.tokens = tokens = self._affordable_tokens(probe, stats)
+        if self._speed.on_gpu and not (draft.train.batch_size or draft.train.batch_tokens):
+            wanted = min(_TOKENS_PER_GPU * layout.replicas, tokens / _FEWEST_STEPS)
+            if sizing_for(draft, stats).batch_tokens(tokens) < wanted:
+                draft.train.batch_tokens = 2 ** int(math.log2(wanted))
+        return self._strategy.broadcast(resolve(draft, stats, layout))
+
     def _affordable_tokens(self, draft: Draft, stats: DataStats) -> int:
         """Return the largest token budget that the model sized for it can finish in time."""
-        flops, epochs = self._flops * self._left(), sizing_for(draft, stats).max_epochs
-        low, high = 1e3, min(1e15, epochs * stats.train_tokens)
+        left, low, high = self._left(), 1e3, min(1e15, _most_tokens(draft, stats))
         while high > 1.02 * low:
             tokens, sized = math.sqrt(low * high), copy.deepcopy(draft)
             sizing_for(sized, stats).fill_model(tokens)
             sized.model.fill(dropout=0.0)
             sized.check()
-            fits = tokens * outline(sized, stats.vocab_size).flops_per_token() <= flops
+            fits = tokens * self._speed.token_seconds(sized, stats.vocab_size) <= left
             low, high = (tokens, high) if fits else (low, tokens)
         return round(low)
 
-    def _step_seconds(self, trainer: Trainer, share: float) -> float:
-        wanted, began, steps = min(share * self._seconds, _MAX_SECONDS), time.perf_counter(), 0
-        while self._strategy.broadcast(steps < 2 or time.perf_counter() - began < wanted):
-            trainer.update()
-            devices.synchronize(trainer.strategy.device)
-            steps += 1
-        return self._strategy.broadcast((time.perf_counter() - began) / steps)
 
-
-def _pauses(settings: Settings, stats: DataStats, token_seconds: float) -> float:
-    """Estimate the seconds of a run that are not spent on training steps."""
-    train, saving = settings.train, save_seconds(settings, stats)
-    scoring = scored_tokens(settings, stats) * scoring_cost(settings, stats) * token_seconds
-    # After a validation come a sample and a checkpoint, which take about equally long.
-    validations = math.ceil(train.steps / train.eval_every) * (scoring + 2 * saving)
-    return _PROCESS_SECONDS + validations + (1 + train.steps // train.save_every) * saving
+def _most_tokens(draft: Draft, stats: DataStats) -> float:
+    useful = max(_MOST_EPOCHS * stats.train_tokens, _CHEAP_TOKENS)
+    return min(useful, sizing_for(draft, stats).max_epochs * stats.train_tokens)
 
 
 def _with_shape_of(timed: Settings, draft: Draft) -> Draft:
@@ -115,13 +113,7 @@ def _with_shape_of(timed: Settings, draft: Draft) -> Draft:
     result.model.fill(layers=model.layers, width=model.width, context=model.context)
     result.train.batch_size, result.train.batch_tokens = train.batch_size, train.batch_tokens
     result.train.compile = train.compile
+    if train.compile:  # Any other value would be compiled again.
+        result.model.fill(dropout=model.dropout)
+        result.train.micro_batch_size = train.micro_batch_size
     return result
-
-
-def _warmed_up(trainer: Trainer) -> Trainer:
-    """Take the trainer past its first step, which allocates and compiles."""
-    checkpoint.initialise(trainer, lambda name, _: trainer.model.initial_value(name, 0))
-    trainer.settings.train.steps = 2**40  # so that it never outruns its schedule
-    trainer.update()
-    devices.synchronize(trainer.strategy.device)
-    return trainer

@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lmp.data.dataset import Prepared
 from lmp.data.tokenizers.base import Tokenizer
-from lmp.distributed.strategy import Strategy
+from lmp.distributed.strategy import Batch, Strategy
 from lmp.experiment.checkpoints import TrainState
 from lmp.hardware import devices
 from lmp.models.base import Network
@@ -19,6 +18,7 @@ from lmp.seeding import derive_seed
 from lmp.settings import Settings
 from lmp.tasks.base import Task
 from lmp.tasks.spec import build_model, task_spec
+from lmp.training.batches import BatchLoader, StepBatch, worker_count
 from lmp.training.optim import Optimizer, learning_rate
 
 _LARGEST_LOSS_SCALE = 8192.0
@@ -46,8 +46,11 @@ class Trainer:
     ) -> None:
         self.settings, self.strategy, self.state = settings, strategy, TrainState()
         train, self.model = settings.train, build_model(settings, tokenizer.vocab_size)
-        self.task: Task = task_spec(settings.task.kind).task(settings, tokenizer, data, self.model)
-        if strategy.layout.stages > 1 or train.compile:
+        spec = task_spec(settings.task.kind)
+        self.task: Task = spec.task(settings, tokenizer, data, self.model)
+        if train.compile and spec.running_text:  # One shape is compiled once, and costs little.
+            self.task.length_multiple, self.task.objective.ragged = settings.model.context, False
+        elif strategy.layout.stages > 1 or train.compile or train.device == "mps":
             self.task.length_multiple = _LENGTH_MULTIPLE
         if train.recompute:
             self.model.recompute_blocks()
@@ -55,23 +58,25 @@ class Trainer:
         strategy.prepare(self.task.objective, train)
         self.weights, roles, optim = strategy.parameters, self.model.roles(), settings.optim
         self.optimizer = Optimizer(self.weights, roles, optim, train.precision, kernels, strategy)
+        self.loader = BatchLoader(self.task, strategy, worker_count(train, strategy))
         self.average: dict[str, Tensor] = {}
 
     def update(self) -> Update:
-        settings, state, task = self.settings, self.state, self.task
-        examples, batch_metrics = task.examples(state.step), task.batch_metrics(state.step)
+        with self.strategy.arithmetic():
+            return self._update(self.loader[self.state.step])
+
+    def _update(self, batch: StepBatch) -> Update:
+        settings, state = self.settings, self.state
         # Each loss term is a sum, divided by its count over the global batch. That keeps the
         # gradient the same however the batch is split.
-        counts = self.strategy.count(
-            examples, lambda own: task.counts(own) | {"tokens": task.tokens(own)}
-        )
-        tokens, weights = counts.pop("tokens"), task.loss_weights()
+        counts = self.strategy.total(batch.counts)
+        tokens, weights = counts.pop("tokens"), self.task.loss_weights()
         scales = {term: weights.get(term, 1) / max(1, n) for term, n in counts.items()}
 
         if settings.train.precision == "fp16":
-            sums, grad_norm = self._forward_backward_with_loss_scale(examples, scales)
+            sums, grad_norm = self._forward_backward_with_loss_scale(batch.micro_batches, scales)
         else:
-            sums = self._forward_backward(examples, scales)
+            sums = self._forward_backward(batch.micro_batches, scales)
             grad_norm = self.strategy.gradient_norm()
 
         if settings.optim.clip:
@@ -85,10 +90,10 @@ class Trainer:
         self._track_average()
 
         losses = {term: sums[term] / max(1, count) for term, count in counts.items()}
-        return Update(state.step, tokens, lr, _loss(sums, scales), losses, grad_norm, batch_metrics)
+        return Update(state.step, tokens, lr, _loss(sums, scales), losses, grad_norm, batch.metrics)
 
     def _forward_backward(
-        self, examples: Sequence[Any], scales: Mapping[str, float]
+        self, micro_batches: Sequence[Batch], scales: Mapping[str, float]
     ) -> dict[str, Tensor]:
         """Find the gradient of the loss terms times their `scales`, and return the terms' sums."""
         strategy, train = self.strategy, self.settings.train
@@ -96,27 +101,26 @@ class Trainer:
         seed = derive_seed(train.seed, "step", self.state.step, strategy.rank)
         devices.seed(strategy.device, seed)
         if strategy.layout.stages > 1:  # A pipeline interleaves the two passes by its own schedule.
-            return strategy.run_pipeline(examples, self.task.collate, scales)
+            return strategy.run_pipeline(micro_batches, scales)
 
         strategy.zero_grad()
         totals: dict[str, Tensor] = {}
-        micro_batches = strategy.micro_batches(examples)
         for number, micro_batch in enumerate(micro_batches, 1):
             strategy.begin_micro_batch(last=number == len(micro_batches))
             with devices.autocast(strategy.device, train.precision):
-                sums = strategy.forward(strategy.to_device(self.task.collate(micro_batch)))
+                sums = strategy.forward(strategy.to_device(micro_batch))
             _loss(sums, scales).backward()
             totals = {term: totals.get(term, 0) + sums[term].detach() for term in scales}
         return strategy.reduce(totals)
 
     def _forward_backward_with_loss_scale(
-        self, examples: Sequence[Any], scales: Mapping[str, float]
+        self, micro_batches: Sequence[Batch], scales: Mapping[str, float]
     ) -> tuple[dict[str, Tensor], Tensor]:
         """Scale the loss to keep small gradients in fp16's range. Redo a step that overflows."""
         state = self.state
         factor = state.loss_scale or _LARGEST_LOSS_SCALE
         while True:
-            sums = self._forward_backward(examples, {t: s * factor for t, s in scales.items()})
+            sums = self._forward_backward(micro_batches, {t: s * factor for t, s in scales.items()})
             norm = self.strategy.gradient_norm()
             if math.isfinite(norm) or factor <= 1:
                 break
@@ -192,8 +196,11 @@ class Trainer:
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         self.task.objective.eval()
+        # Scoring has shapes of its own, and is too short to repay compiling them.
+        compiled = self.settings.train.compile
         try:
-            yield
+            with torch.compiler.set_stance("force_eager") if compiled else nullcontext():
+                yield
         finally:
             self.task.objective.train()
 

@@ -60,6 +60,7 @@ class Stack(Module):
 class Encoder(Network):
     """An encoder runs `embed` and then each of `blocks`. Each subclass adds its heads."""
 
+    gathers_in_16_bits = True
     tied = False
     """If true, a head predicts tokens with the token embedding as its weight."""
 

@@ -97,6 +97,7 @@ class Half(Module):
 class Seq2Seq(Translator):
     encoder: Half
     decoder: Half
+    gathers_in_16_bits = True
 
     def __init__(self, settings: Settings[Any, Seq2SeqSettings], vocab_size: int) -> None:
         model = settings.model
@@ -104,6 +105,11 @@ class Seq2Seq(Translator):
         self.shape = LayerShape.of(model, norm_first=model.norm_first, gelu=False)
         self.encoder = Half(EncoderLayer, self.shape, model.layers)
         self.decoder = Half(DecoderLayer, self.shape, model.layers)
+        self._places = torch.empty(0)
+
+    def build_tables(self, length: int = 0) -> None:
+        with torch.inference_mode(False):  # A table made while generating must serve training too.
+            self._places = _sinusoids(max(length, self.context), self.width).to(self.device)
 
     def all_blocks(self) -> Sequence[nn.Module]:
         return [*self.encoder.blocks, *self.decoder.blocks]
@@ -136,9 +142,11 @@ class Seq2Seq(Translator):
         return self.logits(self.decoder.norm(hidden[:, 0]), ops)
 
     def _embed(self, ids: Tensor, embedding: Tensor, ops: Ops, first: int = 0) -> Tensor:
-        places = _sinusoids(first + ids.shape[1], self.width)[first:].to(ids.device)
+        end = first + ids.shape[1]
+        if len(self._places) < end or self._places.device != ids.device:
+            self.build_tables(2 * end)
         embedded = ops.embed(ids, embedding, 0.0) * self.width**0.5
-        return ops.dropout(embedded + places, self.dropout_rate)
+        return ops.dropout(embedded + self._places[first:end], self.dropout_rate)
 
     def _decoder_layers(self) -> list[DecoderLayer]:
         return [layer for layer in self.decoder.blocks if isinstance(layer, DecoderLayer)]

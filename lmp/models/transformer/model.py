@@ -19,6 +19,8 @@ from lmp.settings import Settings
 
 
 class Transformer(LanguageModel):
+    gathers_in_16_bits = True
+
     def __init__(self, settings: Settings[Any, TransformerSettings], vocab_size: int) -> None:
         super().__init__(settings, vocab_size)
         model, width = settings.model, settings.model.width
@@ -30,11 +32,14 @@ class Transformer(LanguageModel):
         self.final_norm = parameter("vector", constant(1), width)
         small = normal(0.2 * width**-0.5)
         self.head = None if model.tied else vocab_matrix("head", small, vocab_size, width)
-        self._suits_kernels = suits(model)
+        self._rope, self._suits_kernels = rope, suits(model)
 
     @classmethod
     def code_edit(cls) -> str | None:
         return edit_of(Block)
+
+    def build_tables(self) -> None:
+        self._rope(self.context, self.device)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.ops().embed(ids, self.embedding, self.dropout_rate)

@@ -1,0 +1,51 @@
+"""Estimate what a run costs in FLOPs, time, memory and disk."""
+
+import math
+
+from lmp.distributed.layout import Layout
+from lmp.settings import Settings
+from lmp.tasks.sizing import DataStats
+from lmp.tasks.spec import outline, sizing_for
+from lmp.training import memory
+from lmp.training.autoconfig import save_seconds, scored_tokens, scoring_cost
+from lmp.training.checkpoint import BACKGROUND_BYTES
+
+NOTHING = dict.fromkeys(("flops", "seconds_left", "peak_memory_bytes", "disk_bytes"), 0)
+COMPILE_SECONDS = 45
+# Python takes about this long to start before the clock does, and to exit.
+_PROCESS_SECONDS = 0.8
+# Python and torch take about this much memory before any tensor, and so does CUDA's context.
+_PROCESS_BYTES = 350_000_000
+_COPIED_BYTES_PER_SECOND = 3e9
+
+
+def estimate(
+    settings: Settings, stats: DataStats, layout: Layout, step_seconds: float, done: int
+) -> dict[str, float]:
+    """Return the cost of the steps after `done`. Memory is per process."""
+    train, vocab_size = settings.train, stats.vocab_size
+    shape, steps = sizing_for(settings, stats).batch_shape(), train.steps - done
+    pauses = pause_seconds(settings, stats, step_seconds) * steps / train.steps
+    # Beside the newest checkpoints there are the best, the decay's start, and one being written.
+    saves = train.steps // train.save_every + train.steps // train.eval_every + 2
+    checkpoints = min(train.keep + 3, saves) * 4 * memory.stored_values(settings, vocab_size)
+    tokens = (stats.train_tokens + stats.valid_tokens) * (2 if vocab_size <= 2**16 else 4)
+    return {
+        "flops": steps * shape.tokens * outline(settings, vocab_size).flops_per_token(),
+        "seconds_left": steps * step_seconds + pauses + COMPILE_SECONDS * (train.compile is True),
+        "peak_memory_bytes": _PROCESS_BYTES
+        + memory.peak_bytes(settings, vocab_size, layout, shape),
+        "disk_bytes": checkpoints + tokens,
+    }
+
+
+def pause_seconds(settings: Settings, stats: DataStats, step_seconds: float) -> float:
+    """Estimate the seconds of a run that are not spent on training steps."""
+    train, writing = settings.train, save_seconds(settings, stats)
+    size = 4 * memory.stored_values(settings, stats.vocab_size)
+    saving = writing if size < BACKGROUND_BYTES else size / _COPIED_BYTES_PER_SECOND
+    token_seconds = step_seconds / sizing_for(settings, stats).batch_shape().tokens
+    scoring = scored_tokens(settings, stats) * scoring_cost(settings, stats) * token_seconds
+    # After a validation come a sample and a checkpoint, which take about equally long.
+    validations = math.ceil(train.steps / train.eval_every) * (scoring + 2 * saving)
+    return _PROCESS_SECONDS + validations + train.steps // train.save_every * saving + writing
