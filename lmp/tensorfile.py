@@ -30,20 +30,27 @@ class Tensors:
     fetch: Callable[[str], Any]
 
 
-def write_tensors(path: Path, tensors: Tensors) -> str:
-    """Write the file and return its SHA-256. Equal tensors give equal bytes."""
-    index, end = {}, 0
+def write_tensors(
+    path: Path, tensors: Tensors, metadata: dict[str, str] | None = None, *, bf16: bool = False
+) -> str:
+    """Write the file and return its SHA-256. Equal tensors give equal bytes.
+
+    With `bf16`, only the upper half of each value is kept, so the caller must have rounded it.
+    """
+    index, end, (dtype, size) = {}, 0, ("BF16", 2) if bf16 else ("F32", 4)
     for name, shape in sorted(tensors.shapes.items()):
-        start, end = end, end + 4 * math.prod(shape)
-        index[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
-    header = json.dumps(index, separators=(",", ":")).encode()
+        start, end = end, end + size * math.prod(shape)
+        index[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    extra = {"__metadata__": metadata} if metadata else {}
+    header = json.dumps(extra | index, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     header = len(header).to_bytes(8, "little") + header
     sha256 = hashlib.sha256(header)
     with path.open("wb") as file:
         file.write(header)
         for name in index:
-            values = np.ascontiguousarray(tensors.fetch(name), "<f4").data
+            whole = np.ascontiguousarray(tensors.fetch(name), "<f4")
+            values = (whole.view("<u2")[..., 1::2].copy() if bf16 else whole).data
             sha256.update(values)
             file.write(values)
     return sha256.hexdigest()

@@ -1,84 +1,127 @@
-"""Export a stored model for transformers, with a model card, or for llama.cpp."""
+"""Export a stored model for transformers, llama.cpp or Ollama."""
 
-import copy
 import os
 import re
 import shlex
-from pathlib import Path, PurePath
-from textwrap import indent
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from lmp import extras, storage
-from lmp.config.overrides import as_toml
 from lmp.errors import InputError
-from lmp.experiment.history import read_metrics
+from lmp.experiment.card import model_card
 from lmp.experiment.stored import StoredModel, open_stored
 from lmp.interop.format import Format, GgufFormat
-from lmp.tasks.spec import model_spec, task_spec
-from lmp.terminal import log, printable
+from lmp.tasks.spec import model_spec
+from lmp.terminal import log
 
-_DTYPES = {"hf": ("f32",), "gguf": ("f32", "f16", "q8_0")}
-_LLAMA = 'llama-completion -m {} -n 100 -p "Your prompt"'
-_CARD = """\
----
-library_name: transformers
-pipeline_tag: {pipeline}
-tags:
-- lmp
----
-
-# {title}
-
-{what}, exported by lmp.
-{training}
-## Use
-
-{usage}
-{scores}
-## Settings
-
-{settings}"""
+_GGUF_DTYPES = ("f32", "f16", "q8_0")
+_DTYPES = {"hf": ("f32", "bf16"), "gguf": _GGUF_DTYPES, "ollama": _GGUF_DTYPES}
+_OLDEST_TRANSFORMERS = 5
 
 
 def export(
-    source: str, checkpoint: str | None, path: Path, format: str, dtype: str
+    source: str,
+    checkpoint: str | None,
+    out: Path | None,
+    format: str,
+    dtype: str,
+    push: str | None = None,
+    public: bool = False,
 ) -> dict[str, Any]:
+    _check_request(out, format, dtype, push, public)
+    stored = open_stored(source, checkpoint)
+    model = _exportable(stored, format)
+    if not push:
+        assert out
+        return _write(stored, model, out, format, dtype)
+
+    from lmp.interop import hub_upload
+
+    hub_upload.check_target(push, public)
+    with tempfile.TemporaryDirectory() as scratch:
+        result = _write(stored, model, folder := out or Path(scratch, "model"), format, dtype, push)
+        url = hub_upload.upload(folder, push, public)
+    return result | {"path": out and str(out), "url": url, "usage": model.usage(push)}
+
+
+def _check_request(
+    out: Path | None, format: str, dtype: str, push: str | None, public: bool
+) -> None:
     if format not in _DTYPES:
-        raise InputError(f'The format must be hf or gguf, not "{format}".')
+        raise InputError(f'The format must be {" or ".join(_DTYPES)}, not "{format}".')
     if dtype not in _DTYPES[format]:
         raise InputError(f'{format} is written as {" or ".join(_DTYPES[format])}, not "{dtype}".')
-    if format == "gguf":
+    if push and format != "hf":
+        raise InputError("--push is for --format hf. Upload other files with `hf upload`.")
+    if public and not push:
+        raise InputError("--public is for --push ORG/NAME. Give that too.")
+    if format != "hf":
         extras.require("gguf", "Exporting as GGUF")
-    if format == "hf" and re.search("[\ud800-\udfff]", str(path)):
-        raise InputError(f"transformers cannot open {path}, whose name is not UTF-8.")
-    _refuse_taken(path, may_be_folder=format == "hf")
+    if out is None:
+        if not push:
+            raise InputError("Say where to write the model: --out PATH, or --push ORG/NAME.")
+        return
+    if str(out).startswith("hf:"):
+        raise InputError(f"--out is a local path. To upload, give --push {str(out)[3:]} instead.")
+    if format == "hf" and re.search("[\ud800-\udfff]", str(out)):
+        raise InputError(f"transformers cannot open {out}, whose name is not UTF-8.")
+    _refuse_taken(out, may_be_folder=format != "gguf")
 
-    stored = open_stored(source, checkpoint)
-    model, difference = _exportable(stored, format), None
+
+def _write(
+    stored: StoredModel, model: Any, path: Path, format: str, dtype: str, push: str | None = None
+) -> dict[str, Any]:
+    difference = None
     storage.remove_abandoned(path)
     with storage.staged(path) as aside:
-        if format == "gguf":
-            from lmp.interop import gguf_export
-
-            gguf_export.write_file(model, stored.name, aside, dtype)
+        if format == "hf":
+            model.write(aside, dtype)
+            (aside / "README.md").write_bytes(model_card(stored, model, push).encode())
+            difference = _checked(model, aside, dtype)
         else:
-            model.write(aside)
-            (aside / "README.md").write_bytes(_model_card(stored, model).encode())
-            if remedy := extras.missing("transformers"):
-                log.info(f"The export was not checked, which needs transformers. {remedy}")
-            else:
-                difference = model.check(aside)
-        _refuse_taken(path, may_be_folder=format == "hf")
+            from lmp.interop import gguf_export, ollama
+
+            write = gguf_export.write_file if format == "gguf" else ollama.write_folder
+            write(model, stored.name, aside, dtype)
+        _refuse_taken(path, may_be_folder=format != "gguf")
+    if format == "gguf" and (model.chat or model.for_ollama() is not model):
+        fault = (
+            "ignores its chat template" if model.for_ollama() is model else "garbles its prompts"
+        )
+        log.warning(f"For Ollama, use --format ollama. Given this file, Ollama 0.24 {fault}.")
     return {
         "source": stored.source,
         "path": str(path),
         "format": format,
         "bytes": sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file()),
         "logit_difference": difference,
-        "usage": model.usage(str(path))
-        if format == "hf"
-        else _LLAMA.format(shlex.quote(str(path))),
+        "usage": _usage(model, path, format),
     }
+
+
+def _checked(model: Format, folder: Path, dtype: str) -> float | None:
+    if remedy := extras.missing("transformers"):
+        log.info(f"The export was not checked, which needs transformers. {remedy}")
+    elif int((found := version("transformers")).partition(".")[0]) < _OLDEST_TRANSFORMERS:
+        log.info(
+            f"The export was not checked, which needs transformers {_OLDEST_TRANSFORMERS} and not "
+            f"{found}. Upgrade it with: pip install -U transformers"
+        )
+    else:
+        return model.check(folder, dtype)
+    return None
+
+
+def _usage(model: Any, path: Path, format: str) -> str:
+    if format == "hf":
+        return model.usage(str(path))
+    if format == "ollama":
+        return f"ollama create mine -f {shlex.quote(str(path / 'Modelfile'))}\nollama run mine"
+    if model.chat:
+        return f"llama-server -m {shlex.quote(str(path))}"
+    return f'llama-completion -m {shlex.quote(str(path))} -n 100 -p "Your prompt"'
 
 
 def _exportable(stored: StoredModel, format: str) -> Any:
@@ -90,7 +133,7 @@ def _exportable(stored: StoredModel, format: str) -> Any:
             f"No other tool has a stock class for {which}, so it cannot be exported. Its folder "
             "can be moved, and lmp.load opens it."
         )
-    if format == "gguf" and not issubclass(own, GgufFormat):
+    if format != "hf" and not issubclass(own, GgufFormat):
         raise InputError(f"A model of {which} cannot be written as GGUF. Use --format hf.")
     if stored.experiment and stored.experiment.manifest().code_edit:
         raise InputError(
@@ -108,57 +151,3 @@ def _refuse_taken(path: Path, may_be_folder: bool) -> None:
     usable = may_be_folder and path.is_dir() and not (path.is_symlink() or path.samefile("."))
     if not usable or any(path.iterdir()):
         raise InputError(f"{path} already exists. Remove it, or choose another --out.")
-
-
-def _model_card(stored: StoredModel, model: Format) -> str:
-    training = ""
-    if stored.checkpoint:
-        state = stored.checkpoint.state
-        training = f"It was trained for {state.step:,} steps, on {state.tokens:,} tokens.\n"
-    return _CARD.format(
-        title=re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(printable(stored.name).split())),
-        pipeline=model.pipeline,
-        what=f"A model of the type `{model.family()}` that {model.purpose}",
-        usage=indent(model.usage("path/to/this/folder"), "    "),
-        training=training,
-        scores=_scores(stored),
-        # Markdown leaves an indented block as it is, whatever it holds.
-        settings=indent(printable(_settings(stored)), "    "),
-    )
-
-
-def _scores(stored: StoredModel) -> str:
-    if not (stored.experiment and stored.checkpoint):
-        return ""
-    last = stored.checkpoint.state.step
-    lines = read_metrics(stored.experiment.path)
-    scored = [line for line in lines if "valid/loss" in line and line["step"] <= last]
-    if not scored:
-        return ""
-    line = scored[-1]
-    which = ", before averaging" if stored.source.endswith(":average") else ""
-    rows = [
-        f"| {key.replace('_', ' ').capitalize()} | {line[f'valid/{key}']:.4f} |\n"
-        for key in task_spec(stored.settings.task.kind).metrics
-        if f"valid/{key}" in line
-    ]
-    return (
-        f"\n## Scores\n\nOn validation text, at step {line['step']:,}{which}.\n\n"
-        f"| Score | Value |\n|---|---|\n{''.join(rows)}"
-    )
-
-
-def _settings(stored: StoredModel) -> str:
-    """Return the settings as TOML, without absolute paths, since a model card is published."""
-
-    def public(source: str) -> str:
-        return PurePath(source).name if PurePath(source).is_absolute() else source
-
-    settings = copy.deepcopy(stored.settings)
-    data, train = settings.data, settings.train
-    data.train, data.valid = [*map(public, data.train)], [*map(public, data.valid)]
-    train.init_from = train.init_from and public(train.init_from)
-    settings.tokenizer.vocab_size = stored.tokenizer.vocab_size  # the setting is only a ceiling
-    tables = settings.tables()
-    # Of a model that was trained elsewhere, only the shape is known.
-    return as_toml(tables if stored.experiment else {"model": tables["model"]})

@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError, RunError
+from lmp.interop.chat_template import ChatTemplate
 from lmp.interop.hf_files import Files, Part, Weights
 from lmp.settings import Draft, Overrides, Settings
 from lmp.tensorfile import Fetch, Tensors, write_tensors
@@ -110,37 +112,50 @@ class Format(ABC):
         model = self.settings.model
         sizes = {theirs: getattr(model, ours) for ours, theirs in self.config_keys.items()}
         sizes["vocab_size"] = self.tokenizer.vocab_size
-        return {"model_type": self.family(), **sizes, "dtype": "float32"}
+        return {"model_type": self.family(), **sizes}
 
     def tensor(self, part: Part) -> np.ndarray:
         return self.fetch(part.ours, part.whole)[part.rows].numpy()
 
-    def write(self, folder: Path) -> None:
+    def _rounded(self, dtype: str, name: str, shape: tuple[int, ...]) -> Tensor:
+        value = self.fetch(name, shape)
+        return value.bfloat16().float() if dtype == "bf16" else value
+
+    def write(self, folder: Path, dtype: str) -> None:
         files, parts = self.files(), {part.hf: part for part in self.parts()}
+        files["config.json"]["dtype"] = "bfloat16" if dtype == "bf16" else "float32"
         folder.mkdir()
         for name, value in files.items():
             (folder / name).write_bytes(json.dumps(value, indent=2).encode() + b"\n")
-        shapes = {name: part.shape for name, part in parts.items()}
-        tensors = Tensors(shapes, lambda name: self.tensor(parts[name]))
-        write_tensors(folder / "model.safetensors", tensors)
+
+        def fetch(name: str) -> np.ndarray:
+            part = parts[name]
+            return self._rounded(dtype, part.ours, part.whole)[part.rows].numpy()
+
+        tensors = Tensors({name: part.shape for name, part in parts.items()}, fetch)
+        write_tensors(folder / "model.safetensors", tensors, {"format": "pt"}, bf16=dtype == "bf16")
         for name, companion in self.companions().items():
-            companion.write(folder / name)
+            companion.write(folder / name, dtype)
 
     @torch.no_grad()
-    def check(self, folder: Path) -> float:
-        """Load the export with transformers, and return how far its logits are from ours."""
+    def check(self, folder: Path, dtype: str) -> float:
+        """Load the export with transformers, and return how far its logits are from ours.
+
+        Both compute in fp32, from weights that are rounded to `dtype`.
+        """
         import transformers
         from transformers.utils import logging
 
         theirs = transformers.AutoTokenizer.from_pretrained(folder)
+        fetch, stock = partial(self._rounded, dtype), getattr(transformers, self.stock_class())
         # Our model is gone before theirs is loaded, or both would be in memory at once.
         inputs, expected = self.probe(
-            self.network.create(self.settings, self.tokenizer.vocab_size).load(self.fetch), theirs
+            self.network.create(self.settings, self.tokenizer.vocab_size).load(fetch), theirs
         )
         bars = logging.is_progress_bar_enabled()
         logging.disable_progress_bar()
         try:
-            outputs = getattr(transformers, self.stock_class()).from_pretrained(folder)(**inputs)
+            outputs = stock.from_pretrained(folder, dtype=torch.float32)(**inputs)
         finally:
             if bars:
                 logging.enable_progress_bar()
@@ -148,11 +163,19 @@ class Format(ABC):
         difference = float((found - expected.flatten()).abs().max())
         if not difference <= _TOLERANCE * max(1, float(expected.abs().max())):
             raise mismatch(f"gives logits that differ by {difference:.2g}")
-        return max([difference, *(own.check(folder / n) for n, own in self.companions().items())])
+        others = (own.check(folder / name, dtype) for name, own in self.companions().items())
+        return max([difference, *others])
 
 
 class GgufFormat(Format):
     """This is the format of a model that llama.cpp can run too."""
+
+    chat: ChatTemplate | None
+    """This lays out the model's conversations, if it has a template for them."""
+
+    @abstractmethod
+    def for_ollama(self) -> "GgufFormat":
+        """Return the model in a form that Ollama reads rightly, which is often this one."""
 
     @abstractmethod
     def add_gguf_shape(self, writer: Any) -> None:

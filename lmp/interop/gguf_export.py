@@ -12,9 +12,10 @@ import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType, TokenType
 
 from lmp.data.tokenizers import Tokenizer
-from lmp.data.tokenizers.imported import BYTE_NAME, SPACE, ImportedTokenizer, stages
+from lmp.data.tokenizers.imported import BYTE_NAME, SPACE, stages
 from lmp.errors import InputError
 from lmp.interop import tokenizer_json
+from lmp.interop.chat_template import ChatTemplate
 from lmp.interop.format import GgufFormat
 from lmp.terminal import log
 
@@ -44,6 +45,7 @@ def write_file(model: GgufFormat, name: str, path: Path, dtype: str) -> None:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         model.add_gguf_shape(writer)
         _add_vocabulary(writer, model.tokenizer)
+        _add_special_tokens(writer, model.tokenizer, model.chat)
         for tensor, values in model.gguf_tensors():
             kind = _storage(tensor, values, dtype)
             writer.add_tensor(tensor, gguf.quantize(values, kind), raw_dtype=kind)
@@ -79,8 +81,7 @@ def _add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(ranks.get(name, len(merges))) for name in names])
-        adds_space = isinstance(tokenizer, ImportedTokenizer) and tokenizer.adds_space
-        writer.add_add_space_prefix(adds_space)
+        writer.add_add_space_prefix(tokenizer.adds_space)
         names = _with_marked_spaces(names)
     else:
         writer.add_tokenizer_model("gpt2")
@@ -89,6 +90,19 @@ def _add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
     added = {token["id"]: token["special"] for token in description["added_tokens"]}
     writer.add_token_list([name or f"<unused {token}>" for token, name in enumerate(names)])
     writer.add_token_types([_type(name, added.get(token)) for token, name in enumerate(names)])
+
+
+def adds_start(tokenizer: Tokenizer, chat: ChatTemplate | None) -> bool:
+    """Say whether llama.cpp is to put the start token before each prompt, even in a chat."""
+    return tokenizer.starts_prompts and (not chat or chat.prompt().startswith(chat.bos))
+
+
+def _add_special_tokens(
+    writer: GGUFWriter, tokenizer: Tokenizer, chat: ChatTemplate | None
+) -> None:
+    if chat:
+        tokenizer = chat.tokenizer
+        writer.add_chat_template(chat.source)
     writer.add_bos_token_id(tokenizer.start_id)
     writer.add_eos_token_id(tokenizer.end_id)
     if tokenizer.other_end_ids:
@@ -96,7 +110,7 @@ def _add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:
         writer.add_eom_token_id(tokenizer.other_end_ids[0])
         writer.add_eot_token_id(tokenizer.other_end_ids[-1])
         writer.add_array("tokenizer.ggml.eos_token_ids", tokenizer.end_ids)  # Ollama reads this.
-    writer.add_add_bos_token(tokenizer.starts_prompts)
+    writer.add_add_bos_token(adds_start(tokenizer, chat))
     writer.add_add_eos_token(False)
 
 

@@ -1,5 +1,6 @@
-"""A Hugging Face Hub on loopback, with as much of its API as the real clients need to download."""
+"""A Hugging Face Hub on loopback, with as much of its API as the real clients need."""
 
+import base64
 import hashlib
 import json
 import re
@@ -19,6 +20,7 @@ class MockHub(ThreadingHTTPServer):
         self.failing, self.gated = set(), set()
         self.explains_errors = True  # A mirror may lose the header that says what is missing.
         self.downloads = []
+        self.private, self.token = set(), "hf_writer"
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -30,6 +32,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        if path == "/api/whoami-v2":
+            return self._json({"name": "org"}) if self._is_logged_in() else self._send(401)
         match = _FILE.fullmatch(path) or _API.fullmatch(path)
         if not match or (files := self.server.repositories.get(match[1])) is None:
             return self._refuse(404, "RepoNotFound")
@@ -38,7 +42,40 @@ class _Handler(BaseHTTPRequestHandler):
         if match[2] == "tree":
             return self._tree(files, match[3])
         siblings = [{"rfilename": name} for name in files]
-        return self._json({"id": match[1], "sha": COMMIT, "siblings": siblings})
+        private = match[1] in self.server.private
+        return self._json({"id": match[1], "sha": COMMIT, "siblings": siblings, "private": private})
+
+    def do_POST(self):
+        body, hub = self.rfile.read(int(self.headers["Content-Length"])), self.server
+        if not self._is_logged_in():
+            return self._send(401)
+        if self.path == "/api/repos/create":
+            name = "{organization}/{name}".format(**(asked := json.loads(body)))
+            if name not in hub.repositories and (
+                asked.get("private") or asked.get("visibility") == "private"
+            ):
+                hub.private.add(name)
+            hub.repositories.setdefault(name, {})
+            return self._json({"url": f"{hub.url}/{name}"})
+        if "/preupload/" in self.path:
+            files = json.loads(body)["files"]
+            return self._json(
+                {"files": [f | {"uploadMode": "regular", "shouldIgnore": False} for f in files]}
+            )
+        if commit := re.match("/api/models/(.+)/commit/", self.path):
+            sent = [
+                line["value"]
+                for line in map(json.loads, body.splitlines())
+                if line["key"] == "file"
+            ]
+            hub.repositories[commit[1]] |= {f["path"]: base64.b64decode(f["content"]) for f in sent}
+            return self._json(
+                {"commitUrl": f"{hub.url}/{commit[1]}/commit/{COMMIT}", "commitOid": COMMIT}
+            )
+        return self._json({})  # The card's metadata is accepted.
+
+    def _is_logged_in(self):
+        return self.headers.get("Authorization") == f"Bearer {self.server.token}"
 
     def _file(self, files, repository, name):
         if repository in self.server.gated:
@@ -78,7 +115,7 @@ class _Handler(BaseHTTPRequestHandler):
         for key, value in {"Content-Length": len(content), **(headers or {})}.items():
             self.send_header(key, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(content)
 
 

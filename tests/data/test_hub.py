@@ -25,6 +25,8 @@ from tests.data.support import (
     text_dataset,
     write,
 )
+from tests.interop.support import byte_level_tokenizer, publish
+from tests.support import run
 
 TALES = {"train.jsonl": json_lines(TEXTS).encode(), "test.jsonl": json_lines(["unseen"]).encode()}
 CONFIGS = b"""---
@@ -189,3 +191,49 @@ def test_a_gated_model_asks_for_its_licence_to_be_accepted(sharded, hub):
     hub.gated = {"org/model"}
     with pytest.raises(InputError, match="Accept its licence"):
         open_files(sharded)
+
+
+@pytest.fixture
+def logged_in(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    publish(tmp_path / "base", "llama", byte_level_tokenizer())
+    hub.repositories["org/base"] = files_in(tmp_path / "base")
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def push(source, name, *more, status=0):
+    return run("export", source, "--format=hf", "--push", name, *more, status=status).output
+
+
+@pytest.mark.usefixtures("logged_in", "exp")
+def test_a_model_is_pushed_privately_and_names_its_base(hub, text, tmp_path):
+    briefly = "--steps=1", "--set=train.kernels=false"
+    run("train", text, "--init-from=hf:org/base", "--name=first", *briefly)
+    run("train", text, "--init-from=first", "--name=second", *briefly)
+    assert f"{hub.url}/org/mine" in push("second", "org/mine", "--out=kept")
+    assert (hub.private, hub.repositories["org/mine"]) == (
+        {"org/mine"},
+        files_in(tmp_path / "kept"),
+    )
+    card = huggingface_hub.ModelCard.load(tmp_path / "kept" / "README.md")
+    assert (card.data.base_model, "'org/mine'" in card.text) == ("org/base", True)
+
+
+@pytest.mark.usefixtures("logged_in")
+def test_nothing_becomes_public_or_a_stray_folder_unless_asked(hub, tmp_path, monkeypatch):
+    before = dict(hub.repositories)
+    assert "exists and is public" in push("./base", "org/base", status=2)
+    assert "ORG/NAME" in push("./base", "hf:org/new", status=2)
+    assert "--push me/x" in run("export", "./base", "--format=hf", "--out=hf:me/x", status=2).stderr
+    with monkeypatch.context() as patch:
+        patch.setenv("HF_TOKEN", "hf_other")
+        assert "hf auth login" in push("./base", "org/new", status=2)
+    assert hub.repositories == before
+    push("./base", "org/new", "--public")
+    assert ("model.safetensors" in hub.repositories["org/new"], hub.private) == (True, set())
+    assert {path.name for path in tmp_path.iterdir()} <= {"base", "hub"}

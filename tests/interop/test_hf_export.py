@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, safe_open
 
 import lmp
 from lmp.data.corpus import Corpus
@@ -133,3 +134,19 @@ def test_without_transformers_the_export_is_written_unchecked(trained, tmp_path)
     ids = random_ids(200, 32)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(model(ids).logits, logits(trained, ids), rtol=0, atol=1e-4)
+
+
+def test_bf16_holds_the_rounded_weights(trained, tmp_path):
+    for dtype in ("f32", "bf16"):
+        export(trained, tmp_path / dtype, "--dtype", dtype)
+        with safe_open(tmp_path / dtype / "model.safetensors", "pt") as file:
+            assert file.metadata() == {"format": "pt"}
+    full, half = (load_file(tmp_path / dtype / "model.safetensors") for dtype in ("f32", "bf16"))
+    torch.testing.assert_close(half, {k: v.bfloat16() for k, v in full.items()}, rtol=0, atol=0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "bf16")
+    assert model.dtype == torch.bfloat16
+
+
+def test_an_old_transformers_skips_the_check(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("lmp.experiment.export.version", lambda _: "4.46.3")
+    assert "needs transformers 5 and not 4.46.3" in export(trained, tmp_path).stderr

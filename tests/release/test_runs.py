@@ -37,12 +37,17 @@ def assert_same_answers(*questions, varying=()):
 def digests(path):
     """Map the name of each file to a digest of its bytes, which reads well in a failure.
 
-    The order of the keys in a config.json means nothing, so it is left out.
+    The order of the keys in a config.json means nothing, so it is left out. So is the metadata
+    of a safetensors file.
     """
     files = snapshot(path) if path.is_dir() else {path: path.read_bytes()}
     root = path if path.is_dir() else path.parent
     for file in (file for file in files if file.name.endswith("config.json")):
         files[file] = json.dumps(json.loads(files[file]), sort_keys=True).encode()
+    for file in (file for file in files if file.suffix == ".safetensors"):
+        end = 8 + int.from_bytes(files[file][:8], "little")
+        index = json.loads(files[file][8:end]) | {"__metadata__": None}
+        files[file] = json.dumps(index, sort_keys=True).encode() + files[file][end:]
     return {
         file.relative_to(root).as_posix(): hashlib.sha256(content).hexdigest()[:16]
         for file, content in files.items()

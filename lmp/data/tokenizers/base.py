@@ -60,6 +60,8 @@ class Tokenizer(ABC):
     token_bytes: list[bytes]
     # Some published models read a prompt without the start token.
     starts_prompts = True
+    # Some put a space before every text.
+    adds_space = False
 
     def __init__(self, settings: TokenizerSettings, model: bytes) -> None:
         self.settings = settings

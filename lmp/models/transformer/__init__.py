@@ -31,6 +31,9 @@ class TransformerSettings(AttentionSettings, TyingSettings):
     `low_freq_factor`, `high_freq_factor` and `original_max_position_embeddings`."""
     qkv_bias: bool = False
     """Queries, keys and values have biases, as in Qwen2."""
+    chat_template: str | None = None
+    """This Jinja template lays out a conversation. A published model keeps its own, and
+    `--task chat` gives one to a model that has none."""
 
     def check(self) -> None:
         if self.qk_norm + self.qkv_bias + bool(self.rope_scaling) > 1:

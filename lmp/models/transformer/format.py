@@ -1,6 +1,9 @@
 """Convert the causal Transformer to and from its stock classes in transformers, and to GGUF."""
 
+import json
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,12 +14,14 @@ from lmp.data.tokenizers.base import Tokenizer
 from lmp.data.tokenizers.imported import ImportedTokenizer
 from lmp.errors import InputError
 from lmp.interop import tokenizer_json
+from lmp.interop.chat_template import ChatTemplate
 from lmp.interop.format import FAST_CONFIG, PROBE_TEXTS, GgufFormat, mismatch
 from lmp.interop.hf_files import Files, Part, Weights
 from lmp.models.parameters import padded_vocab_size
 from lmp.models.transformer import TransformerSettings
 from lmp.models.transformer.model import Rope, Transformer
 from lmp.settings import Draft, Overrides, Settings, without_none
+from lmp.terminal import log
 
 # transformers uses these defaults for the keys that a config.json lacks.
 _ASSUMED = {"tie_word_embeddings": False, "rope_theta": 10000.0, "rms_norm_eps": 1e-6}
@@ -37,8 +42,7 @@ class DecoderFormat(GgufFormat):
     settings: Settings[Any, TransformerSettings]
     network = Transformer
     model_types = tuple(_ASSUMED_BY_FAMILY)
-    pipeline, purpose = "text-generation", "continues text"
-    example = '"Once upon a time", max_new_tokens=50'
+    pipeline = "text-generation"
     config_keys = {
         "layers": "num_hidden_layers",
         "width": "hidden_size",
@@ -61,6 +65,24 @@ class DecoderFormat(GgufFormat):
         "partial_rotary_factor": 1,
     }
 
+    @cached_property
+    def chat(self) -> ChatTemplate | None:  # type: ignore[override]
+        source = self.settings.model.chat_template
+        try:
+            return ChatTemplate(source, self.tokenizer) if source else None
+        except InputError as error:
+            log.warning(f"{error} The export goes without it.")
+            return None
+
+    @property
+    def purpose(self) -> str:  # type: ignore[override]
+        return "replies in a conversation" if self.chat else "continues text"
+
+    @property
+    def example(self) -> str:  # type: ignore[override]
+        prompt = '[{"role": "user", "content": "Hello!"}]' if self.chat else '"Once upon a time"'
+        return f"{prompt}, max_new_tokens=50"
+
     def family(self) -> str:
         """Return the family that computes the same. A Mistral without a window is a Llama."""
         model = self.settings.model
@@ -70,7 +92,7 @@ class DecoderFormat(GgufFormat):
         return "AutoModelForCausalLM"
 
     def files(self) -> dict[str, Any]:
-        model, tokenizer = self.settings.model, self.tokenizer
+        model, tokenizer = self.settings.model, (self.chat or self).tokenizer
         description = tokenizer_json.describe(tokenizer)
         names = tokenizer_json.token_names(description)
         if self.family() == "llama" and model.width % model.heads:
@@ -103,7 +125,9 @@ class DecoderFormat(GgufFormat):
                 "padding_side": "left",
                 "model_max_length": model.context,
                 "model_input_names": ["input_ids", "attention_mask"],
-                "split_special_tokens": True,
+                # transformers encodes a conversation as one text, with its special tokens in it.
+                "split_special_tokens": not self.chat,
+                **({"chat_template": self.chat.source} if self.chat else {}),
             },
         }
 
@@ -133,11 +157,14 @@ class DecoderFormat(GgufFormat):
 
     def probe(self, model: Transformer, theirs: Any) -> tuple[dict[str, Tensor], Tensor]:
         for text in (*PROBE_TEXTS, _CONTROL_TEXT):
-            if theirs.encode(text, verbose=False) != self.tokenizer.encode_prompt(text):
+            ids = theirs.encode(text, verbose=False, split_special_tokens=True)
+            if ids != self.tokenizer.encode_prompt(text):
                 raise mismatch(f"gives other ids for {text!r}")
         length = min(_MOST_POSITIONS, model.context)
-        ids = torch.tensor([(self.tokenizer.encode_prompt("".join(PROBE_TEXTS)) * length)[:length]])
-        return {"input_ids": ids}, model.logits(model(ids))
+        batch = torch.tensor(
+            [(self.tokenizer.encode_prompt("".join(PROBE_TEXTS)) * length)[:length]]
+        )
+        return {"input_ids": batch}, model.logits(model(batch))
 
     def add_gguf_shape(self, writer: Any) -> None:
         model = self.settings.model
@@ -172,6 +199,10 @@ class DecoderFormat(GgufFormat):
             rope = Rope(model)
             yield "rope_freqs.weight", (rope.frequencies(scaled=False) / rope.frequencies()).numpy()
 
+    def for_ollama(self) -> GgufFormat:
+        has_byte_fallback = tokenizer_json.describe(self.tokenizer)["model"].get("byte_fallback")
+        return Dots1Format(self) if self.family() == "qwen3" and has_byte_fallback else self
+
     @classmethod
     def overrides(cls, config: dict[str, Any]) -> Overrides:
         family, window = config["model_type"], config.get("sliding_window", _MISTRAL_WINDOW)
@@ -192,6 +223,7 @@ class DecoderFormat(GgufFormat):
         tokenizer = _read_tokenizer(files, draft)
         model, weights = draft.model, Weights(files)
         model.fill(head_width=model.width // model.heads)
+        model.fill(chat_template=_read_chat_template(files, tokenizer))
         if model.tied and {_EMBEDDING, _HEAD} <= weights.names:
             # transformers, too, leaves two matrices that differ untied, whatever the config says.
             model.tied = torch.equal(weights.read(_EMBEDDING), weights.read(_HEAD))
@@ -199,6 +231,41 @@ class DecoderFormat(GgufFormat):
         parts = cls(draft, tokenizer, weights.fetch).parts()
         weights.expect(parts, spare=lambda name: name == _HEAD or name.endswith("inv_freq"))
         return tokenizer, weights
+
+
+class Dots1Format(DecoderFormat):
+    """This is a Qwen3 as llama.cpp's dots1 without experts, which computes the same.
+
+    Ollama 0.24 reads the vocabulary of any `qwen3` as byte-level BPE, and so drops the spaces of
+    ours. It leaves `dots1` to llama.cpp, where that has neither grouped queries nor a tied head.
+    """
+
+    def __init__(self, qwen3: DecoderFormat) -> None:
+        old = self._qwen3 = qwen3.settings.model
+        model = old.model_copy(update={"kv_heads": old.heads, "tied": False})
+        super().__init__(replace(qwen3.settings, model=model), qwen3.tokenizer, qwen3.fetch)
+
+    def family(self) -> str:
+        return "dots1"
+
+    def add_gguf_shape(self, writer: Any) -> None:
+        super().add_gguf_shape(writer)
+        writer.add_leading_dense_block_count(self._qwen3.layers)
+        writer.add_expert_feed_forward_length(0)
+        writer.add_expert_shared_count(0)
+        writer.add_expert_weights_scale(1.0)
+
+    def tensor(self, part: Part) -> np.ndarray:
+        old = self._qwen3
+        if part.ours == "head" and old.tied:
+            return super().tensor(part._replace(ours="embedding"))
+        if not part.ours.endswith(".qkv"):
+            return super().tensor(part)
+        counts = old.heads, old.kv_heads, old.kv_heads
+        qkv = self.fetch(part.ours, (sum(counts) * old.head_width, old.width))
+        heads = qkv.unflatten(0, (-1, old.head_width)).split(counts)
+        repeated = [own.repeat_interleave(old.heads // len(own), 0) for own in heads]
+        return torch.cat(repeated).flatten(0, 1)[part.rows].numpy()
 
 
 def _block_parts(
@@ -238,7 +305,29 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
     return without_none({"rope_type": kind, **others})
 
 
-def _read_tokenizer(files: Files, draft: Draft) -> Tokenizer:
+def _read_chat_template(files: Files, tokenizer: ImportedTokenizer) -> str | None:
+    config = files.json("tokenizer_config.json") if files.find("tokenizer_config.json") else {}
+    match config.get("chat_template"):
+        case _ if path := files.find("chat_template.jinja"):
+            template = path.read_text("utf-8-sig", "replace")
+        case str(template) if template:
+            pass
+        case list(named):
+            usual = (own for own in named if type(own) is dict and own.get("name") == "default")
+            template = str(next(usual, {}).get("template", ""))
+        case _:
+            return None
+    # A template means the tokenizer's start and end tokens, which may not be the model's.
+    names = {token["id"]: token["content"] for token in tokenizer.description["added_tokens"]}
+    for key, token in (("bos_token", tokenizer.start_id), ("eos_token", tokenizer.end_id)):
+        name = config.get(key, names.get(token)) or ""
+        name = name.get("content") if isinstance(name, dict) else name
+        if key in template and name != names.get(token):
+            template = f"{{% set {key} = {json.dumps(name)} %}}{template}"
+    return template or None
+
+
+def _read_tokenizer(files: Files, draft: Draft) -> ImportedTokenizer:
     vocab_size = draft.tokenizer.vocab_size or 0
 
     def ids(key: str, name: str = "config.json") -> list[int]:

@@ -1,0 +1,106 @@
+"""Write the model card of an export, which is published with it."""
+
+import copy
+import re
+from pathlib import PurePath
+from textwrap import indent
+
+from lmp.config.overrides import as_toml
+from lmp.errors import InputError
+from lmp.experiment.folder import Experiment
+from lmp.experiment.history import read_metrics
+from lmp.experiment.stored import StoredModel
+from lmp.interop.format import Format
+from lmp.tasks.spec import task_spec
+from lmp.terminal import printable
+
+_CARD = """\
+---
+library_name: transformers
+pipeline_tag: {pipeline}
+{base_model}tags:
+- lmp
+---
+
+# {title}
+
+{what}, exported by lmp.
+{training}
+## Use
+
+{usage}
+{scores}
+## Settings
+
+{settings}"""
+
+
+def model_card(stored: StoredModel, model: Format, repository: str | None) -> str:
+    training, base = "", _base_model(stored)
+    if stored.checkpoint:
+        state = stored.checkpoint.state
+        training = f"It was trained for {state.step:,} steps, on {state.tokens:,} tokens.\n"
+    if base:
+        training += f"It is derived from [`{base}`](https://huggingface.co/{base}).\n"
+    return _CARD.format(
+        base_model=f'base_model: "{base}"\n' if base else "",
+        title=re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(printable(stored.name).split())),
+        pipeline=model.pipeline,
+        what=f"A model of the type `{model.family()}` that {model.purpose}",
+        usage=indent(model.usage(repository or "path/to/this/folder"), "    "),
+        training=training,
+        scores=_scores(stored),
+        # Markdown leaves an indented block as it is, whatever it holds.
+        settings=indent(printable(_settings(stored)), "    "),
+    )
+
+
+def _base_model(stored: StoredModel) -> str | None:
+    """Return the model on the Hub that this one descends from, through any runs that remain."""
+    source, seen = stored.source, set[str]()
+    while source and not source.startswith("hf:") and source not in seen:
+        seen.add(source)
+        try:
+            train = Experiment.existing(source.partition(":")[0]).settings().train
+        except InputError:
+            return None
+        source = train.init_from or train.branch_from or ""
+    return found[1] if (found := re.match(r"hf:([\w./-]+)", source)) else None
+
+
+def _scores(stored: StoredModel) -> str:
+    if not (stored.experiment and stored.checkpoint):
+        return ""
+    last = stored.checkpoint.state.step
+    lines = read_metrics(stored.experiment.path)
+    scored = [line for line in lines if "valid/loss" in line and line["step"] <= last]
+    if not scored:
+        return ""
+    line = scored[-1]
+    which = ", before averaging" if stored.source.endswith(":average") else ""
+    rows = [
+        f"| {key.replace('_', ' ').capitalize()} | {line[f'valid/{key}']:.4f} |\n"
+        for key in task_spec(stored.settings.task.kind).metrics
+        if f"valid/{key}" in line
+    ]
+    return (
+        f"\n## Scores\n\nOn validation text, at step {line['step']:,}{which}.\n\n"
+        f"| Score | Value |\n|---|---|\n{''.join(rows)}"
+    )
+
+
+def _settings(stored: StoredModel) -> str:
+    """Return the settings as TOML, without absolute paths, since a model card is published."""
+
+    def public(source: str) -> str:
+        return PurePath(source).name if PurePath(source).is_absolute() else source
+
+    settings = copy.deepcopy(stored.settings)
+    data, train = settings.data, settings.train
+    data.train, data.valid = [*map(public, data.train)], [*map(public, data.valid)]
+    train.init_from = train.init_from and public(train.init_from)
+    settings.tokenizer.vocab_size = stored.tokenizer.vocab_size  # the setting is only a ceiling
+    tables = settings.tables()
+    tables["model"].pop("chat_template", None)  # The tokenizer's files hold it.
+    # Of a model that was trained elsewhere, only the shape is known.
+    return as_toml(tables if stored.experiment else {"model": tables["model"]})
