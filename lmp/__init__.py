@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lmp.api import (
         Model,
         Tokenizer,
+        chat,
         check,
         export,
         generate,
@@ -28,6 +29,7 @@ __all__ = [
     "LmpError",
     "Model",
     "Tokenizer",
+    "chat",
     "check",
     "export",
     "generate",

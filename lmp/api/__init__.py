@@ -1,7 +1,7 @@
 """These are the public functions that `lmp` exports. Each imports torch only when it needs it."""
 
 from lmp.api.checks import check
-from lmp.api.models import Model, export, generate, load, score
+from lmp.api.models import Model, chat, export, generate, load, score
 from lmp.api.results import metrics, runs
 from lmp.api.tokenizers import Tokenizer, tokenize
 from lmp.api.training import train, train_in_parallel
@@ -9,6 +9,7 @@ from lmp.api.training import train, train_in_parallel
 __all__ = [
     "Model",
     "Tokenizer",
+    "chat",
     "check",
     "export",
     "generate",

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import shlex
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from lmp.errors import InputError
 from lmp.hardware import host
 from lmp.settings import without_none
 from lmp.tasks.spec import task_spec
-from lmp.terminal import human
+from lmp.terminal import human, log
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -38,6 +39,7 @@ class Model:
         self._stored, own_device = stored, torch.device(devices.choose_device(device))
         self._network: Any = stored.build(own_device)
         self._network.use_kernels(own_device.type == "cpu" and kernels.available())
+        self._has_chatted = False
         self._source: tuple[str, str | None] = stored.source, None
         host.keep_freed_memory()
 
@@ -96,6 +98,12 @@ class Model:
         batch = torch.tensor([checked_ids(ids, tokenizer.vocab_size)], device=network.device)
         return network.logits(network(batch))[0]
 
+    def _with(self, stored: "StoredModel") -> "Model":
+        """Return the same network with other settings."""
+        model = copy.copy(self)
+        model._stored = stored
+        return model
+
     def _call(self, method: str, argument: Any, ignorable: Container[str], **options: Any) -> Any:
         """Call a method of the model's task, and reject options that it does not take.
 
@@ -142,6 +150,8 @@ def score(
     data: Data = (),
     *,
     text: str | None = None,
+    task: str | None = None,
+    context: int | None = None,
     stride: int | None = None,
     carry: bool = False,
     benchmark: str | None = None,
@@ -152,21 +162,32 @@ def score(
 ) -> dict[str, Any]:
     """Score `data`, `text` or else the run's validation data, as `lmp eval --json` does.
 
-    For a causal model, windows begin every `stride` tokens, and by default do not overlap; with
-    `carry`, a recurrent one reads each document in one go. With a `benchmark` ("lambada", "blimp",
+    A causal model reads windows of `context` tokens. They begin every `stride` tokens, and by
+    default do not overlap; with `carry`, a recurrent model reads each document in one go. With
+    `task="chat"` any causal Transformer is scored on the replies in conversations, and with
+    `task="causal"` on running text. With a `benchmark` ("lambada", "blimp",
     "piqa" or "multiple-choice"), `data` holds its questions. `beam` and the penalties replace those
     that a translation model has stored. `settings` holds dotted keys of the `data` section, which
     say how to read `data`.
     """
-    from lmp.experiment.stored import scored_data
-    from lmp.tasks.base import EvalRequest
+    from lmp.experiment.stored import for_scoring, scored_data
+    from lmp.tasks.base import EvalRequest, no_effect
 
-    model = _loaded(model)
+    model, shown = _loaded(model), {}
+    spec = task_spec(model._stored.settings.task.kind)
+    if (spec.continues_prompts or spec.replies) and not (benchmark or carry):
+        model = model._with(for_scoring(model._stored, task, context))
+        shown = {"context": model._stored.settings.model.context}
+    elif benchmark or carry:
+        if task or context is not None:
+            raise InputError("--task and --context have no effect with --benchmark or --carry.")
+    elif task or context is not None:
+        raise no_effect("task" if task else "context", model._stored.settings)
     specs, given = sources(data), normalise(flatten(settings or {}))
     request = EvalRequest(specs, given, partial(scored_data, model._stored, specs, given))
     search = dict(zip(_SEARCH, (beam, length_penalty, coverage_penalty), strict=True))
     windows = {"text": text, "stride": stride, "carry": carry or None, "benchmark": benchmark}
-    return {"step": model.step, **model._call("score", request, (), **search, **windows)}
+    return {"step": model.step, **model._call("score", request, (), **search, **windows), **shown}
 
 
 @public
@@ -189,16 +210,14 @@ def generate(
 ) -> list[dict[str, Any]]:
     """Answer each prompt as the model's task does, and return what `lmp generate --json` prints.
 
-    A causal model continues it `samples` times, by sampling or with a `beam`. A translation model
-    translates it, BERT and ELECTRA fill its masks, and a fine-tuned encoder labels it.
+    A causal model continues it `samples` times, by sampling or with a `beam`, and a chat model
+    replies to it likewise. A translation model translates it, BERT and ELECTRA fill its masks, and
+    a fine-tuned encoder labels it.
     `on_text(index, chunk)` is called as each result grows; its chunks join to the result's text.
     `on_result(result)` is called for each result in order, soon after it is finished.
     """
     texts, stops = strings(prompts), strings(stop)
-    if (max_tokens or 0) < 0 or samples < 1 or "" in stops or (top_k or 1) < 1:
-        raise InputError(
-            "max_tokens must be 0 or more, samples and top-k at least 1, and no stop empty."
-        )
+    _check_sampling(max_tokens, top_k, stops, samples)
     if samples > 1 and samples * len(texts) > _MOST_SAMPLES:
         raise InputError(
             f"That is {samples * len(texts):,} samples, and the limit is {_MOST_SAMPLES:,}. "
@@ -212,7 +231,7 @@ def generate(
     ignorable = {"seed", "on_text", *([] if temperature else ["temperature"])}
     others = {"samples": samples if samples > 1 else None, "on_text": on_text}
     options = {**search, **sampling, **ends, **others}
-    if task_spec(model._stored.settings.task.kind).continues_prompts:
+    if (spec := task_spec(model._stored.settings.task.kind)).continues_prompts or spec.replies:
         return model._call("generate", texts, ignorable, on_result=on_result, **options)
     results: list[dict[str, Any]] = []
     size = _PROMPTS_AT_ONCE if on_result else len(texts) + 1
@@ -227,22 +246,86 @@ def generate(
 
 
 @public
+def chat(
+    model: Model | Place,
+    messages: Sequence[Mapping[str, str]],
+    *,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    beam: int | None = None,
+    length_penalty: float | None = None,
+    stop: str | Sequence[str] = (),
+    seed: int = 0,
+    on_text: Callable[[str], None] | None = None,
+) -> dict[str, Any]:
+    """Return the "text" and the "ids" of the assistant's next reply, as `lmp chat` gives it.
+
+    Each of `messages` has a "role" ("system", "user" or "assistant") and a "content", and the last
+    is the user's. `on_text(chunk)` is called as the reply grows. The rest is as for `generate`.
+    """
+    from lmp.experiment.stored import as_task
+    from lmp.interop.chat_template import Message
+
+    turns = tuple(Message(own.get("role", ""), own.get("content", "")) for own in messages)
+    roles, stops = [turn.role for turn in turns], strings(stop)
+    if roles[-1:] != ["user"] or {*roles} - {"system", "user", "assistant"}:
+        raise InputError(
+            'Each message needs the "role" system, user or assistant, and the last must be user.'
+        )
+    if not all("content" in own for own in messages):
+        raise InputError('Each message needs a "content".')
+    _check_sampling(max_tokens, top_k, stops)
+    model = _loaded(model)
+    stored = as_task(model._stored, "chat")
+    if not dict(stored.settings.model)["chat_template"]:
+        stops.append("\nUser:")
+        if not model._has_chatted:
+            log.warning(
+                f"{stored.name} is a base model, and has not learned to reply. Expect it to ignore "
+                "what you ask, to ramble, and not to stop. To teach it: lmp train CONVERSATIONS "
+                f"--task chat --init-from {shlex.quote(model._source[0])}"
+            )
+    model._has_chatted = True
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    options = {"beam": beam, "length_penalty": length_penalty, "max_tokens": max_tokens}
+    listener = (lambda _, chunk: on_text(chunk)) if on_text else None
+    [result] = model._with(stored)._call(
+        "generate", [turns], (), **sampling, **options, stop=stops, on_text=listener
+    )
+    return {"text": result["text"], "ids": result["ids"]}
+
+
+def _check_sampling(
+    max_tokens: int | None, top_k: int | None, stops: list[str], samples: int = 1
+) -> None:
+    if (max_tokens or 0) < 0 or samples < 1 or "" in stops or (top_k or 1) < 1:
+        raise InputError(
+            "max_tokens must be 0 or more, samples and top-k at least 1, and no stop empty."
+        )
+
+
+@public
 def export(
     source: Model | Place,
-    out: Place,
+    out: Place | None = None,
     *,
     format: str,
     checkpoint: str | int | None = None,
     dtype: str = "f32",
+    push: str | None = None,
+    public: bool = False,
 ) -> dict[str, Any]:
-    """Write a model as an "hf" folder or a "gguf" file, and return what `lmp export --json` prints.
+    """Write a model as "hf", "gguf" or "ollama", and return what `lmp export --json` prints.
 
     `source` and `checkpoint` are as for `load`. Of a `Model`, the stored weights are written.
-    `out` must not exist yet. A GGUF file's `dtype` may also be "f16" or "q8_0".
+    `out` must not exist yet. `dtype` may also be "bf16" for "hf", and "f16" or "q8_0" for the
+    others. `push` uploads an "hf" export to the Hub as "ORG/NAME", privately unless `public`.
     """
     from lmp.experiment import export
 
     if isinstance(source, Model) and checkpoint is not None:
         raise InputError("A loaded model has its checkpoint already. Leave out --checkpoint.")
     found = source._source if isinstance(source, Model) else model_source(source, checkpoint)
-    return export.export(*found, Path(out), format, dtype)
+    return export.export(*found, None if out is None else Path(out), format, dtype, push, public)

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import click
 
 from lmp.cli import options
-from lmp.cli.output import show, show_json, show_key_values, show_table
+from lmp.cli.output import show, show_json, show_key_values, show_table, spelled
 from lmp.errors import InputError
 from lmp.terminal import human, printable
 
@@ -19,6 +19,8 @@ from lmp.terminal import human, printable
 @click.argument("data", nargs=-1, type=click.Path(readable=False))
 @options.checkpoint
 @click.option("--text", metavar="STRING", help="Score this string.")
+@click.option("--task", metavar="T", help="Score a causal model as chat or as causal.")
+@click.option("--context", type=int, metavar="N", help="Window length. Default: the run's own.")
 @click.option("--stride", type=int, metavar="S", help="Sliding-window stride. Default: context.")
 @click.option("--carry", is_flag=True, help="Carry a recurrent state through each document.")
 @click.option(
@@ -27,6 +29,7 @@ from lmp.terminal import human, printable
     help="Report zero-shot accuracy on DATA.",
 )
 @options.beam_search
+@options.coverage_penalty
 @options.assignments
 @options.device
 @options.plugin
@@ -52,6 +55,11 @@ def evaluate(
     result = api.score(model, data, settings=settings, **scoring)
     if as_json:
         return show_json(result)
+    if sets := result.pop("sets", None):
+        keys = [key for key, value in next(iter(sets.values())).items() if type(value) is not str]
+        table = [[name, *(spelled(own[key]) for key in keys)] for name, own in sets.items()]
+        show_table([["set", *keys], *table], text_columns=1)
+        show("")
     if groups := result.pop("groups", None):
         rows = [
             [
@@ -76,15 +84,11 @@ def evaluate(
     "--max-tokens",
     type=click.IntRange(0),
     metavar="K",
-    help="Most tokens to generate. Default: 200; a translation's depends on its source.",
+    help="Most tokens to generate. Default: 200, or 512 for a reply; a translation's varies.",
 )
-@click.option("--temperature", type=float, metavar="T", help="0 is greedy. Default: 0.8.")
-@click.option("--top-k", type=int, metavar="K", help="Sample from the K likeliest tokens.")
-@click.option("--top-p", type=float, metavar="P", help="Nucleus sampling: keep probability P.")
-@options.beam_search
-@click.option("--stop", multiple=True, metavar="STRING", help="End before this text; repeatable.")
+@options.sampling
+@options.coverage_penalty
 @click.option("--samples", type=click.IntRange(1), default=1, metavar="K", help="Texts per prompt.")
-@click.option("--seed", type=int, default=0, metavar="S", help="Random seed for sampling.")
 @options.device
 @options.plugin
 @options.as_json
@@ -97,7 +101,7 @@ def generate(
     as_json: bool,
     **sampling: Any,
 ) -> None:
-    """Have a model continue PROMPT, translate it, fill its [MASK] or label it.
+    """Have a model continue PROMPT, reply to it, translate it, fill its [MASK] or label it.
 
     NAME is a run, the folder of a Hugging Face model, or hf:ORG/MODEL.
     """
@@ -108,15 +112,16 @@ def generate(
         raise InputError("Give either PROMPT or --input, not both.")
     prompts = _lines(file) if file else [prompt or ""]
     model = api.load(name, checkpoint=checkpoint, device=device)
-    continues = task_spec(model._stored.settings.task.kind).continues_prompts
+    spec = task_spec(model._stored.settings.task.kind)
+    continues = spec.continues_prompts
     if not (continues or file or prompt is not None):
         raise InputError("This model needs a PROMPT, or --input FILE.")
     if as_json:
         show_json(api.generate(model, prompts, **sampling))
-    elif not continues:
+    elif not (continues or spec.replies):
         api.generate(model, prompts, on_result=_show_answer, **sampling)
     elif len(prompts) * sampling["samples"] == 1:
-        unshown = prompts.copy()  # printed with the first chunk, after any notice or error
+        unshown = prompts * continues  # printed with the first chunk, after any notice or error
 
         def stream(_: int, chunk: str) -> None:
             show((unshown.pop() if unshown else "") + chunk, end="")
@@ -127,7 +132,7 @@ def generate(
         rules = chain([""], repeat("---\n"))
 
         def show_text(result: dict[str, Any]) -> None:
-            show(next(rules) + result["prompt"] + result["text"])
+            show(next(rules) + result["prompt"] * continues + result["text"])
 
         api.generate(model, prompts, on_result=show_text, **sampling)
 
@@ -153,30 +158,30 @@ def _lines(file: BinaryIO) -> list[str]:
 @click.option(
     "--format",
     "kind",
-    type=click.Choice(["hf", "gguf"]),
+    type=click.Choice(["hf", "gguf", "ollama"]),
     required=True,
-    help="A folder for transformers, or a file for llama.cpp.",
+    help="A folder for transformers, a file for llama.cpp, or a folder for Ollama.",
 )
-@click.option("--out", type=click.Path(readable=False), required=True, help="Must not exist yet.")
+@click.option("--out", type=click.Path(readable=False), help="Must not exist yet.")
+@click.option("--push", metavar="ORG/NAME", help="Upload the hf export to the Hub, privately.")
+@click.option("--public", is_flag=True, help="Let everyone see what --push uploads.")
 @options.checkpoint
 @click.option(
     "--dtype",
-    type=click.Choice(["f32", "f16", "q8_0"]),
+    type=click.Choice(["f32", "bf16", "f16", "q8_0"]),
     default="f32",
-    help="How GGUF stores the matrices. Default: f32.",
+    help="bf16 is for hf, f16 and q8_0 for the others. Default: f32.",
 )
 @options.plugin
 @options.as_json
-def export(
-    name: str, kind: str, out: str, checkpoint: str | None, dtype: str, as_json: bool
-) -> None:
+def export(name: str, kind: str, out: str | None, as_json: bool, **how: Any) -> None:
     """Write a model in a format that other tools load."""
     from lmp import api
 
-    result = api.export(name, out, format=kind, checkpoint=checkpoint, dtype=dtype)
+    result = api.export(name, out, format=kind, **how)
     if as_json:
         return show_json(result)
-    path = result["path"]
+    path = " and ".join(filter(None, (result["path"], result.get("url"))))
     lines = [f"Wrote {result['source']} to {path} ({human(result['bytes'], 'B')})."]
     if (difference := result["logit_difference"]) is not None:
         logits = f"logits within {difference:.1e}" if difference else "the same logits"

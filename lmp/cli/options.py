@@ -116,14 +116,33 @@ def pop_flags(arguments: dict[str, Any]) -> dict[str, Any]:
     return {f.key: arguments.pop(str(f.name)) for f in flags if isinstance(f, SettingFlag)}
 
 
+def sampling(command: Callable[..., Any]) -> Callable[..., Any]:
+    for option in (
+        click.option("--seed", type=int, default=0, metavar="S", help="Random seed for sampling."),
+        click.option(
+            "--stop", multiple=True, metavar="STRING", help="End before this text; repeatable."
+        ),
+        beam_search,
+        click.option(
+            "--top-p", type=float, metavar="P", help="Nucleus sampling: keep probability P."
+        ),
+        click.option("--top-k", type=int, metavar="K", help="Sample from the K likeliest tokens."),
+        click.option("--temperature", type=float, metavar="T", help="0 is greedy. Default: 0.8."),
+    ):
+        command = option(command)
+    return command
+
+
+coverage_penalty = click.option(
+    "--coverage-penalty",
+    type=float,
+    metavar="B",
+    help="Penalise a translation that skips source tokens.",
+)
+
+
 def beam_search(command: Callable[..., Any]) -> Callable[..., Any]:
     for option in (
-        click.option(
-            "--coverage-penalty",
-            type=float,
-            metavar="B",
-            help="Penalise a translation that skips source tokens.",
-        ),
         click.option(
             "--length-penalty", type=float, metavar="A", help="A higher value favours longer texts."
         ),

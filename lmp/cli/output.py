@@ -24,8 +24,11 @@ def show_json(value: Any) -> None:
 def show_key_values(values: dict[str, Any]) -> None:
     width = max(map(len, values))
     for key, value in values.items():
-        spelled = {float: "{:.4f}", int: "{:,}"}.get(type(value), "{}").format(value)
-        show(printable(f"{key:<{width}}  {spelled}"))
+        show(printable(f"{key:<{width}}  {spelled(value)}"))
+
+
+def spelled(value: Any) -> str:
+    return {float: "{:.4f}", int: "{:,}"}.get(type(value), "{}").format(value)
 
 
 def show_table(rows: list[list[str]], text_columns: int) -> None:

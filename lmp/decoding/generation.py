@@ -58,18 +58,23 @@ class Sampler:
 
 
 class Continuation:
-    """This text grows token by token, in whole characters and never past a stop string."""
+    """This text grows token by token, in whole characters and never past a stop string.
+
+    Its prompt is a text, or the ids of a conversation that ends where a reply begins.
+    """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
-        prompt: str,
+        prompt: str | list[int],
         max_tokens: int,
         stops: Sequence[str],
         seed: int,
         on_text: Callable[[str], None] | None = None,
     ) -> None:
-        self.history = tokenizer.encode_prompt(prompt)
+        self.history = tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else [*prompt]
+        # Some tokenizers put a space before a reply, which is no part of its text.
+        self._space = b" " * (tokenizer.adds_space and not isinstance(prompt, str))
         self.draw = Random(seed)
         self.room = max_tokens
         self.text = ""
@@ -90,7 +95,7 @@ class Continuation:
             self.room -= 1
             self.history.append(token)
             self._starts.append(len(self.text))
-            data = self._tokenizer.token_bytes[token]
+            data, self._space = self._tokenizer.token_bytes[token].removeprefix(self._space), b""
         self.text += self._decoder.decode(data, final=not self.room)
         if self._stops:
             self._cut_at_stop()

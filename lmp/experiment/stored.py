@@ -23,7 +23,14 @@ from lmp.experiment.folder import Experiment
 from lmp.interop.hf_files import open_files
 from lmp.models.base import Network
 from lmp.settings import DataSettings, Overrides, Settings
-from lmp.tasks.spec import build_model, open_dataset, outline, task_spec, tasks_and_models
+from lmp.tasks.spec import (
+    build_model,
+    model_spec,
+    open_dataset,
+    outline,
+    task_spec,
+    tasks_and_models,
+)
 from lmp.tensorfile import Fetch
 from lmp.terminal import log
 
@@ -106,6 +113,34 @@ def _open_published(source: str) -> StoredModel:
     return StoredModel(files.source, settings, tokenizer, weights.fetch, weights.parts.keys())
 
 
+def as_task(stored: StoredModel, kind: str) -> StoredModel:
+    """Return the model as one of another task with the same architecture, for other data."""
+    old = stored.settings
+    if kind == old.task.kind:
+        return stored
+    if task_spec(kind).architecture != task_spec(old.task.kind).architecture:
+        raise InputError(f"A model of --task {old.task.kind} cannot be used for {kind}.")
+    kept = {k: v for k, v in old.select().items() if k.startswith(("model.", "tokenizer."))}
+    return replace(stored, settings=draft(kept | {"task.kind": kind}))
+
+
+def for_scoring(stored: StoredModel, task: str | None, context: int | None) -> StoredModel:
+    """Return a causal model with the task and the context that it is to be scored with.
+
+    A published one defaults to the context of a run that starts from it, so that the two compare.
+    """
+    stored = as_task(stored, task or stored.settings.task.kind)
+    settings, own = stored.settings, stored.settings.model.context
+    if context is None:
+        context = own if stored.experiment else min(own, model_spec(settings).imported_context)
+    elif context < 1:
+        raise InputError(f"The context must be at least 1, not {context}.")
+    elif context > own:
+        log.warning(f"This is longer than the context of {own:,} that the model was trained with.")
+    model = settings.model.model_copy(update={"context": context})
+    return replace(stored, settings=replace(settings, model=model))
+
+
 def scored_data(stored: StoredModel, specs: list[str], given: Overrides) -> Any:
     """Return the data to score, as the validation part of a data set."""
     if unusable := [key for key in given if not rules_of(key).on_eval]:
@@ -125,7 +160,7 @@ def scored_data(stored: StoredModel, specs: list[str], given: Overrides) -> Any:
         for remark in prepared.remarks:
             log.warning(remark)
         return prepared
-    if given or stored.experiment is None:
+    if given or stored.experiment is None or not (data.train or data.valid):
         raise InputError(f"Give the DATA to score{', or --text' * spec.continues_prompts}.")
     # Given validation data is scored even when the training data is gone.
     part = "valid" if data.valid else "train"

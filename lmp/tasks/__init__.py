@@ -8,6 +8,7 @@ from typing import Any
 
 TASKS: dict[str, Any] = {
     "causal": "lmp.tasks.causal:CausalSpec",
+    "chat": "lmp.tasks.chat:ChatSpec",
     "bert": "lmp.tasks.masked:BertSpec",
     "electra": "lmp.tasks.masked:ElectraSpec",
     "translate": "lmp.tasks.translate:TranslateSpec",

@@ -201,7 +201,10 @@ class Task(ABC, Generic[Example]):
                 report(done := done + len(examples), f"{done / count:.0%}")
                 return self.collate(examples)
 
-            return self.scores(self.validation_sums(strategy, collate, generated))
+            sums = self.validation_sums(strategy, collate, generated)
+        return self.scores(sums) | each_set(
+            {name: self.scores({name: sums[name]}) for name in sums}
+        )
 
     # Generating
 
@@ -245,6 +248,11 @@ def total(sums: Mapping[str, Sums], key: str) -> Any:
     """Add up the values of `key` over all the validation sets. Lists are concatenated."""
     first, *rest = (part[key] for part in sums.values())
     return sum(rest, first)
+
+
+def each_set(scores: dict[str, Any]) -> dict[str, Any]:
+    """Return what `lmp eval` adds to the joint scores if there are several validation sets."""
+    return {"sets": scores} if len(scores) > 1 else {}
 
 
 def share(part: float, whole: float) -> float:

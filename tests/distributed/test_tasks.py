@@ -12,7 +12,7 @@ UNEVEN = {"train.batch_size": 7, "train.micro_batch_size": 2, "train.average_rat
 BY_TOKENS = {"train.batch_size": None, "train.batch_tokens": 64, "train.micro_batch_size": None}
 EVERY_WAY = ["ddp-2", "fsdp-2", "pipeline-2"]
 WAYS = dict.fromkeys(CASES, EVERY_WAY[:1]) | dict.fromkeys(["electra", "span"], EVERY_WAY[:2])
-WAYS |= dict.fromkeys(["lstm", "sampled", "bert", "translate", "gnmt"], EVERY_WAY)
+WAYS |= dict.fromkeys(["lstm", "sampled", "chat", "bert", "translate", "gnmt"], EVERY_WAY)
 
 
 def train_in(layout, *arguments, **options):
@@ -22,7 +22,7 @@ def train_in(layout, *arguments, **options):
 @pytest.mark.parametrize("case", CASES)
 def test_rows_of_uneven_length_give_the_same_losses_and_scores(data, case):
     settings = UNEVEN | {"optim.kind": "sgd", "optim.lr": 0.05, "train.steps": 4}
-    settings |= BY_TOKENS if case == "translate" else {}
+    settings |= BY_TOKENS if case in ("chat", "translate") else {}
     train_case(data, case, "one", settings)
     for layout in WAYS[case]:
         train_in(layout, data, case, layout, settings)

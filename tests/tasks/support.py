@@ -21,11 +21,13 @@ CASES = {
     | {"train.candidates": 32, "train.start_from_counts": True, "optim.sparse_tables": True},
     "lstm-2002": {"model.kind": "lstm-2002", "model.cells": 4},
     **{task: SMALL | {"task.kind": task} for task in ("bert", "classify", "tag", "translate")},
+    "chat": SMALL | {"task.kind": "chat", "model.context": 64},
     "electra": SMALL | {"task.kind": "electra", "model.generator_ratio": 0.5},
     "span": SMALL | {"task.kind": "span", "task.doc_stride": 8},
     "gnmt": SMALL | {"task.kind": "translate", "model.kind": "gnmt", "model.layers": 3},
 }
 FILES = {
+    "chat": ["talks.jsonl", "prose.txt"],
     "classify": ["texts.csv"],
     "tag": ["sentences.conll"],
     "span": ["questions.json"],
@@ -50,6 +52,8 @@ def write_all(folder):
     draw = random.Random(0).choice
     (folder / "prose.txt").write_text(prose(300), encoding="utf-8")
     write_pairs(folder, pairs(400))
+    talks = [{"prompt": german, "completion": english} for german, english in pairs(200)]
+    (folder / "talks.jsonl").write_text("\n".join(map(json.dumps, talks)))
     texts = [prose(1 + n % 2, n).strip().replace("\n", " ") for n in range(600)]
     rows = [f'"{text}",{"loud" if "!" in text else "calm"}\n' for text in texts]
     (folder / "texts.csv").write_text("text,label\n" + "".join(rows), encoding="utf-8")

@@ -56,7 +56,9 @@ def test_the_gradient_depends_on_neither_accumulation_nor_kernels(data, case):
     assert run_json("eval", "whole")["loss"] == pytest.approx(loss, rel=1e-5)
 
 
-@pytest.mark.parametrize("case", ["lstm", "bert", "electra", "classify", "translate", "gnmt"])
+@pytest.mark.parametrize(
+    "case", ["lstm", "chat", "bert", "electra", "classify", "translate", "gnmt"]
+)
 def test_a_time_budget_chooses_everything(data, case):
     free = dict.fromkeys(["train.steps", "train.batch_size", "model.layers", "model.width"])
     result = train_case(data, case, "run", free, "--time", "2s", "--dry-run")

@@ -25,6 +25,13 @@ class Window(NamedTuple):
     scored: int
     position: int = 0
     """A training window has this position in the order of the data."""
+    mask: np.ndarray | None = None
+    """If given, only the targets for which this is true are scored. It is as long as `ids`."""
+
+    def targets(self) -> np.ndarray:
+        """Return the ids that are scored. The window must not wrap around."""
+        span = slice(self.end + 1 - self.scored, self.end + 1)
+        return self.ids[span] if self.mask is None else self.ids[span][self.mask[span]]
 
 
 def covering(ids: np.ndarray, context: int, stride: int, most: int = 0) -> Iterator[Window]:
@@ -49,12 +56,14 @@ def pack(
     targets = np.full_like(inputs, IGNORED)
     for row, window in enumerate(windows):
         if window is not None:
-            ids, start, end, scored, _ = window
+            ids, start, end, scored, _, mask = window
             span = (
                 ids[start : end + 1] if end < len(ids) else ids[np.r_[start : end + 1] % len(ids)]
             )
             inputs[row, : end - start] = span[:-1]
             targets[row, end - start - scored : end - start] = span[-scored:]
+            if mask is not None:
+                targets[row, : end - start][~mask[start + 1 : end + 1]] = IGNORED
     if unscored is not None:
         targets[targets == unscored] = IGNORED
     return inputs, targets
@@ -74,11 +83,10 @@ def scores(summed: float, tokens: int, size: int) -> dict[str, float]:
 
 @torch.no_grad()
 def total_loss(
-    model: LanguageModel, ids: np.ndarray, stride: int, unscored: int | None
+    model: LanguageModel, ids: np.ndarray, context: int, stride: int, unscored: int | None
 ) -> tuple[float, int]:
     """Return the summed loss of every id but the first and `unscored`, and the count of those."""
-    context, device = model.context, model.device
-    remaining = covering(ids, context, stride)
+    remaining, device = covering(ids, context, stride), model.device
     total, tokens = 0.0, 0
     with progress("Scoring", len(ids)) as report:
         while batch := list(islice(remaining, max(1, BATCH_TOKENS // context))):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lmp.data.dataset import Streams
 from lmp.data.order import Order
+from lmp.data.tokens import TokenStream
 from lmp.decoding import generation
 from lmp.decoding.beam import Beam
 from lmp.decoding.generation import Continuation, Sampler
@@ -20,7 +21,16 @@ from lmp.errors import InputError
 from lmp.kernels.plain import IGNORED, Sampled
 from lmp.models.base import LanguageModel
 from lmp.seeding import derive_seed
-from lmp.tasks.base import EvalRequest, LayeredObjective, Sums, Task, as_batch, no_effect, total
+from lmp.tasks.base import (
+    EvalRequest,
+    LayeredObjective,
+    Sums,
+    Task,
+    as_batch,
+    each_set,
+    no_effect,
+    total,
+)
 from lmp.tasks.causal import benchmarks, scoring
 from lmp.tasks.causal.benchmark_files import read_questions
 from lmp.tasks.causal.scoring import Window
@@ -50,6 +60,8 @@ class CausalTask(Task[Window]):
     data: Streams
     model: LanguageModel
     objective_class = NextToken
+    max_tokens = 200
+    """A generated text has at most this many tokens by default."""
 
     @property
     def _unscored(self) -> int | None:
@@ -108,12 +120,11 @@ class CausalTask(Task[Window]):
 
     @cached_property
     def validation(self) -> dict[str, list[Window]]:
-        context, valid = self.context, self.data.valid
-        most = math.ceil(self.settings.train.eval_tokens / context)
-        return {
-            name: list(scoring.covering(stream.ids, context, context, most))
-            for name, stream in valid.items()
-        }
+        return {name: self._validation_windows(own) for name, own in self.data.valid.items()}
+
+    def _validation_windows(self, stream: TokenStream) -> list[Window]:
+        most = math.ceil(self.settings.train.eval_tokens / self.context)
+        return list(scoring.covering(stream.ids, self.context, self.context, most))
 
     def scores(self, sums: Mapping[str, Sums]) -> dict[str, float]:
         loss, tokens = total(sums, "loss"), total(sums, "tokens")
@@ -121,10 +132,10 @@ class CausalTask(Task[Window]):
 
     def _scored_bytes(self, name: str) -> int:
         stream, scored = self.data.valid[name], self.validation[name]
-        if self.tokens(scored) == stream.tokens:
+        if isinstance(stream, TokenStream) and self.tokens(scored) == stream.tokens:
             return stream.bytes
         lengths = np.array([len(data) for data in self.tokenizer.token_bytes])
-        return sum(int(lengths[w.ids[w.start + 1 : w.end + 1]].sum()) for w in scored)
+        return sum(int(lengths[window.targets()].sum()) for window in scored)
 
     def sample(self, model: LanguageModel | None) -> str | None:
         if model is None:
@@ -156,21 +167,21 @@ class CausalTask(Task[Window]):
         if stride is not None and not 1 <= stride <= context:
             raise InputError(f"The stride must be from 1 to the context ({context}), not {stride}.")
         if text is None:
-            texts = [(stream.ids, stream.bytes) for stream in request.load().valid.values()]
+            texts = {name: (own.ids, own.bytes) for name, own in request.load().valid.items()}
         elif request.sources:
             raise InputError("Give either DATA or --text, not both.")
         elif ids := tokenizer.encode(text):
-            texts = [(np.array([tokenizer.start_id, *ids]), len(text.encode()))]
+            texts = {"text": (np.array([tokenizer.start_id, *ids]), len(text.encode()))}
         else:
             raise InputError("The text is empty, so there is nothing to score.")
-        parts = [
-            scoring.carried_loss(model, ids, self._unscored)
-            if carry
-            else scoring.total_loss(model, ids, stride or context, self._unscored)
-            for ids, _ in texts
-        ]
-        loss, count = map(sum, zip(*parts, strict=True))
-        return scoring.scores(loss, count, sum(size for _, size in texts))
+        windows = partial(scoring.total_loss, context=context, stride=stride or context)
+        measure: Any = scoring.carried_loss if carry else windows
+        sums = {
+            name: (*measure(model, ids, unscored=self._unscored), size)
+            for name, (ids, size) in texts.items()
+        }
+        joint = scoring.scores(*map(sum, zip(*sums.values(), strict=True)))
+        return joint | each_set({name: scoring.scores(*own) for name, own in sums.items()})
 
     def _benchmark(self, kind: str, request: EvalRequest) -> dict[str, Any]:
         given = dict(request.overrides)
@@ -185,9 +196,9 @@ class CausalTask(Task[Window]):
 
     def generate(
         self,
-        prompts: list[str],
+        prompts: list[Any],
         *,
-        max_tokens: int = 200,
+        max_tokens: int | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -212,16 +223,17 @@ class CausalTask(Task[Window]):
             sampler = Sampler(temperature, top_k, 1.0 if top_p is None else top_p)
             decode = partial(generation.extend, sampler=sampler)
 
+        max_tokens = self.max_tokens if max_tokens is None else max_tokens
+        inputs = dict(zip(prompts, self._inputs(prompts, max_tokens), strict=True))
         prompts, texts, seen = [p for p in prompts for _ in range(samples)], [], Counter[str]()
         for index, prompt in enumerate(prompts):
             # The seed depends on the prompt and not its index, so a text is the same in any batch.
             own_seed = derive_seed(seed, "sample", prompt, seen[prompt])
             seen[prompt] += 1
             listener = partial(on_text, index) if on_text else None
-            texts.append(Continuation(self.tokenizer, prompt, max_tokens, stop, own_seed, listener))
-        most, size = self.model.max_seq_len, max(1, _GENERATED_AT_ONCE // (beam or 1))
-        if any(len(text.history) + max_tokens - 1 > most for text in texts):
-            log.info(f"The text may exceed the context of {most} tokens; the window then slides.")
+            given = self.tokenizer, inputs[prompt], max_tokens, stop, own_seed, listener
+            texts.append(Continuation(*given))
+        size = max(1, _GENERATED_AT_ONCE // (beam or 1))
         results: list[dict[str, Any]] = []
         for start in range(0, len(texts), size):
             decode(self.model, self.tokenizer, batch := texts[start : start + size])
@@ -229,3 +241,10 @@ class CausalTask(Task[Window]):
                 results.append({"prompt": prompts[len(results)], "text": own.text, "ids": own.ids})
                 on_result(results[-1])
         return results
+
+    def _inputs(self, prompts: list[Any], max_tokens: int) -> Sequence[str | list[int]]:
+        """Return what the model reads for each prompt, and give notice if it may not all fit."""
+        most, encode = self.model.max_seq_len, self.tokenizer.encode_prompt
+        if any(len(encode(prompt)) + max_tokens - 1 > most for prompt in prompts):
+            log.info(f"The text may exceed the context of {most} tokens; the window then slides.")
+        return prompts

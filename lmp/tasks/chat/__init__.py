@@ -1,0 +1,45 @@
+"""In chat tuning, a causal model learns the assistant's replies in conversations."""
+
+import math
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from lmp.models import DECODERS
+from lmp.models.spec import Lazy
+from lmp.settings import NUMBER, Draft, setting
+from lmp.tasks.examples import BatchingSettings, ExampleSizing
+from lmp.tasks.spec import LOSS, TaskSpec
+
+
+class ChatSettings(BatchingSettings):
+    text_share: Annotated[float, Field(gt=0, le=0.9), NUMBER] = setting(
+        0.2, on_branch="kept", on_init_from="reset"
+    )
+    """If some of the DATA is plain text, it makes up this share of the training tokens."""
+
+
+class ChatSizing(ExampleSizing):
+    """A budget counts every token that the model reads, whether it is scored or not."""
+
+    usual_batching = "tokens"
+    max_epochs = 4
+
+    def default_tokens(self) -> int:
+        return 2 * self.stats.train_tokens
+
+
+class ChatSpec(TaskSpec[ChatSettings]):
+    settings, sizing = ChatSettings, ChatSizing
+    task = Lazy("lmp.tasks.chat.task:ChatTask")
+    dataset = Lazy("lmp.tasks.chat.data:ChatDataset")
+    models, architecture = {"transformer": DECODERS["transformer"]}, "decoder"
+    opt_in = ("data.field", "data.pair_field", "data.document", "data.separator")
+    metrics = dict.fromkeys(("loss", "perplexity", "bits_per_byte"), LOSS)
+    max_stages = math.inf
+    replies = True
+    # This gives 1.5e-5 at a width of 4,096, which is usual for tuning a model of that size.
+    imported_lr_scale = 4
+
+    def set_defaults(self, draft: Draft[ChatSettings, Any]) -> None:
+        draft.model.fill(context=256)

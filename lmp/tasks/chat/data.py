@@ -1,0 +1,236 @@
+"""Open a chat run's data: its conversations, and any plain text that is mixed in or scored."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lmp.data.cache import Metadata, cached
+from lmp.data.corpus import Corpus, CorpusStats
+from lmp.data.dataset import Dataset, held_out, quoted, set_names
+from lmp.data.overlap import shared_share
+from lmp.data.readers import open_source
+from lmp.data.readers.files import FileSource
+from lmp.data.readers.plain import fragments
+from lmp.data.readers.source import Fragment, ReadStats, Source, counted
+from lmp.data.tokenizers.base import Tokenizer
+from lmp.data.tokens import TokenStream, tokenize
+from lmp.errors import InputError
+from lmp.interop.chat_template import DEFAULT, ChatTemplate, Message
+from lmp.settings import DataSettings, Draft, Overrides, Settings
+from lmp.tasks.chat import ChatSettings, reading
+from lmp.tasks.chat.sequences import Placed, Sequences, write_sequences
+from lmp.terminal import log, progress
+
+_FILE = "conversations.jsonl"
+
+
+class _Stored(Source):
+    """These are the conversations of some DATA, which are read once into the cache.
+
+    As a `Source`, this gives their text to a tokenizer.
+    """
+
+    def __init__(self, sources: Sequence[FileSource], settings: DataSettings) -> None:
+        self._sources, self.spec, self.settings = sources, sources[0].spec, settings
+        key = [(source.label, source.fingerprint()) for source in sources], settings.max_documents
+        self.folder, self.facts = cached("dialogues", key, self._store)
+
+    def __iter__(self) -> Iterator[Placed]:
+        with (self.folder / _FILE).open("rb") as file:
+            for place, turns in map(json.loads, file):
+                yield place, tuple(Message(*turn) for turn in turns)
+
+    def content(self) -> str:
+        return self.facts["text_sha256"]
+
+    def read(self, stats: ReadStats) -> Iterator[Fragment]:
+        for _, conversation in self:
+            text = "\n".join(f"{role.capitalize()}:\n{content}" for role, content in conversation)
+            yield from fragments(text, True)
+
+    def _store(self, folder: Path) -> Metadata:
+        stats, sha256, count = ReadStats(), hashlib.sha256(), 0
+        found = (own for s in self._sources for own in s.each_table(reading.conversations, stats))
+        size = sum(source.size for source in self._sources)
+        with (folder / _FILE).open("w") as file, progress("Reading", size) as report:
+            for place, conversation in islice(found, self.settings.max_documents):
+                file.write(f"[{json.dumps(place)}, {(turns := json.dumps(conversation))}]\n")
+                sha256.update(turns.encode())
+                report(stats.position, counted(count := count + 1, "conversation"))
+        if not count:
+            raise InputError(" ".join([f"{self.label} holds no conversation.", *stats.warnings]))
+        return {
+            "text_sha256": sha256.hexdigest(),
+            "remarks": stats.remarks(),
+            "warnings": stats.warnings,
+            "used_settings": sorted(stats.used),
+        }
+
+
+class Conversations(Corpus):
+    """Each document of this corpus is a conversation."""
+
+    def __init__(self, sources: Sequence[FileSource], settings: DataSettings) -> None:
+        self.stored = _Stored(sources, settings)
+        super().__init__([self.stored], settings, limited=False)
+        self.label += f" and {len(sources) - 1} more" * (len(sources) > 1)
+
+    @property
+    def stats(self) -> CorpusStats:
+        return replace(super().stats, **self.stored.facts)
+
+    def describe(self) -> str:
+        facts = counted(self.stats.documents, "conversation"), *self.stats.remarks
+        return f"{self.label}: {'; '.join(facts)}"
+
+    def tokenize(self, tokenizer: Tokenizer, settings: Settings) -> tuple[Sequences, list[str]]:
+        """Return the sequences, and remarks on what was split, cut or dropped."""
+        source, context = template_source(settings), settings.model.context
+
+        def reported() -> Iterator[Placed]:
+            with progress("Tokenizing", count := self.stats.documents) as report:
+                for done, conversation in enumerate(self.stored):
+                    report(done, f"{done / count:.0%}")
+                    yield conversation
+
+        def write(folder: Path) -> Metadata:
+            return write_sequences(reported(), ChatTemplate(source, tokenizer), context, folder)
+
+        key = self.stored.folder.name, tokenizer.fingerprint, source, context
+        folder, facts = cached("chats", key, write)
+        if not facts["sequences"]:
+            lines = [f"No reply is left of {self.label}.", *facts["remarks"]]
+            raise InputError("\n".join([*lines, "Raise model.context, or check the DATA."]))
+        return Sequences.open(folder), [f"{self.label}: {line}" for line in facts["remarks"]]
+
+
+@dataclass(frozen=True)
+class ChatData:
+    train: Sequences | None
+    text: TokenStream | None
+    lengths: np.ndarray
+    """These are the lengths of the sequences of `train`, then of an epoch's windows of `text`."""
+    valid: dict[str, Sequences | TokenStream]
+    remarks: list[str]
+
+    @property
+    def train_tokens(self) -> int:
+        return int(self.lengths.sum())
+
+    @property
+    def valid_tokens(self) -> int:
+        return sum(own.tokens for own in self.valid.values())
+
+
+class ChatDataset(Dataset):
+    """Each source of DATA is either conversations or plain text, as its first file shows."""
+
+    settings: Settings[ChatSettings, Any]
+    kept_for_scoring = ("document", "separator")
+
+    def __init__(self, settings: Settings, scoring: bool = False) -> None:
+        super().__init__(settings)
+        data = settings.data
+        train, valid = ([open_source(s, data) for s in specs] for specs in (data.train, data.valid))
+        self._locations = {
+            "data.train": [source.spec for source in train],
+            "data.valid": [source.spec for source in valid],
+        }
+        texts = [source for source in train if reading.is_plain_text(source)]
+        if texts == train != []:
+            raise InputError(
+                f"{train[0].label} is plain text, and --task chat needs conversations. Give those "
+                "too, or train on the text with --task causal."
+            )
+        talks = [source for source in train if source not in texts]
+        self.train = [_open(own, data) for own in (talks, texts) if own]
+        unlimited = data if scoring else data.model_copy(update={"max_documents": None})
+        self.valid = [_open([source], unlimited) for source in valid]
+
+    def locations(self) -> dict[str, list[str]]:
+        return self._locations
+
+    def describe(self) -> list[str]:
+        return [
+            own.describe() if isinstance(own, Conversations) else f"{own.describe()}; as plain text"
+            for own in self.train + self.valid
+        ]
+
+    def example(self) -> str:
+        if not isinstance(first := (self.train + self.valid)[0], Conversations):
+            return super().example()
+        _, conversation = next(iter(first.stored))
+        return ", ".join(f"{role} {quoted(content)}" for role, content in conversation[:3])
+
+    def report(self, given: Overrides) -> None:
+        usual = ChatSettings.model_fields["text_share"].default
+        if given.get("task.text_share", usual) != usual and len(self.train) == 1:
+            raise InputError("task.text_share has no effect, since no DATA is plain text.")
+        super().report(given)
+
+    def fill_settings(self, draft: Draft[Any, Any], parent: Settings | None) -> None:
+        draft.model.fill(chat_template=DEFAULT)
+        if parent is None:
+            log.warning("This starts from random weights. --init-from a trained model does better.")
+
+    def tokenize(self, tokenizer: Tokenizer) -> ChatData:
+        remarks: list[str] = []
+
+        def encode(opened: Corpus) -> Any:
+            if not isinstance(opened, Conversations):
+                return tokenize(opened, tokenizer)
+            sequences, own = opened.tokenize(tokenizer, self.settings)
+            remarks.extend(own)
+            return sequences
+
+        train, text, *_ = *map(encode, self.train), None, None
+        valid = [*map(encode, self.valid)]
+        if not valid:
+            train, *valid = self._hold_out(train)
+        lengths = train.lengths if train else np.zeros(0, int)
+        if text:
+            # Windows of text are as long as conversations, so that they need no more padding.
+            share = self.settings.task.text_share
+            count = max(1, round(len(lengths) * share / (1 - share)))
+            like = np.sort(lengths)[(2 * np.arange(count) + 1) * len(lengths) // (2 * count)]
+            lengths = np.append(lengths, like.clip(max=text.tokens))
+        names = set_names(self.valid or self.train[:1])
+        return ChatData(
+            train, text, lengths[:, None], dict(zip(names, valid, strict=True)), remarks
+        )
+
+    def overlaps(self, prepared: ChatData) -> dict[str, float]:
+        train, text = prepared.train, prepared.text
+        return {
+            name: float(np.isin(own.groups, train.groups if train else []).mean())
+            if isinstance(own, Sequences)
+            else (shared_share(own, text) if text else 0.0)
+            for name, own in prepared.valid.items()
+        }
+
+    def _hold_out(self, sequences: Sequences) -> tuple[Sequences, Sequences]:
+        groups = np.unique(sequences.groups)
+        if len(groups) < 2:
+            raise InputError(
+                f"{self.train[0].label} has only one conversation, so none can be held out for "
+                "validation. Give more, or --valid."
+            )
+        held = np.isin(sequences.groups, groups[held_out(len(groups), 0.05)])
+        return sequences.where(~held), sequences.where(held)
+
+
+def template_source(settings: Settings[Any, Any]) -> str:
+    return settings.model.chat_template or DEFAULT
+
+
+def _open(sources: list[FileSource], data: DataSettings) -> Corpus:
+    if not reading.is_plain_text(sources[0]):
+        return Conversations(sources, data)
+    plain = data.model_copy(update=dict.fromkeys(("field", "pair_field", "max_documents")))
+    return Corpus([open_source(source.spec, plain) for source in sources], plain)
