@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -69,6 +70,8 @@ class Strategy:
         self.parameters = self._place()
         objective.model.build_tables()
         if settings.compile:
+            # Otherwise two sizes that happen to be equal in the first batch are compiled as one.
+            import_module("torch.fx.experimental._config").use_duck_shape = False  # type: ignore[attr-defined]
             self._compile()
 
     def release(self) -> None:

@@ -99,7 +99,8 @@ def split_heads(x: Tensor, parts: int, heads: int) -> tuple[Tensor, ...]:
 def attend(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None) -> Tensor:
     """Attend to the first `lengths[i]` keys of sequence i, or causally if `lengths` is None."""
     mask = None if lengths is None else within(lengths, k.shape[2])[:, None, None]
-    causal = lengths is None and q.shape[2] > 1
+    # Under torch.compile the comparison is symbolic, and is_causal needs a plain value.
+    causal = True if lengths is None and q.shape[2] > 1 else False  # noqa: SIM210
     mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
     return mixed.transpose(1, 2).flatten(2)
 

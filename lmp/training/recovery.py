@@ -49,7 +49,7 @@ def proposing_retries(strategy: "Strategy") -> Iterator[None]:
                 "the model with train-ddp --strategy fsdp."
             ) from error
         if train and train.compile and type(error).__module__.startswith(_COMPILER):
-            cause = text.strip().partition("\n")[0][:300].rstrip(".")
+            cause = " ".join(text.strip().partition("\n\n")[0].split())[:300].rstrip(".")
             raise _retry(f"The model could not be compiled: {cause}.", "compile", False) from error
         raise
 

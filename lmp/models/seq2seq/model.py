@@ -107,9 +107,9 @@ class Seq2Seq(Translator):
         self.decoder = Half(DecoderLayer, self.shape, model.layers)
         self._places = torch.empty(0)
 
-    def build_tables(self, length: int = 0) -> None:
+    def build_tables(self) -> None:
         with torch.inference_mode(False):  # A table made while generating must serve training too.
-            self._places = _sinusoids(max(length, self.context), self.width).to(self.device)
+            self._places = _sinusoids(self.context, self.width).to(self.device)
 
     def all_blocks(self) -> Sequence[nn.Module]:
         return [*self.encoder.blocks, *self.decoder.blocks]
@@ -142,11 +142,13 @@ class Seq2Seq(Translator):
         return self.logits(self.decoder.norm(hidden[:, 0]), ops)
 
     def _embed(self, ids: Tensor, embedding: Tensor, ops: Ops, first: int = 0) -> Tensor:
-        end = first + ids.shape[1]
-        if len(self._places) < end or self._places.device != ids.device:
-            self.build_tables(2 * end)
+        if self._places.device != ids.device or not len(self._places):
+            self.build_tables()
+        places, end = self._places, first + ids.shape[1]
+        if end > len(places):  # A translation may outgrow the context.
+            places = _sinusoids(end, self.width).to(ids.device)
         embedded = ops.embed(ids, embedding, 0.0) * self.width**0.5
-        return ops.dropout(embedded + self._places[first:end], self.dropout_rate)
+        return ops.dropout(embedded + places[first:end], self.dropout_rate)
 
     def _decoder_layers(self) -> list[DecoderLayer]:
         return [layer for layer in self.decoder.blocks if isinstance(layer, DecoderLayer)]
