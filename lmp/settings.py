@@ -219,7 +219,7 @@ class ModelSettings(Section):
 
 
 class OptimSettings(Section):
-    kind: Literal["muon", "adamw", "adam", "sgd"] = setting("muon", on_branch="kept")
+    kind: str = setting("muon", on_branch="kept")
     """This chooses the optimizer. `muon` trains the blocks' matrices with Muon and all else with
     AdamW. The others train every parameter."""
     # Larger learning rates would not diverge but overflow inside torch.

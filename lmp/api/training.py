@@ -1,20 +1,22 @@
-"""Start or resume a run, in this process or in several."""
+"""Start or resume a run, in this process or in several, or a sweep of many runs."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from lmp import kernels
-from lmp.api.arguments import Data, Place, sources
+from lmp import extras, kernels
+from lmp.api.arguments import Data, Place, public, sources
+from lmp.config import grid, plugins
 from lmp.config.catalog import TIME, as_when_stored, draft, is_complete
 from lmp.config.overrides import flatten, from_file, from_recipe, merge, normalise
 from lmp.distributed.layout import Method, Rank, is_main_process
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment, default_name
 from lmp.terminal import parse_time
-from lmp.training import Request
+from lmp.training import TRACKERS, Request
 from lmp.training.assumptions import Assumptions
 from lmp.training.recovery import retrying
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from lmp.distributed.job import Job
 
 
+@public
 def train(
     data: Data = (),
     *,
@@ -34,6 +37,11 @@ def train(
     dry_run: bool = False,
     profile: Place | None = None,
     assume: Mapping[str, Any] | None = None,
+    replace: bool = False,
+    tracker: str | None = None,
+    on_log: Callable[[int, dict[str, float]], object] | None = None,
+    on_score: Callable[[int, dict[str, float]], object] | None = None,
+    on_save: Callable[[int, Path], object] | None = None,
 ) -> dict[str, Any]:
     """Start the run `name`, or resume it, and return what `lmp train --json` prints.
 
@@ -41,11 +49,28 @@ def train(
     over `recipe`. `time` is a length such as "10m". `profile` is a file for a trace of a few steps.
     A run that misses its `train.target` returns with "target_reached" false.
     A dry run can `assume` other GPUs or a larger corpus, as in `{"gpu": "h100", "corpus": "100G"}`.
+    With `replace`, an earlier run of that name is deleted. `tracker` is "wandb" or "mlflow".
     Under torchrun, the processes that call it train together.
+
+    `on_log(step, metrics)`, `on_score(step, scores)` and `on_save(step, folder)` follow the run.
+    If one returns True, the run saves and stops, and can be resumed.
     """
-    request = _request(data, name, valid, recipe, config, settings, time, dry_run, profile, assume)
+    request = _request(
+        data,
+        name,
+        valid,
+        recipe,
+        config,
+        settings,
+        time,
+        dry_run,
+        profile,
+        assume,
+        replace,
+        tracker,
+    )
     _check_new_run(request, name)
-    return _work_here(request, Method())
+    return _work_here(request, Method(), (on_log, on_score, on_save))
 
 
 def train_in_parallel(job: "Job | None", method: Method, **arguments: Any) -> dict[str, Any] | None:
@@ -64,8 +89,26 @@ def train_in_parallel(job: "Job | None", method: Method, **arguments: Any) -> di
     if job.nnodes == 1:
         method.layout(job.nproc, job.nproc)  # rejects a bad layout before any process starts
     return retrying(
-        lambda own: launch(job, partial(_work, own, method), "lmp.training.run"), request
+        lambda own: launch(job, plugins.carried(partial(_work, own, method)), "lmp.training.run"),
+        request,
     )
+
+
+def sweep(
+    vary: Sequence[str], seeds: int | None, jobs: int | None, replace: bool, **arguments: Any
+) -> list[dict[str, Any]]:
+    """Start or resume a sweep, and return what `lmp sweep --json` prints."""
+    from lmp.distributed import workers
+
+    varied, request = grid.parse(vary), _request(profile=None, **arguments)
+    if Rank.from_environment():
+        raise InputError("A sweep starts its own processes. Run it without torchrun or srun.")
+    if sys.platform != "win32" and not request.dry_run:
+        workers.preload(["lmp.training.side_by_side"])  # It imports torch while this process does.
+
+    from lmp.training import sweep
+
+    return sweep.run(request, varied, seeds, jobs, again=replace)
 
 
 def _request(
@@ -79,6 +122,8 @@ def _request(
     dry_run: bool,
     profile: Place | None,
     assume: Mapping[str, Any] | None = None,
+    replace: bool = False,
+    tracker: str | None = None,
 ) -> Request:
     began = monotonic()
     flags = {"data.train": sources(data) or None, "data.valid": sources(valid) or None}
@@ -98,38 +143,49 @@ def _request(
             f'--assume plans a new run, and "{experiment.name}" exists. Give a --name.'
         )
     assumed = Assumptions.parse(assume) if assume else None
-    return Request(experiment.name, given, began, dry_run, trace, assumed)
+    if tracker not in (None, *TRACKERS):
+        raise InputError(f'--tracker is {" or ".join(TRACKERS)}, not "{tracker}".')
+    if tracker:
+        extras.require(tracker, "This tracker")
+    replaced = experiment.stamp() if replace else None
+    return Request(experiment.name, given, began, dry_run, trace, assumed, tracker, replaced)
 
 
 def _check_new_run(request: Request, name: str | None) -> None:
     """Reject a bad request for a new run before torch is imported or anything is written."""
     given = request.given
-    if not is_main_process() or Experiment(request.name).has_run() or "train.branch_from" in given:
+    resumes = Experiment(request.name).has_run() and not request.replaces
+    if not is_main_process() or resumes or "train.branch_from" in given:
         return
     if not given.get("data.train"):
-        missing = f'There is no run "{name}" to resume, and' if name else "There is"
+        missing = (
+            f'There is no run "{name}" to resume, and'
+            if name and not request.replaces
+            else "There is"
+        )
         raise InputError(f"{missing} no text to train on. Give DATA: a file, a folder or a glob.")
     if "train.init_from" not in given:
         draft(given)
 
 
-def _work_here(request: Request, method: Method) -> dict[str, Any]:
+def _work_here(request: Request, method: Method, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
     if Rank.from_environment():  # Under torchrun, one process cannot start the others again.
-        return _work(request, method)
-    return retrying(lambda own: _work(own, method), request)
+        return _work(request, method, callbacks)
+    return retrying(lambda own: _work(own, method, callbacks), request)
 
 
-def _work(request: Request, method: Method) -> dict[str, Any]:
+def _work(request: Request, method: Method, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
     """Run the training in this process, as one rank of the job."""
     if request.given.get("train.kernels") is not False:
         kernels.start_build()  # The kernels compile on another core while torch is imported.
 
     from lmp.distributed.group import run_in_group
     from lmp.distributed.strategy import Strategy
+    from lmp.training.callbacks import Callbacks
     from lmp.training.run import run
 
     if request.assumed and request.assumed.gpu:
         pretending = Strategy()
         pretending.layout = request.assumed.layout(method)
         return run(request, pretending)
-    return run_in_group(partial(run, request), method)
+    return run_in_group(partial(run, request, callbacks=Callbacks(*callbacks)), method)

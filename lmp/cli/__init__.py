@@ -15,6 +15,7 @@ import click
 from lmp.cli.models import evaluate, export, generate
 from lmp.cli.runs import runs, verify
 from lmp.cli.settings import settings
+from lmp.cli.sweep import sweep
 from lmp.cli.tokenize import tokenize
 from lmp.cli.train import train, train_ddp
 from lmp.errors import Interrupted, LmpError
@@ -79,7 +80,18 @@ def _escaped_refusals() -> Iterator[None]:
 
 @click.group(
     cls=Commands,
-    commands=[tokenize, train, train_ddp, evaluate, generate, export, runs, verify, settings],
+    commands=[
+        tokenize,
+        train,
+        train_ddp,
+        sweep,
+        evaluate,
+        generate,
+        export,
+        runs,
+        verify,
+        settings,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="lmp")

@@ -16,6 +16,7 @@ from lmp.errors import InputError, RunError
 from lmp.models import DECODERS, ENCODER_DECODERS
 from lmp.tasks import TASKS
 from lmp.terminal import duration, human, printable
+from lmp.training import TRACKERS
 
 _POSITIVE = click.IntRange(1, 2**16)
 
@@ -87,6 +88,9 @@ def _choices(names: Iterable[str]) -> str:
     help="With --dry-run, plan for other hardware or text: gpu=h100 gpus=8 corpus=100G.",
 )
 @click.option("--profile", type=click.Path(), metavar="FILE", help="Trace a few steps to FILE.")
+@click.option("--replace", is_flag=True, help="Delete what has that name, and start again.")
+@click.option("--tracker", type=click.Choice(TRACKERS), help="Also send the metrics there.")
+@options.plugin
 @options.as_json
 def train(**arguments: Any) -> None:
     """Train a model on DATA, or resume a run.
@@ -100,14 +104,19 @@ def train(**arguments: Any) -> None:
     _run_training(api.train, **arguments)
 
 
-def _run_training(
-    function: Callable[..., Any], assignments: tuple[str, ...], as_json: bool, **arguments: Any
-) -> None:
+def pop_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Take the setting flags and --set out of `arguments`, and return them merged."""
     from lmp.config import overrides
 
     flags = options.pop_flags(arguments)
     overrides.merge(flags | {"--time": arguments["time"]})  # rejects conflicting budgets
-    settings = overrides.merge(flags, overrides.from_assignments(assignments))
+    return overrides.merge(flags, overrides.from_assignments(arguments.pop("assignments")))
+
+
+def _run_training(function: Callable[..., Any], as_json: bool, **arguments: Any) -> None:
+    from lmp.config import overrides
+
+    settings = pop_settings(arguments)
     arguments["data"], arguments["assume"] = _assumptions(arguments["data"], arguments["assume"])
     result = function(settings=settings, **arguments)
     if result is None or not is_main_process():
@@ -150,6 +159,7 @@ def _cost(result: dict[str, Any]) -> str:
 
 
 def _final_summary(result: dict[str, Any]) -> str:
+    from lmp.config import plugins
     from lmp.settings import RELIABLE_TOKENS
     from lmp.tasks.spec import task_spec
 
@@ -162,6 +172,7 @@ def _final_summary(result: dict[str, Any]) -> str:
     if "bits_per_byte" in scores.keys() - wanted:
         shown.append(f"{scores['bits_per_byte']:.4f} bits per byte")
     unit = "examples" if "examples" in scores else "tokens"
+    plugin = "".join(f" --plugin {shlex.quote(file)}" for file in plugins.files())
     sampled = 0 < settings["train"]["eval_tokens"] <= scores.get("tokens", 0) < RELIABLE_TOKENS
     rough = " That is a rough sample; lmp eval scores all the text." if sampled else ""
     if result["best_step"] != result["step"]:
@@ -175,8 +186,8 @@ def _final_summary(result: dict[str, Any]) -> str:
         f"{duration(result['seconds'])}.\n"
         f"Validation {', '.join(shown)}, on {human(scores[unit])} {unit}.{best}{rough}\n"
         "Next:\n"
-        f"  lmp generate {name} {prompt}{which}\n"
-        f"  lmp eval {name}{which}\n"
+        f"  lmp generate {name} {prompt}{which}{plugin}\n"
+        f"  lmp eval {name}{which}{plugin}\n"
         f"  tensorboard --logdir {shlex.quote(result['path'])}"
     )
 

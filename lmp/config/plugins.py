@@ -146,6 +146,12 @@ def require(recorded: dict[str, Record], run: str) -> None:
             )
 
 
+def files() -> list[str]:
+    """Return the paths of the plug-ins that were loaded from files."""
+    modules = dict.fromkeys(own.module for own in _registered.values())
+    return [os.path.relpath(_files[module]) for module in modules if module in _files]
+
+
 def carried(work: Callable[[], Any]) -> Callable[[], Any]:
     """Return `work` in a form that loads this process's plug-ins in the process that calls it."""
     if not _registered:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from logging import FileHandler, Formatter, LogRecord
@@ -91,6 +92,11 @@ class Experiment:
             hint = f"Runs there: {', '.join(found)}." if found else "Start one with lmp train."
             raise InputError(f'There is no run "{name}" in {experiment.path.parent}. {hint}')
         return experiment
+
+    @classmethod
+    def unused(cls) -> "Experiment":
+        """Return a folder that does not exist, to plan a run that finds nothing there."""
+        return cls(uuid.uuid4().hex)
 
     def has_run(self) -> bool:
         checkpoints = self.checkpoints.path

@@ -113,6 +113,17 @@ def random_state_of(device: torch.device, state: torch.Tensor) -> Iterator[None]
         put(before)
 
 
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    """Have torch use `count` threads for a while. 0 leaves them as they are."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

@@ -6,6 +6,8 @@ from pathlib import Path
 from lmp.settings import Overrides
 from lmp.training.assumptions import Assumptions
 
+TRACKERS = ("wandb", "mlflow")
+
 
 @dataclass(frozen=True)
 class Request:
@@ -18,3 +20,7 @@ class Request:
     dry_run: bool = False
     trace: Path | None = None
     assumed: Assumptions | None = None
+    tracker: str | None = None
+    replaces: int | None = None
+    """The run with this `Experiment.stamp` is deleted, and not resumed. A restart after a crash
+    finds another stamp, and so keeps what has been trained since."""

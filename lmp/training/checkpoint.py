@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmp.errors import RunError
+from lmp.errors import Diverged
 from lmp.experiment.checkpoints import Checkpoint, Checkpoints, TrainState
 from lmp.experiment.stored import StoredModel
 from lmp.hardware import host
@@ -161,8 +161,8 @@ def _copied(tensors: Tensors, room: dict[str, Tensor]) -> Tensors:
     return Tensors(tensors.shapes, room.__getitem__)
 
 
-def diverged(step: int, what: str) -> RunError:
-    return RunError(
+def diverged(step: int, what: str) -> Diverged:
+    return Diverged(
         f"Training diverged at step {step}: {what} is not finite. Any earlier checkpoints are "
         "intact. Lower optim.lr under a new --name; --branch-from starts from a checkpoint."
     )

@@ -5,7 +5,6 @@ Each check returns whether it passed, and a sentence on what it found. No run is
 
 import math
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -62,7 +61,7 @@ def resume(given: Overrides) -> Outcome:
     whole = _trainer(given)
     _measure(whole, 3)
     with tempfile.TemporaryDirectory() as folder:
-        checkpoint.save(whole, saved := Checkpoints(Path(folder)))
+        checkpoint.Saver(whole, saved := Checkpoints(Path(folder))).save(wait=True)
         resumed = _trainer(given, saved.newest())
     for trainer in (whole, resumed):
         _measure(trainer, 3)
@@ -110,7 +109,7 @@ def run(given: Overrides, names: Iterable[str] = CHECKS) -> Iterator[dict[str, A
 def _trainer(
     given: Overrides, start: Checkpoint | None = None, strategy: Strategy | None = None
 ) -> Trainer:
-    strategy, unused = strategy or Strategy(), Experiment(f"check-{uuid.uuid4().hex}")
+    strategy, unused = strategy or Strategy(), Experiment.unused()
     plan = plan_new_run(Request(unused.name, given, monotonic()), {}, unused, strategy)
     trainer = Trainer(plan.settings, plan.tokenizer, plan.data, strategy)
     checkpoint.load(trainer, start, plan.parent)

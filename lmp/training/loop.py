@@ -17,6 +17,7 @@ from lmp.settings import Settings
 from lmp.tasks.spec import best_metric
 from lmp.terminal import log
 from lmp.training import checkpoint
+from lmp.training.callbacks import Callbacks
 from lmp.training.mlperf import Events
 from lmp.training.monitor import Monitor
 from lmp.training.optim import decay_start
@@ -25,9 +26,13 @@ from lmp.training.trainer import Trainer
 
 
 def train(
-    trainer: Trainer, experiment: Experiment, events: Events, after_step: Callable[[], None]
+    trainer: Trainer,
+    experiment: Experiment,
+    events: Events,
+    callbacks: Callbacks,
+    after_step: Callable[[], None],
 ) -> None:
-    """Train from the trainer's current step until the run is finished or a signal stops it."""
+    """Train from the trainer's current step until the run is finished, or is asked to stop."""
     settings, state, strategy = trainer.settings.train, trainer.state, trainer.strategy
     steps, first = settings.steps, state.step + 1
     # Only the main process logs metrics.
@@ -63,12 +68,17 @@ def train(
                     metrics |= _validate(trainer, logger, events)
                 if logger and metrics:
                     logger.scalars(step, metrics)
+                    callbacks.logged(step, metrics)
                 state.finished = _stops_early(trainer.settings, state) or step == steps
             events.go_on(scoring, success=target_reached(trainer.settings, state) is not False)
-            if saving or state.finished or state.best_step == step:
+            stopping = pausing and strategy.all_reduce_max(int(callbacks.stop))
+            if saving or stopping or state.finished or state.best_step == step:
                 state.seconds = time.monotonic() - began
                 state.record_sizes = logger.sizes() if logger else {}
-                saver.save(wait=state.finished or bool(signal))
+                saver.save(wait=state.finished or bool(signal or callbacks.on_save))
+                if logger:
+                    callbacks.saved(step, experiment.checkpoints)
+                stopping = strategy.all_reduce_max(int(callbacks.stop))
             if pausing:
                 monitor.resume()
             report(step, f"step {step:,}/{steps:,}, {monitor}")
@@ -78,6 +88,9 @@ def train(
                     f"To go on: {strategy.layout.how_to_resume(experiment.name)}",
                     signal,
                 )
+            if stopping and not state.finished:
+                log.info(f"A callback stopped the run, which is saved at step {step:,}.")
+                return
 
 
 def _validate(trainer: Trainer, logger: MetricsLogger | None, events: Events) -> dict[str, float]:

@@ -219,5 +219,6 @@ def _another_run(experiment: Experiment, what: str, lines: list[str]) -> InputEr
     return InputError(
         "\n".join([f'The run "{experiment.name}" was started with {what}:', *lines])
         + f"\nTo go on as it began: lmp train --name {name}. To change it, choose another "
-        f"--name, with --branch-from {name} to keep what it has learned."
+        f"--name, with --branch-from {name} to keep what it has learned, or delete it with "
+        "--replace."
     )

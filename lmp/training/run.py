@@ -1,17 +1,20 @@
 """Run one `train` command: plan, load the state, write the experiment folder, and train."""
 
 import sys
-from contextlib import nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from lmp import storage
+from lmp.config import plugins
 from lmp.config.overrides import as_toml, rules_of
 from lmp.data.readers.source import READER_VERSION
 from lmp.data.tokenizers import save_tokenizer
 from lmp.distributed.strategy import Strategy
+from lmp.errors import Diverged, InputError
 from lmp.experiment.checkpoints import Checkpoint, TrainState
 from lmp.experiment.folder import Experiment, Manifest
 from lmp.hardware import devices
@@ -19,6 +22,7 @@ from lmp.settings import Overrides, Settings, differences
 from lmp.tasks.spec import model_spec, open_dataset
 from lmp.terminal import log
 from lmp.training import Request, checkpoint, cost, loop, report
+from lmp.training.callbacks import Callbacks
 from lmp.training.mlperf import Events
 from lmp.training.monitor import tracing
 from lmp.training.plan import (
@@ -30,27 +34,30 @@ from lmp.training.plan import (
 )
 from lmp.training.recovery import proposing_retries
 from lmp.training.speed import Speed
+from lmp.training.trackers import Feed
 from lmp.training.trainer import Trainer
 
 
-def run(own: Request, strategy: Strategy) -> dict[str, Any]:
+def run(own: Request, strategy: Strategy, callbacks: Callbacks | None = None) -> dict[str, Any]:
     # Every process uses rank 0's request. Another host may only give its own paths to the text.
     places = _places(own.given) if strategy.rank else {}
     request = replace(strategy.broadcast(own), began=own.began)
-    experiment, given = Experiment(request.name), request.given
+    experiment = Experiment(request.name)
     writes = strategy.is_main and not request.dry_run
     with experiment.locked() if writes else nullcontext(), proposing_retries(strategy):
-        settings, newest = strategy.run_on_main(lambda: _so_far(given, experiment))
+        settings, newest = strategy.run_on_main(lambda: _so_far(request, experiment))
         if settings and newest and newest.state.finished:
             return strategy.run_on_main(lambda: _finished(request, experiment, settings, newest))
         if settings:
             plan = plan_resumed_run(settings, newest, places, experiment, strategy)
+        elif request.replaces:
+            plan = _plan_replacement(request, places, experiment, strategy)
         else:
             plan = plan_new_run(request, places, experiment, strategy)
 
         if request.dry_run:
             return _dry_run(plan, request, experiment, strategy)
-        state = _train(plan, request, experiment, strategy)
+        state = _train(plan, request, experiment, strategy, callbacks or Callbacks())
         vocab_size = plan.tokenizer.vocab_size
         return report.summary(experiment, plan.settings, vocab_size, state, plan.step_tokens)
 
@@ -76,10 +83,27 @@ def _places(given: Overrides) -> Overrides:
     return {key: value for key, value in given.items() if rules_of(key).on_resume == "moved"}
 
 
-def _so_far(given: Overrides, experiment: Experiment) -> tuple[Settings | None, Checkpoint | None]:
-    if not experiment.has_run():
+def _so_far(request: Request, experiment: Experiment) -> tuple[Settings | None, Checkpoint | None]:
+    if not experiment.has_run() or _replaces(request, experiment):
         return None, None
-    return continued_settings(given, experiment), experiment.checkpoints.newest()
+    return continued_settings(request.given, experiment), experiment.checkpoints.newest()
+
+
+def _replaces(request: Request, experiment: Experiment) -> bool:
+    return request.replaces is not None and request.replaces == experiment.stamp()
+
+
+def _plan_replacement(
+    request: Request, places: Overrides, experiment: Experiment, strategy: Strategy
+) -> Plan:
+    """Plan as if the old run were gone. A tokenizer that its folder held before it is kept."""
+    given, name = request.given, experiment.name
+    if name in (given.get(f"train.{key}_from", "").partition(":")[0] for key in ("init", "branch")):
+        raise InputError("A run cannot replace the one that it starts from. Choose another --name.")
+    with suppress(InputError):  # A damaged run can be replaced too.
+        if experiment.stored_settings().get("tokenizer.source") == name:
+            request = replace(request, given={"tokenizer.source": name} | given)
+    return plan_new_run(request, places, Experiment.unused(), strategy)
 
 
 def _finished(
@@ -90,18 +114,25 @@ def _finished(
             refuse_changed_text(open_dataset(settings), settings, experiment)
         if dict(settings.data) != dict(experiment.settings().data) and not request.dry_run:
             experiment.describe(settings, experiment.manifest())
+    experiment.warn_of_other_code(settings)
+    if not request.dry_run:
+        with closing(Feed(experiment, settings, newest.state)) as feed:
+            feed.start(request.tracker)  # The tracker may have missed some of the run.
     log.info(f'The run "{experiment.name}" is already finished.')
     vocab_size, state = experiment.load_tokenizer().vocab_size, newest.state
     result = report.summary(experiment, settings, vocab_size, state, state.tokens / state.step)
     return result | cost.NOTHING if request.dry_run else result
 
 
-def _train(plan: Plan, request: Request, experiment: Experiment, strategy: Strategy) -> TrainState:
+def _train(
+    plan: Plan, request: Request, experiment: Experiment, strategy: Strategy, callbacks: Callbacks
+) -> TrainState:
     trainer = Trainer(plan.settings, plan.tokenizer, plan.data, strategy)
     checkpoint.load(trainer, plan.checkpoint, plan.parent)
     strategy.run_on_main(lambda: _write_folder(plan, request, experiment))
     trace = request.trace if strategy.is_main else None
-    with experiment.logging(strategy.rank), tracing(trace) as after_step:
+    feed = Feed(experiment, plan.settings, trainer.state)
+    with experiment.logging(strategy.rank), tracing(trace) as after_step, closing(feed):
         report.announce(plan, request.given, strategy.layout)
         conditions = report.conditions(plan.settings, strategy.layout)
         if plan.checkpoint:
@@ -112,18 +143,30 @@ def _train(plan: Plan, request: Request, experiment: Experiment, strategy: Strat
         trainer.state.conditions = conditions
         if strategy.is_main:
             experiment.checkpoints.set_aside_after(trainer.state.step)
+            feed.start(request.tracker)
         events = Events(plan, trainer, experiment.path, request.began)
-        loop.train(trainer, experiment, events, after_step)
+        callbacks.track = feed.put
+        try:
+            loop.train(trainer, experiment, events, callbacks, after_step)
+        except Diverged as error:
+            if strategy.is_main:
+                storage.write_text(experiment.divergence, f"{error}\n")
+            raise
+    if callbacks.error:
+        raise callbacks.error
     return trainer.state
 
 
 def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
     settings = plan.settings
+    as_toml(settings.tables())  # refuse a path that TOML cannot hold before anything is written
+    if _replaces(request, experiment):
+        experiment.remove()
     if experiment.has_run():
+        experiment.divergence.unlink(missing_ok=True)
         experiment.warn_of_other_code(settings)
         experiment.describe(settings, experiment.manifest())
         return
-    as_toml(settings.tables())  # refuse a path that TOML cannot hold before anything is written
     if not experiment.tokenizer.exists():
         save_tokenizer(plan.tokenizer, experiment.tokenizer)
     manifest = Manifest(
@@ -135,5 +178,6 @@ def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
         tokenizer=plan.tokenizer.fingerprint,
         environment=devices.environment(torch.device(settings.train.device)),
         code_edit=model_spec(settings).network.code_edit(),
+        plugins=plugins.records(settings),
     )
     experiment.describe(settings, manifest)

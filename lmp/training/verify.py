@@ -4,7 +4,7 @@ Each check returns a sentence on what it found, or raises an `InputError` that s
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -190,7 +190,9 @@ def _replay(
     dataset, tokenizer = open_dataset(settings), Experiment(name).load_tokenizer()
     data = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
     parent = None if start else open_parent(settings.select())
-    with _threads(_count(end.state.conditions, "threads")):
+    # The run's thread count holds even with fewer cores, since it decides the order of sums.
+    threads = _count(end.state.conditions, "threads")
+    with devices.threads(threads if threads <= _MOST_PER_CORE * host.cores() else 0):
         choose_execution(settings, DataStats.of(data, tokenizer.vocab_size), strategy.layout)
         trainer = Trainer(settings, tokenizer, data, strategy)
         checkpoint.load(trainer, start, parent)
@@ -217,15 +219,3 @@ def _differences(
             found, stored = found.detach().cpu(), end.tensor(part, name, shape).float()
             if not torch.equal(found.view(torch.int32), stored.view(torch.int32)):
                 yield name, float((found - stored).abs().max())
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    """Use `count` threads, even with fewer cores, since the count decides the order of sums."""
-    before = torch.get_num_threads()
-    if 0 < count <= _MOST_PER_CORE * host.cores():
-        torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

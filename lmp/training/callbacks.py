@@ -1,0 +1,69 @@
+"""Tell the user's callbacks and the tracker what a run has logged, scored and saved."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lmp.experiment.checkpoints import Checkpoints
+
+Callback = Callable[[int, Any], object]
+
+
+@dataclass
+class Callbacks:
+    """Callbacks get plain numbers and paths, and never the model."""
+
+    on_log: Callback | None = None
+    on_score: Callback | None = None
+    on_save: Callback | None = None
+    track: Callable[[dict[str, float]], None] | None = None
+    stop: bool = False
+    """This turns true once a callback has returned True, or has raised."""
+    error: Exception | None = None
+    """A callback raised this, and it is raised again once the run is saved."""
+
+    def logged(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self.track:
+            self.track({"step": step, **metrics})
+        for callback, prefix in ((self.on_log, "train/"), (self.on_score, "valid/")):
+            own = {k.removeprefix(prefix): v for k, v in metrics.items() if k.startswith(prefix)}
+            if own:
+                self._call(callback, step, own)
+
+    def saved(self, step: int, checkpoints: Checkpoints) -> None:
+        """Call this once the checkpoint is complete on disk."""
+        if self.on_save:
+            self._call(self.on_save, step, checkpoints.at(step, ()).path)
+
+    def _call(self, callback: Callback | None, step: int, value: object) -> None:
+        if callback is None or self.error:
+            return
+        try:
+            with _torch_restored():
+                answer = callback(step, value)
+        except Exception as error:
+            answer, self.error = True, error
+        self.stop |= isinstance(answer, bool | np.bool_) and bool(answer)
+
+
+@contextmanager
+def _torch_restored() -> Iterator[None]:
+    """Undo changes to the global options that decide a step's bits. Each step seeds torch anew."""
+    options: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+        (torch.get_num_threads, torch.set_num_threads),
+        (torch.is_grad_enabled, torch.set_grad_enabled),
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    ]
+    before = [get() for get, _ in options]
+    try:
+        yield
+    finally:
+        for (get, restore), value in zip(options, before, strict=True):
+            if get() != value:
+                restore(value)

@@ -1,0 +1,166 @@
+"""Run a grid of settings and seeds as ordinary runs, which differ in nothing that was not asked.
+
+`exp/<name>/sweep.json` holds the request and the automatic choices, so that a repeated command goes
+on with the same ones.
+"""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+from pydantic import BaseModel
+
+from lmp import storage, terminal
+from lmp.config import grid
+from lmp.config.catalog import TIME
+from lmp.config.grid import Grid
+from lmp.config.overrides import merge, rules_of
+from lmp.distributed.layout import Layout
+from lmp.distributed.strategy import Strategy
+from lmp.errors import InputError
+from lmp.experiment.comparison import Row, group_summary
+from lmp.experiment.folder import Experiment
+from lmp.experiment.history import SWEEP_FORMAT, History
+from lmp.hardware import devices
+from lmp.settings import Overrides, differences, without_none
+from lmp.terminal import log
+from lmp.training import Request, cost, report, side_by_side
+from lmp.training.plan import Plan, plan_new_run
+
+
+class Sweep(BaseModel, defer_build=True):
+    format: int = SWEEP_FORMAT
+    given: Overrides
+    varied: Grid
+    seeds: int
+    threads: int  # of each run, since their number decides the order of sums
+    held: Overrides = {}  # the automatic choices
+    runs: list[str] = []
+
+    @classmethod
+    def read(cls, folder: Experiment) -> "Sweep":
+        return cls.model_validate(storage.read_sealed(folder.sweep, SWEEP_FORMAT))
+
+    @property
+    def combinations(self) -> list[Overrides]:
+        return grid.combinations(self.varied, self.seeds)
+
+    def seeds_by_name(self, name: str, combination: Overrides) -> dict[str, int]:
+        first = self.given.get("train.seed", 0)
+        seeds = range(first, first + self.seeds)
+        return {Experiment(grid.run_name(name, combination, seed)).name: seed for seed in seeds}
+
+
+def run(
+    request: Request, varied: Grid, seeds: int | None, jobs: int | None, again: bool
+) -> list[Row]:
+    """Start or resume a sweep, and return a row for each combination of its settings.
+
+    With `again`, the runs of an earlier sweep of that name are deleted first.
+    """
+    folder = Experiment(request.name)
+    if folder.has_run():
+        raise InputError(f'"{folder.name}" is the name of a run. Choose another --name.')
+    with nullcontext() if request.dry_run else folder.locked(), terminal.each_notice_once():
+        if folder.sweep.exists() and not again:
+            sweep = _continued(folder, request.given, varied, seeds)
+        else:
+            sweep = _new(folder, request.given, varied, seeds, jobs)
+        groups = [(own, sweep.seeds_by_name(folder.name, own)) for own in sweep.combinations]
+        with devices.threads(sweep.threads):  # --time must measure what one run gets.
+            planned, run_bytes = _plan(sweep, request, folder)
+        if request.dry_run:
+            return [{"settings": combination, "runs": [*names]} for combination, names in groups]
+
+        requests = [
+            Request(name, given | {"train.seed": seed}, request.began, tracker=request.tracker)
+            for given, (_, names) in zip(planned, groups, strict=True)
+            for name, seed in names.items()
+        ]
+        sweep.runs = list(dict.fromkeys([*sweep.runs, *(own.name for own in requests)]))
+        if again and folder.sweep.exists():
+            for name in Sweep.read(folder).runs:
+                with (old := Experiment(name)).locked():
+                    old.remove()
+        storage.write_sealed(folder.sweep, sweep.model_dump())
+        wanted = [own for own in requests if not Experiment(own.name).divergence.exists()]
+        side_by_side.train(wanted, sweep.threads, jobs, run_bytes)
+    return [
+        {"settings": combination} | group_summary([History.read(Experiment(n)) for n in names])
+        for combination, names in groups
+    ]
+
+
+def _new(
+    folder: Experiment, given: Overrides, varied: Grid, seeds: int | None, jobs: int | None
+) -> Sweep:
+    if not (varied or seeds):
+        raise InputError("Say what to compare, as in --vary optim.lr=0.01,0.02 or --seeds 3.")
+    if not {"data.train", "train.branch_from"} & {*given, *varied}:
+        raise InputError("There is no text to train on. Give DATA: a file, a folder or a glob.")
+    if folder.tokenizer.exists():
+        given = {"tokenizer.source": folder.name} | given
+    count = len(grid.combinations(varied, seeds or 1)) * (seeds or 1)
+    threads = side_by_side.threads_for_each(count, jobs, given.get("train.device", "auto"))
+    return Sweep(given=given, varied=varied, seeds=seeds or 1, threads=threads)
+
+
+def _continued(folder: Experiment, given: Overrides, varied: Grid, seeds: int | None) -> Sweep:
+    """Return the stored sweep, with any new values and seeds, and what may change on resume."""
+    sweep = Sweep.read(folder)
+    before = sweep.held | sweep.given | {"--vary": [*sweep.varied]}
+    now = given | {"--vary": [*(varied or sweep.varied)]}
+    fixed = {"--vary", *(key for key in given if rules_of(key).on_resume == "fixed")}
+    if lines := differences(before, now, fixed):
+        raise InputError(
+            "\n".join([f'The sweep "{folder.name}" was started with other settings:', *lines])
+            + "\nChoose another --name, or start it again with --replace."
+        )
+    sweep.given |= {key: value for key, value in given.items() if key not in fixed}
+    sweep.varied, sweep.seeds = varied or sweep.varied, seeds or sweep.seeds
+    return sweep
+
+
+def _plan(sweep: Sweep, request: Request, folder: Experiment) -> tuple[list[Overrides], float]:
+    """Return the overrides of each combination, and the most memory that one of them needs.
+
+    Planning each one prepares its data, and refuses a bad one before any run starts.
+    """
+
+    def plan(*sources: Overrides) -> Plan:
+        return plan_new_run(replace(request, given=merge(*sources)), {}, folder, Strategy())
+
+    if not sweep.held:
+        sweep.held = _choices(plan(sweep.given, grid.shaping(sweep.combinations[0])))
+    given = {key: value for key, value in sweep.given.items() if key != TIME}
+    held = {k: v for k, v in sweep.held.items() if not grid.follows(k, sweep.varied)}
+    planned, found, run_bytes = [], list[Overrides](), 0.0
+    for combination in sweep.combinations:
+        with terminal.quiet():
+            # What follows from the shape is chosen without the other varied settings, so that a
+            # learning rate cannot change the weight decay.
+            chosen = _choices(plan(held, given, grid.shaping(combination)))
+            planned.append(merge(chosen, given, combination))
+            own = plan(planned[-1])
+        if not found:
+            log.info(f"The first of {len(sweep.combinations) * sweep.seeds:,} runs:")
+            report.announce(own, given, Layout())
+        found.append(_choices(own))
+        needed = cost.estimate(own.settings, own.stats, Layout(), 0, 0)["peak_memory_bytes"]
+        run_bytes = max(run_bytes, needed)
+    _announce_followers(found, sweep.varied)
+    return planned, run_bytes
+
+
+def _choices(plan: Plan) -> Overrides:
+    """Return the automatic settings, without those that each run fits to its own machine."""
+    chosen = without_none(plan.settings.select(automatic=True))
+    return {key: value for key, value in chosen.items() if rules_of(key).on_resume != "rounding"}
+
+
+def _announce_followers(choices: list[Overrides], varied: Grid) -> None:
+    lines = []
+    for key in dict.fromkeys(key for own in choices for key in own if key not in varied):
+        if len(values := dict.fromkeys(str(own.get(key, "not set")) for own in choices)) > 1:
+            lines.append(f"  {key}: {', '.join(values)}")
+    if lines:
+        log.info("\n".join(["These follow from what is varied. Give one to hold it:", *lines]))
