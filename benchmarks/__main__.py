@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import encoders, quality, rates, release, translation
+from benchmarks import chat, encoders, quality, rates, release, translation
 from benchmarks.processes import python
 from benchmarks.setting import Setting
 
@@ -23,6 +23,7 @@ PARTS = {
     "saving": quality.saving,
     "overhead": release.overhead,
     "bert": encoders.measure,
+    "chat": chat.measure,
     "translation": translation.measure,
 }
 FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)

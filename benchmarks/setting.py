@@ -11,6 +11,8 @@ LAYERS, WIDTH, HEADS, CONTEXT, BATCH_SIZE, VOCAB_SIZE = 4, 256, 4, 256, 16, 4096
 MASKED_CONTEXT, MASKED_BATCH_SIZE = 128, 32
 # A rate is that of the fastest step, since other work on the host can only slow one down.
 STEPS, WARM_STEPS = 15, 3
+# Conversations differ in length, so their rate is a mean over more steps.
+CHAT_STEPS = 24
 
 
 @dataclass(frozen=True)
