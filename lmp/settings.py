@@ -348,6 +348,9 @@ class TrainSettings(Section):
     eval_every: Positive = automatic(on_resume="free", on_branch="reset")
     """The model is validated once in this many steps. A run with `patience` or `target` must keep
     the value that it started with."""
+    eval_at_start: bool = setting(False, on_branch="reset", if_not_stored=False)
+    """The model is also validated at step 0, as it is by default with `init_from`. That score is
+    only for comparison, and never counts as the best."""
     eval_tokens: Count = automatic(on_branch="reset")
     """Validation during training scores this many tokens of each set. 0 scores them all."""
     save_every: Positive = automatic(on_resume="free", on_branch="reset")

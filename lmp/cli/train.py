@@ -167,6 +167,7 @@ def _final_summary(result: dict[str, Any]) -> str:
     best, which, settings = "", "", result["settings"]
     spec = task_spec(settings["task"]["kind"])
     prompt = spec.example_prompt(spec.settings(**settings["task"]))
+    use = f"chat {name}" if spec.replies else f"generate {name} {prompt}"
     wanted = dict.fromkeys(("loss", settings["train"]["best_by"], *spec.summary))
     shown = [f"{key} {scores[key]:.4f}" for key in wanted if key in scores]
     if "bits_per_byte" in scores.keys() - wanted:
@@ -186,7 +187,7 @@ def _final_summary(result: dict[str, Any]) -> str:
         f"{duration(result['seconds'])}.\n"
         f"Validation {', '.join(shown)}, on {human(scores[unit])} {unit}.{best}{rough}\n"
         "Next:\n"
-        f"  lmp generate {name} {prompt}{which}{plugin}\n"
+        f"  lmp {use}{which}{plugin}\n"
         f"  lmp eval {name}{which}{plugin}\n"
         f"  tensorboard --logdir {shlex.quote(result['path'])}"
     )

@@ -48,4 +48,5 @@ def pause_seconds(settings: Settings, stats: DataStats, step_seconds: float) -> 
     scoring = scored_tokens(settings, stats) * scoring_cost(settings, stats) * token_seconds
     # After a validation come a sample and a checkpoint, which take about equally long.
     validations = math.ceil(train.steps / train.eval_every) * (scoring + 2 * saving)
+    validations += train.eval_at_start * scoring
     return _PROCESS_SECONDS + validations + train.steps // train.save_every * saving + writing

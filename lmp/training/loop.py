@@ -53,6 +53,12 @@ def train(
         closing(trainer.loader),
         closing(checkpoint.Saver(trainer, experiment.checkpoints)) as saver,
     ):
+        if settings.eval_at_start and not state.step:
+            _announce(trainer, scores := trainer.evaluate())
+            if logger:
+                logger.scalars(0, metrics := {f"valid/{k}": v for k, v in scores.items()})
+                callbacks.logged(0, metrics)
+            monitor.resume()
         while not state.finished:
             monitor.note(trainer.update())
             after_step()
@@ -107,14 +113,21 @@ def _validate(trainer: Trainer, logger: MetricsLogger | None, events: Events) ->
         state.best_step, state.best_loss, state.best_score = state.step, loss, score
         state.stale_evaluations = 0
     events.scored(score)
-    other = "" if name == "loss" else f", {name} {score:.4f}"
-    log.info(f"Step {state.step:,}: validation loss {loss:.4f}{other}")
+    _announce(trainer, scores)
     if logger and (sample := trainer.sample()) is not None:
         logger.text(state.step, "sample", sample)
     if trainer.average:
         scores = scores | {f"average/{k}": v for k, v in trainer.evaluate_average().items()}
         state.scores = scores
     return {f"valid/{key}": value for key, value in scores.items()}
+
+
+def _announce(trainer: Trainer, scores: dict[str, float]) -> None:
+    name = trainer.settings.train.best_by
+    other = "" if name == "loss" else f", {name} {scores[name]:.4f}"
+    sets = [f"{key[:-5]} {value:.4f}" for key, value in scores.items() if key.endswith("/loss")]
+    each = f" ({', '.join(sets)})" if sets else ""
+    log.info(f"Step {trainer.state.step:,}: validation loss {scores['loss']:.4f}{each}{other}")
 
 
 def _stops_early(settings: Settings, state: TrainState) -> bool:
