@@ -7,6 +7,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 
 from lmp import storage
 from lmp.errors import InputError, RunError
+from lmp.hardware.host import cores
 from lmp.terminal import log
 
 # This is part of every key. Raise it when the same input would be preprocessed differently.
@@ -30,9 +32,9 @@ SETTLING_NS = 2 * 10**9
 def cached(kind: str, key: object, build: Callable[[Path], Metadata]) -> tuple[Path, Metadata]:
     """Return the cache folder for `key` and its metadata. `build` makes both if they are missing
     or damaged."""
-    folder = storage.cache_root() / kind / storage.digest(FORMAT, key)[:32]
-    if (metadata := _read(folder)) is not None:
-        return folder, metadata
+    if found := look_up(kind, key):
+        return found
+    folder = _folder(kind, key)
     with storage.lock(folder, wait=True):
         if (metadata := _read(folder)) is not None:
             return folder, metadata
@@ -48,6 +50,20 @@ def cached(kind: str, key: object, build: Callable[[Path], Metadata]) -> tuple[P
             entry = {"format": FORMAT, "facts": metadata, "files": files}
             storage.write_sealed(aside / _ENTRY, entry)
     return folder, metadata
+
+
+def look_up(kind: str, key: object) -> tuple[Path, Metadata] | None:
+    """Return what `cached` would, if it is there already."""
+    metadata = _read(folder := _folder(kind, key))
+    return None if metadata is None else (folder, metadata)
+
+
+def _folder(kind: str, key: object) -> Path:
+    return storage.cache_root() / kind / storage.digest(FORMAT, key)[:32]
+
+
+def is_checking_everything() -> bool:
+    return _thorough.get()
 
 
 @contextmanager
@@ -89,19 +105,27 @@ def checksums(spec: str, paths: list[str]) -> list[str]:
     """
     memo_path = storage.cache_root() / "checksums" / f"{storage.digest(spec)[:32]}.json"
     known = _read_memo(memo_path)
-    memo, sums = {}, []
-    for path in paths:
-        try:
-            age = time.time_ns() - Path(path).stat().st_ctime_ns
-            key = f"{_stamp(Path(path))} {path}"
-            sums.append(known.get(key) or storage.file_sha256(Path(path)))
-        except OSError as error:
-            raise InputError(
-                f"Could not read {path}: {error.strerror}. Check the file and its permissions."
-            ) from error
+    memo = {}
+
+    def checksum(path: str) -> str:
+        age = time.time_ns() - Path(path).stat().st_ctime_ns
+        key = f"{_stamp(Path(path))} {path}"
+        found = known.get(key) or storage.file_sha256(Path(path))
         # On Windows, ctime is the time of creation, and no use.
         if os.name != "nt" and age >= SETTLING_NS:
-            memo[key] = sums[-1]
+            memo[key] = found
+        return found
+
+    try:
+        large = [path for path in paths if Path(path).stat().st_size > _ALWAYS_CHECKED_BYTES]
+        with ThreadPoolExecutor(cores()) as pool:
+            ready = dict(zip(large, pool.map(checksum, large), strict=True))
+        sums = [ready.get(path) or checksum(path) for path in paths]
+    except OSError as error:
+        raise InputError(
+            f"Could not read {error.filename or spec}: {error.strerror}. "
+            "Check the file and its permissions."
+        ) from error
     if memo != known:
         with suppress(RunError):
             storage.write_json(memo_path, {"files": memo, "check": storage.digest(memo)})

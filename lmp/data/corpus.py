@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -14,6 +15,7 @@ from lmp.data import passages
 from lmp.data.cache import Metadata, cached
 from lmp.data.passages import Passage
 from lmp.data.readers import ReadStats, Source, open_source
+from lmp.data.readers.source import counted
 from lmp.errors import InputError
 from lmp.settings import DataSettings
 from lmp.terminal import human, log, progress
@@ -21,6 +23,17 @@ from lmp.terminal import human, log, progress
 _ALPHABET_CHARACTERS = 1_000_000
 _OPENING_CHARACTERS = 300
 _DOWNLOAD = "download.jsonl"
+_COMPARED_DOCUMENTS = 200_000
+# Shorter documents, such as lines of dialogue, may well be equal without being copies.
+_COPY_CHARACTERS = 100
+_HTML = re.compile(
+    r"\ufeff?(?>\s*(?:<\?xml.*?>|<!--.*?-->))*\s*<(?:!doctype html|html[\s>]|head>)", re.I | re.S
+)
+
+
+def is_html(text: str) -> bool:
+    """Return whether `text` opens as a web page does."""
+    return _HTML.match(text, 0, 4096) is not None
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,8 @@ class CorpusStats:
     remarks: list[str]
     warnings: list[str]
     used_settings: list[str] | None  # None if a limit left some files unread
+    pages: int = 0  # documents that are HTML pages
+    copies: int = 0  # exact copies among the first documents
 
 
 class Corpus:
@@ -56,9 +71,20 @@ class Corpus:
         facts = [f"{documents}, {human(stats.bytes, 'B')}", *stats.remarks]
         return f"{self.label}: {'; '.join(facts)}"
 
+    def flaws(self) -> list[str]:
+        """Return what `lmp prepare` would put right, as phrases such as "3 HTML pages"."""
+        stats, unread = self.stats, [name for s in self._sources for name in s.unread_documents]
+        found = [f"{counted(stats.pages, 'HTML page')}, read with the markup"] * (stats.pages > 0)
+        if stats.copies >= 0.01 * min(stats.documents, _COMPARED_DOCUMENTS):
+            found.append(counted(stats.copies, "repeated document"))
+        if unread:
+            names = ", ".join(unread[:5]) + " and more" * (len(unread) > 5)
+            found.append(f"{counted(len(unread), 'file')} that only lmp prepare reads ({names})")
+        return found
+
     def passages(self, title: str) -> Iterator[Passage]:
         """Yield the whole corpus as passages, with a progress bar called `title`."""
-        total, done = self.stats.characters, 0
+        total, done = self._cached_stats[1].characters, 0
         with progress(title, total) as report:
             for passage in self._read_again():
                 yield passage
@@ -70,7 +96,7 @@ class Corpus:
 
     def sample(self, characters: int) -> Iterator[str]:
         """Yield about this many characters, sampled evenly from the corpus with a fixed seed."""
-        share, draw = characters / self.stats.characters, random.Random(0).random
+        share, draw = characters / self._cached_stats[1].characters, random.Random(0).random
         return (text for text, _ in self.passages("Sampling") if draw() < share)
 
     def documents(self) -> Iterator[str]:
@@ -115,7 +141,8 @@ class Corpus:
 
     def _compute_stats(self, folder: Path) -> Metadata:
         read_stats, sha256, alphabet = ReadStats(), hashlib.sha256(), set[str]()
-        documents = size = characters = 0
+        documents = size = characters = pages = copies = 0
+        seen, own_hash, own_start = set[int](), 0, 0
         opening, total = "", sum(source.size for source in self._sources)
         with ExitStack() as stack:
             stream = self._read(read_stats)
@@ -131,9 +158,17 @@ class Corpus:
                 if characters < _ALPHABET_CHARACTERS:
                     alphabet.update(text)
                     opening = opening or text[:_OPENING_CHARACTERS]
+                pages += characters == own_start and is_html(text)
                 documents += ends
                 size += len(encoded)
                 characters += len(text)
+                if documents <= _COMPARED_DOCUMENTS:
+                    own_hash = hash((own_hash, text))
+                    if ends and characters - own_start >= _COPY_CHARACTERS:
+                        copies += own_hash in seen
+                        seen.add(own_hash)
+                if ends:
+                    own_hash, own_start = 0, characters
                 if size % 2**18 < len(encoded):
                     report(read_stats.position, human(size, "B"))
         if not documents:
@@ -143,7 +178,7 @@ class Corpus:
         is_cut_short = any(self._limits) and read_stats.position < total
         used = None if is_cut_short else sorted(read_stats.used)
         notes = read_stats.remarks(), read_stats.warnings, used
-        return asdict(CorpusStats(*counts, sha256.hexdigest(), opening, *notes))
+        return asdict(CorpusStats(*counts, sha256.hexdigest(), opening, *notes, pages, copies))
 
 
 def _record(stream: Iterator[Passage], path: Path) -> Iterator[Passage]:

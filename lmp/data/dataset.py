@@ -1,26 +1,33 @@
 """Open a run's training and validation data from its settings, and tokenize it."""
 
 import json
+import os
 import re
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, Protocol
 
 import numpy as np
 
 from lmp.data.corpus import Corpus
+from lmp.data.manifest import prepared_folder
 from lmp.data.order import picked
 from lmp.data.overlap import shared_share
+from lmp.data.prepared import PreparedCorpus
 from lmp.data.tokenizers import train_tokenizer
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.data.tokens import TokenStream, tokenize, tokenize_holding_out
 from lmp.errors import InputError
-from lmp.settings import Draft, Overrides, Settings, TokenizerSettings, differences
+from lmp.settings import DataSettings, Draft, Overrides, Settings, TokenizerSettings, differences
 from lmp.terminal import log
 
 _OVERLAP_WARNING_THRESHOLD = 0.25
+_QUICKLY_SEARCHED_TOKENS = 2**26
+READING = {"field", "encoding", "document", "separator"}
+"""These data settings say how files become documents, so `lmp prepare` takes them too."""
 _SHOWN_CHARACTERS, _SHOWN_WARNINGS = 160, 5
 # These values only say what happens anyway, so they suit any data.
 _USUAL = {"field": "text", "document": "file"}
@@ -178,13 +185,13 @@ class TextDataset(Dataset):
         super().__init__(settings)
         data = settings.data
         if scoring:
-            self.train, self.valid = [], [Corpus(data.valid, data)]
+            self.train, self.valid = [], [_open(data.valid, data)]
         else:
             groups = [[spec] for spec in data.train] if data.weights else [data.train]
-            self.train = [Corpus(specs, data) for specs in groups if specs]
+            self.train = [_open(specs, data) for specs in groups if specs]
             # The validation split of a large corpus on the Hub can be a long download by itself.
             by_bytes = data.model_copy(update={"max_documents": None})
-            self.valid = [Corpus([spec], by_bytes, spec.startswith("hf:")) for spec in data.valid]
+            self.valid = [_open([spec], by_bytes, spec.startswith("hf:")) for spec in data.valid]
 
     def locations(self) -> dict[str, list[str]]:
         return {
@@ -194,18 +201,57 @@ class TextDataset(Dataset):
 
     def tokenize(self, tokenizer: Tokenizer) -> Streams:
         if self.valid:
-            train = [tokenize(corpus, tokenizer) for corpus in self.train]
-            valid = [tokenize(corpus, tokenizer) for corpus in self.valid]
+            train = [_whole(corpus, tokenizer) for corpus in self.train]
+            valid = [_whole(corpus, tokenizer) for corpus in self.valid]
         else:
-            pairs = [tokenize_holding_out(corpus, tokenizer) for corpus in self.train]
+            pairs = [_split(corpus, tokenizer) for corpus in self.train]
             train, valid = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         return Streams(train, dict(zip(set_names(self.valid or self.train), valid, strict=True)))
 
     def overlaps(self, prepared: Streams) -> dict[str, float]:
+        # A run on prepared text starts at once, so it searches only a small corpus, for --valid.
+        searched = [
+            stream
+            for corpus, stream in zip(self.train, prepared.train, strict=True)
+            if not isinstance(corpus, PreparedCorpus)
+            or (self.valid and stream.tokens < _QUICKLY_SEARCHED_TOKENS)
+        ]
         return {
-            name: sum(shared_share(valid, train) for train in prepared.train)
+            name: sum(shared_share(valid, train) for train in searched)
             for name, valid in prepared.valid.items()
         }
+
+    def report(self, given: Overrides) -> None:
+        super().report(given)
+        for corpus in self.train:
+            if flaws := corpus.flaws():
+                specs = [spec.removeprefix(f"{Path.cwd()}{os.sep}") for spec in corpus.specs]
+                reading = self.settings.data.model_dump(include=READING, exclude_defaults=True)
+                options = [word for k, v in reading.items() for word in ("--set", f"data.{k}={v}")]
+                command = shlex.join(["lmp", "prepare", *specs, *options, "--out", "prepared"])
+                log.warning(
+                    f"{corpus.label} has {'; '.join(flaws)}. To extract and clean its text, run "
+                    f"this, and then train on its result:\n  {command}"
+                )
+
+
+def _open(specs: list[str], data: DataSettings, limited: bool = True) -> Corpus:
+    folders = [folder for spec in specs if (folder := prepared_folder(spec))]
+    if len(folders) < len(specs) or (limited and (data.max_bytes or data.max_documents)):
+        return Corpus(specs, data, limited)
+    return PreparedCorpus(folders, data)
+
+
+def _whole(corpus: Corpus, tokenizer: Tokenizer) -> TokenStream:
+    if isinstance(corpus, PreparedCorpus):
+        return corpus.whole(tokenizer)
+    return tokenize(corpus, tokenizer)
+
+
+def _split(corpus: Corpus, tokenizer: Tokenizer) -> tuple[TokenStream, TokenStream]:
+    if isinstance(corpus, PreparedCorpus):
+        return corpus.split(tokenizer)
+    return tokenize_holding_out(corpus, tokenizer)
 
 
 def text_differences(old: Mapping[str, list[str]], new: Mapping[str, list[str]]) -> list[str]:

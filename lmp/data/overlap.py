@@ -31,10 +31,8 @@ def shared_share(valid: TokenStream, train: TokenStream) -> float:
 
 
 def _windows(stream: TokenStream, overlap: int) -> Iterator[np.ndarray]:
-    """Yield overlapping windows of ids. They are read, not mapped, to keep resident memory low."""
-    size = stream.ids.itemsize
     for start in range(0, len(stream.ids), _WINDOW_TOKENS):
-        yield np.fromfile(stream.path, stream.dtype, _WINDOW_TOKENS + overlap, offset=start * size)
+        yield stream.read(start, _WINDOW_TOKENS + overlap)
 
 
 def _absent(excerpts: list[np.ndarray], ids: np.ndarray) -> list[np.ndarray]:
@@ -53,13 +51,14 @@ def _excerpt(stream: TokenStream, middle: int) -> np.ndarray:
     ids, tokens_per_byte = stream.ids, stream.tokens / stream.bytes
     size = max(1, int(_EXCERPT_BYTES * tokens_per_byte))
     first, last = max(0, middle - size), min(stream.tokens, middle + size)
-    starts = first + np.flatnonzero(ids[first : last + 1] == ids[0])
+    starts = first + np.flatnonzero(stream.read(first, last + 1 - first) == ids[0])
     first = max(starts[starts <= middle], default=first)
     last = min(starts[starts > middle], default=last)
     if last - first < _CHANCE_BYTES * tokens_per_byte:
-        return ids[first : last + 1]  # With its delimiters, it matches only a whole document.
+        # With its delimiters, it matches only a whole document.
+        return stream.read(first, last + 1 - first)
     # Inside a longer text the words at the edges may be cut into other tokens.
     margin = min(8, (last - first) // 4)
-    inner = ids[first + margin : last - margin]
+    inner = stream.read(first + margin, last - first - 2 * margin)
     start = max(0, min(middle - first - size // 2, len(inner) - size))
     return inner[start : start + size]

@@ -58,12 +58,17 @@ def held_out_size(characters: int) -> int:
     return max(1, min(characters // 20, max(250_000, characters // 1000), 16_000_000))
 
 
+def keeps_cuts(characters: int) -> bool:
+    """Return whether a corpus is large enough for `hold_out` to leave its passages whole."""
+    return held_out_size(characters) >= 2 * PASSAGE_CHARACTERS
+
+
 def hold_out(passages: Iterable[Passage], characters: int) -> Iterator[tuple[bool, Passage]]:
     """Mark evenly spaced stretches as validation text, the same ones for every tokenizer."""
     wanted = held_out_size(characters)
     stretches = max(1, min(32, wanted // (2 * PASSAGE_CHARACTERS)))
     period, length = characters / stretches, wanted / stretches
-    if length < 2 * PASSAGE_CHARACTERS:
+    if not keeps_cuts(characters):
         passages = cut(passages, max(1, int(length) // 2))
     position = taken = 0
     for text, ends in passages:

@@ -3,25 +3,36 @@
 Where one token both starts and ends a document, it stands between two documents only once.
 """
 
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, groupby, pairwise
+from operator import itemgetter
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
-from lmp.data.cache import Metadata, cached
+from lmp.data.cache import Metadata, cached, look_up
 from lmp.data.corpus import Corpus
-from lmp.data.passages import Passage, hold_out
+from lmp.data.passages import Passage, hold_out, keeps_cuts
 from lmp.data.tokenizers import Tokenizer
-from lmp.data.tokenizers.base import BatchEncoder
 from lmp.errors import InputError
+from lmp.hardware.host import cores
 
-_BATCH_CHARACTERS = 4_000_000
+_BATCH_CHARACTERS = 2_000_000
 _BATCH_PASSAGES = 50_000
 _SCANNED_TOKENS = 2**24
+# One thread reads the text. It cannot feed more than this many, and each takes memory.
+_MOST_THREADS = 16
+
+Result = TypeVar("Result")
+# A stretch of a stream is held out or not, and has so many ids and so many bytes of text.
+Stretch = tuple[bool, int, int]
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,21 @@ class TokenStream:
         folder, _ = cached("documents", self.path.parts[-2:], index)
         return np.asarray(np.load(folder / "edges.npy", mmap_mode="r"))
 
+    def read(self, start: int, count: int) -> np.ndarray:
+        """Return ids that are read and not mapped, to keep resident memory low during a scan."""
+        offset = start * np.dtype(self.dtype).itemsize
+        return np.fromfile(self.path, self.dtype, count, offset=offset)
+
+    def sample(self, count: int) -> np.ndarray:
+        """Return at most `count` ids from all over the stream."""
+        return self.ids[:: 1 + len(self.ids) // count]
+
+    def excerpts(self, count: int, length: int) -> list[np.ndarray]:
+        """Cut the stream into `count` equal parts, and return the first `length` ids of each."""
+        size, longer = divmod(len(self.ids), count)
+        edges = [part * size + min(part, longer) for part in range(count + 1)]
+        return [self.read(start, min(length, end - start)) for start, end in pairwise(edges)]
+
 
 def tokenize(corpus: Corpus, tokenizer: Tokenizer) -> TokenStream:
     return _streams(corpus, tokenizer, ["all"])[0]
@@ -74,81 +100,127 @@ def tokenize_holding_out(corpus: Corpus, tokenizer: Tokenizer) -> tuple[TokenStr
 
 
 def _streams(corpus: Corpus, tokenizer: Tokenizer, parts: list[str]) -> list[TokenStream]:
-    def encode(folder: Path) -> Metadata:
-        encoder = tokenizer.batch_encoder()
-        passages = corpus.passages("Tokenizing")
-        marked = (
-            hold_out(passages, corpus.stats.characters)
-            if len(parts) > 1
-            else ((False, passage) for passage in passages)
-        )
+    key = corpus.stats.text_sha256, tokenizer.fingerprint
+
+    def build(folder: Path) -> Metadata:
         with ExitStack() as stack:
             files = [stack.enter_context((folder / f"{part}.bin").open("wb")) for part in parts]
-            worker = stack.enter_context(ThreadPoolExecutor(1))
-            writers = [_Writer(file, tokenizer, encoder, worker) for file in files]
-            for held, passage in marked:
-                writers[held].add(passage)
-            return {part: writer.finish() for part, writer in zip(parts, writers, strict=True)}
+            writers = [StreamWriter(file, tokenizer) for file in files]
+            whole = look_up("tokens", (*key, ["all"]))
+            if whole and whole[1].get("stretches"):
+                stretches = whole[1]["stretches"]
+                _copy(whole[0] / "all.bin", id_type(tokenizer), stretches, files)
+            else:
+                stretches = _encode(corpus, tokenizer, writers)
+        if len(parts) > 1:
+            sizes = (sum(size for own, _, size in stretches if own == held) for held in (0, 1))
+            return dict(zip(parts, sizes, strict=True))
+        # With these, a run can later hold out its validation text without tokenizing again.
+        can_split = tokenizer.start_id == tokenizer.end_id and keeps_cuts(corpus.stats.characters)
+        return {"all": corpus.stats.bytes, "stretches": stretches if can_split else None}
 
-    key = corpus.stats.text_sha256, tokenizer.fingerprint, parts
-    folder, sizes = cached("tokens", key, encode)
-    dtype, end = _dtype(tokenizer), tokenizer.end_id
+    folder, sizes = cached("tokens", (*key, parts), build)
+    dtype, end = id_type(tokenizer), tokenizer.end_id
     return [TokenStream(folder / f"{part}.bin", dtype, sizes[part], end) for part in parts]
 
 
-def _dtype(tokenizer: Tokenizer) -> str:
+def id_type(tokenizer: Tokenizer) -> str:
     return "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
 
 
-class _Writer:
-    """This collects passages. The `worker` encodes and writes one batch while the next is read."""
+class Piece(NamedTuple):
+    """This holds the ids of consecutive passages, how many each has, and which end a document."""
 
-    def __init__(
-        self, file: BinaryIO, tokenizer: Tokenizer, encode: BatchEncoder, worker: Executor
-    ) -> None:
-        self._worker = worker
-        self._writing: Future[None] | None = None
-        self._file, self._encode, self._dtype = file, encode, _dtype(tokenizer)
-        self._start, self._end = tokenizer.start_id, tokenizer.end_id
-        self._line_ends = tokenizer.settings.line_ends
-        self._texts: list[str] = []
-        # Each entry is the number of texts before a control token, and that token's id.
-        self._controls = [(0, self._start)]
-        self._bytes = self._waiting = 0
-        self._ended = False
+    ids: np.ndarray
+    lengths: np.ndarray
+    closes: np.ndarray
 
-    def add(self, passage: Passage) -> None:
-        if self._waiting >= _BATCH_CHARACTERS or len(self._texts) == _BATCH_PASSAGES:
-            self._flush()
-        if self._ended and self._start != self._end:
-            self._controls.append((len(self._texts), self._start))
-        text, self._ended = passage
+
+class PassageEncoder(threading.local):
+    """This encodes batches of passages. Each thread gets an encoder, and a memo, of its own."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._encode, self._line_ends = tokenizer.batch_encoder(), tokenizer.settings.line_ends
+
+    def __call__(self, batch: list[Passage]) -> Piece:
         # Where line ends are words, the end token serves as the last one.
-        self._texts.append(text.removesuffix("\n") if self._ended and self._line_ends else text)
-        if self._ended:
-            self._controls.append((len(self._texts), self._end))
-        self._bytes += len(text.encode())
-        self._waiting += len(text)
-
-    def finish(self) -> int:
-        """Write what is left, and return the size of all the text in bytes."""
-        if self._texts:
-            self._flush()
-        self._wait()
-        return self._bytes
-
-    def _flush(self) -> None:
-        self._wait()
-        self._writing = self._worker.submit(self._write, self._texts, self._controls)
-        self._texts, self._controls, self._waiting = [], [], 0
-
-    def _wait(self) -> None:
-        if self._writing:
-            self._writing.result()
-
-    def _write(self, texts: list[str], controls: list[tuple[int, int]]) -> None:
+        texts = [t.removesuffix("\n") if ends and self._line_ends else t for t, ends in batch]
         ids, ends = self._encode(texts)
-        places, tokens = np.array(controls, int).reshape(-1, 2).T
-        self._file.write(
-            np.insert(ids.astype(self._dtype), np.append(0, ends)[places], tokens).data
-        )
+        return Piece(ids, np.diff(ends, prepend=0), np.array([closes for _, closes in batch]))
+
+
+class StreamWriter:
+    """This writes ids to a file, with the control tokens around each document."""
+
+    def __init__(self, file: BinaryIO, tokenizer: Tokenizer) -> None:
+        self._file, self._dtype = file, id_type(tokenizer)
+        self._start, self._end, self._ended = tokenizer.start_id, tokenizer.end_id, False
+        file.write(np.array([self._start], self._dtype).data)
+
+    def write(self, piece: Piece) -> int:
+        """Append `piece`, and return how many ids that added."""
+        ids, lengths, closes = piece
+        opens = np.append(self._ended, closes[:-1]) & (self._start != self._end)
+        ends, wanted = lengths.cumsum(), np.stack((opens, closes), 1)
+        places = np.stack((ends - lengths, ends), 1)[wanted]
+        controls = np.broadcast_to((self._start, self._end), wanted.shape)[wanted]
+        self._file.write(np.insert(ids.astype(self._dtype), places, controls).data)
+        self._ended = bool(closes[-1])
+        return len(ids) + len(places)
+
+
+def _encode(corpus: Corpus, tokenizer: Tokenizer, writers: list[StreamWriter]) -> list[Stretch]:
+    """Write the held-out text with the last of the `writers`, and the rest with the first."""
+    passages, characters = corpus.passages("Tokenizing"), corpus.stats.characters
+    marked = (
+        hold_out(passages, characters)
+        if len(writers) > 1 or keeps_cuts(characters)
+        else ((False, passage) for passage in passages)
+    )
+    encoder = PassageEncoder(tokenizer)
+
+    def encode(batch: list[tuple[bool, Passage]]) -> list[tuple[bool, Piece, int]]:
+        ids, lengths, closes = encoder([passage for _, passage in batch])
+        found, first, edges = [], 0, np.append(0, lengths.cumsum())
+        for held, run in groupby(batch, itemgetter(0)):
+            sizes = [len(text.encode()) for _, (text, _) in run]
+            last = first + len(sizes)
+            piece = Piece(ids[edges[first] : edges[last]], lengths[first:last], closes[first:last])
+            found.append((held, piece, sum(sizes)))
+            first = last
+        return found
+
+    pieces = chain.from_iterable(_on_all_cores(encode, _batches(marked)))
+    return [(held, writers[-held].write(piece), size) for held, piece, size in pieces]
+
+
+def _batches(marked: Iterable[tuple[bool, Passage]]) -> Iterator[list[tuple[bool, Passage]]]:
+    batch, size = [], 0
+    for one in marked:
+        batch.append(one)
+        size += len(one[1][0])
+        if size >= _BATCH_CHARACTERS or len(batch) == _BATCH_PASSAGES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _on_all_cores(function: Callable[[Any], Result], items: Iterable[Any]) -> Iterator[Result]:
+    """Yield the results in order. Unlike `Executor.map`, this reads only a few items ahead."""
+    threads, running = min(cores(), _MOST_THREADS), deque[Future[Result]]()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > threads:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
+
+
+def _copy(whole: Path, dtype: str, stretches: list[Stretch], files: Sequence[BinaryIO]) -> None:
+    """Deal the ids of a whole stream out to a training and a validation file."""
+    size = np.dtype(dtype).itemsize
+    with whole.open("rb") as source:
+        source.seek(size)
+        for held, tokens, _ in stretches:
+            files[held].write(source.read(tokens * size))

@@ -45,7 +45,7 @@ class Text(NamedTuple):
         parts = []
         for stream, count in zip(self.streams, taken, strict=True):
             length = 1 + int(count / _EXCERPTS)
-            parts += [part[:length] for part in np.array_split(stream.ids, _EXCERPTS)]
+            parts += stream.excerpts(_EXCERPTS, length)
         return np.concatenate(parts)
 
     def counts(self) -> np.ndarray:

@@ -4,6 +4,8 @@ from torch import Tensor
 
 from lmp.config.catalog import draft
 from lmp.config.overrides import flatten, merge
+from lmp.data.prepared import prepared_tokenizer
+from lmp.data.tokenizers import settings_of
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment
@@ -161,13 +163,16 @@ def ready_tokenizer(
     if experiment.tokenizer.exists():
         found[experiment.name] = experiment.load_tokenizer()
     if not found:
-        return None, {}
+        # The tokenizer of prepared data is only a default, since its text can be tokenized again.
+        tokenizer = prepared_tokenizer(given.get("data.train") or [])
+        own = settings_of(tokenizer) if tokenizer else {}
+        return (None, {}) if differences(own, given, own) else (tokenizer, own)
     if len({tokenizer.fingerprint for tokenizer in found.values()}) > 1:
         raise InputError(
             f"{' and '.join(found)} have different tokenizers. A run can use only one."
         )
     place, tokenizer = next(iter(found.items()))
-    own = flatten(tokenizer.settings.model_dump(exclude={"source"}), "tokenizer.")
+    own = settings_of(tokenizer)
     _refuse_changes(own, given, f"The tokenizer of {place} was made with other settings")
     return tokenizer, own | {"tokenizer.source": source or (None if parent else place)}
 

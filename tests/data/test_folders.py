@@ -71,7 +71,7 @@ def test_what_lmp_writes_does_not_become_text(tmp_path, monkeypatch):
     [
         ("missing.txt", "does not exist"),
         ("*.csv", "matches no file"),
-        ("book.pdf", "export it as plain text"),
+        ("book.pdf", "lmp prepare .*book.pdf --out"),
         ("binary.txt", "binary data"),
         ("pictures", r"no file with text \(skipped: image\)"),
     ],

@@ -142,3 +142,17 @@ def test_text_that_changes_while_it_is_prepared_is_not_cached(tmp_path, cache, t
     with pytest.raises(InputError, match="changed while"):
         tokenize(corpus, tokenizers["bpe"])
     assert not list(cache.glob("tokens/*/all.bin"))
+
+
+def test_a_run_splits_the_ids_of_tokenize_as_it_would_have_made_them(
+    tmp_path, monkeypatch, cache, tokenizers
+):
+    monkeypatch.setattr(tokens, "_BATCH_CHARACTERS", 30_000)
+    path = write(tmp_path / "a.jsonl", json_lines(prose(1500, seed) for seed in range(40)))
+    fresh = tokens.tokenize_holding_out(corpus_of(path), tokenizers["bpe"])
+    monkeypatch.setenv("LMP_CACHE_DIR", str(tmp_path / "other cache"))
+    tokenize(corpus_of(path), tokenizers["bpe"])
+    monkeypatch.delattr(passages, "cut")
+    reused = tokens.tokenize_holding_out(corpus_of(path), tokenizers["bpe"])
+    for one, other in zip(fresh, reused, strict=True):
+        assert (one.ids.tolist(), one.bytes) == (other.ids.tolist(), other.bytes)

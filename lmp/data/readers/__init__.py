@@ -5,7 +5,8 @@ listing, hub → files → decoding → plain                   → documents
                      → columnar                           →
 """
 
-from lmp.data.readers.files import FileSource, LocalSource, PythonSource
+from lmp.data.manifest import Manifest, prepared_folder
+from lmp.data.readers.files import FileSource, LocalSource, PreparedSource, PythonSource
 from lmp.data.readers.hub import HubSource
 from lmp.data.readers.source import ReadStats, Source
 from lmp.settings import DataSettings
@@ -19,4 +20,6 @@ def open_source(spec: str, settings: DataSettings) -> FileSource:
         return PythonSource(spec, settings)
     if spec.startswith("hf:"):
         return HubSource(spec, settings)
+    if folder := prepared_folder(spec):
+        return PreparedSource(folder, Manifest.read(folder).shards)
     return LocalSource(spec, settings)

@@ -8,8 +8,9 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
+from io import BufferedReader
 from itertools import chain
 from typing import Any
 
@@ -79,12 +80,17 @@ def unix_line_ends(text: str) -> str:
     return text
 
 
-def _byte_chunks(file: File, stats: ReadStats) -> Iterator[bytes]:
+def decompressed(stored: BufferedReader) -> Any:
+    """Return a stream of the file's content, whether or not it is compressed."""
+    openers = (f for mark, f in _DECOMPRESSORS.items() if re.match(mark, stored.peek(10)))
+    return next(openers, lambda plain: plain)(stored)
+
+
+def byte_chunks(file: File, stats: ReadStats) -> Generator[bytes, None, None]:
     start = stats.position
     try:
         with file.open() as stored:
-            openers = (f for mark, f in _DECOMPRESSORS.items() if re.match(mark, stored.peek(10)))
-            stream = next(openers, lambda plain: plain)(stored)
+            stream = decompressed(stored)
             while chunk := stream.read(limits.CHUNK_BYTES):
                 stats.position = start + stored.tell()
                 yield chunk
@@ -97,12 +103,12 @@ def _byte_chunks(file: File, stats: ReadStats) -> Iterator[bytes]:
 
 
 def _decoded(file: File, named: str | None, stats: ReadStats) -> Iterator[str]:
-    chunks = _byte_chunks(file, stats)
+    chunks = byte_chunks(file, stats)
     head = next(chunks, b"")
     detected: str = json.detect_encoding(head)  # This knows UTF-8, UTF-16 and UTF-32.
     encoding = detected
     if named and detected == "utf-8":
-        telling = (chunk for chunk in _byte_chunks(file, ReadStats()) if not chunk.isascii())
+        telling = (chunk for chunk in byte_chunks(file, ReadStats()) if not chunk.isascii())
         if not _is_mostly_utf8(next(telling, head)):
             encoding = f"{named}-le" if named in ("utf-16", "utf-32") else named
     # Chinese in UTF-16 may hold no white space, but then its encoding and its suffix vouch for it.

@@ -8,18 +8,19 @@ import tokenize
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from lmp.data.cache import checksums
+from lmp.data.manifest import Shard
 from lmp.data.readers import columnar, plain
 from lmp.data.readers.decoding import NotText, lines, text_chunks
 from lmp.data.readers.delimited import Delimited
 from lmp.data.readers.documents import NoText, documents
 from lmp.data.readers.json_records import JsonFile
-from lmp.data.readers.listing import TABLES, File, Listing
+from lmp.data.readers.listing import TABLES, File, Listing, is_for_prepare
 from lmp.data.readers.source import Fragment, ReadStats, Source, counted
 from lmp.data.readers.table import USUAL_NAMES, Table
 from lmp.errors import InputError
@@ -40,7 +41,7 @@ class FileSource(Source):
     files: list[File]
 
     def read(self, stats: ReadStats) -> Iterator[Fragment]:
-        return self.each(self._documents, stats)
+        return self.each(self.read_file, stats)
 
     def each(self, read: Reader[Item], stats: ReadStats) -> Iterator[Item]:
         """Yield what `read` finds in each file. After a bad file, the rest are only checked."""
@@ -48,7 +49,7 @@ class FileSource(Source):
         for file in self.files:
             start = stats.position
             try:
-                _refuse_pointer(file)
+                refuse_pointer(file)
                 if problems or skip:  # No part of a bad file may be read.
                     deque(read(file, ReadStats()), maxlen=0)
                 yield from read(file, stats) if skip or not problems else ()
@@ -81,7 +82,7 @@ class FileSource(Source):
         """Yield what `read` finds in each table. Text files beside tables are left out."""
         has_tables = any(file.format in TABLES for file in self.files)
 
-        def read_file(file: File, stats: ReadStats) -> Iterable[Item]:
+        def read_table(file: File, stats: ReadStats) -> Iterable[Item]:
             if file.format in TABLES:
                 return read(self.table(file, stats))
             if has_tables:
@@ -94,7 +95,7 @@ class FileSource(Source):
                 )
             return read(self.table(replace(file, format=kind), stats))
 
-        return self.each(read_file, stats)
+        return self.each(read_table, stats)
 
     def format_by_content(self, file: File) -> str | None:
         """Return the format of a text file whose first lines are all JSON, or all have tabs."""
@@ -120,7 +121,7 @@ class FileSource(Source):
         values = JsonFile(partial(text_chunks, file, data.encoding), file, data.field or "")
         return Table(file.name, "line", values.records, data, stats)
 
-    def _documents(self, file: File, stats: ReadStats) -> Iterator[Fragment]:
+    def read_file(self, file: File, stats: ReadStats) -> Iterator[Fragment]:
         if file.format not in TABLES:
             chunks = text_chunks(file, self.settings.encoding, stats)
             head = next(chunks)
@@ -164,10 +165,15 @@ class FileSource(Source):
 
 
 class LocalSource(FileSource):
-    def __init__(self, spec: str, settings: DataSettings, any_suffix: bool = False) -> None:
-        listing = Listing(spec, any_suffix)
+    def __init__(
+        self, spec: str | Listing, settings: DataSettings, any_suffix: bool = False
+    ) -> None:
+        listing = Listing(spec, any_suffix) if isinstance(spec, str) else spec
         self.spec, self.settings, self.files = listing.spec, settings, listing.files
         self.size, self._skipped = sum(file.size for file in self.files), listing.skipped
+        self.unread_documents = [
+            file.name for file in listing.left_out if is_for_prepare(file.path)
+        ]
 
     def content(self) -> Any:
         sums = checksums(self.spec, [file.path for file in self.files])
@@ -204,14 +210,39 @@ class PythonSource(FileSource):
     def content(self) -> list[str]:
         return checksums(f"{self.spec}:{self._root}", [file.path for file in self.files])
 
-    def _documents(self, file: File, stats: ReadStats) -> Iterator[Fragment]:
+    def read_file(self, file: File, stats: ReadStats) -> Iterator[Fragment]:
         with tokenize.open(file.path) as module:
             text = module.read()
         # Packages have an empty __init__.py, which is nothing to tell the user about.
         return self._plain(file, "", iter([text]), stats) if text.strip() else iter(())
 
 
-def _refuse_pointer(file: File) -> None:
+class PreparedSource(FileSource):
+    """This is the text of some shards in a folder that `lmp prepare` wrote."""
+
+    def __init__(self, folder: Path, shards: list[Shard]) -> None:
+        self.spec, self.settings, self._shards = str(folder), DataSettings(field="text"), shards
+
+    @cached_property
+    def files(self) -> list[File]:  # type: ignore[override]
+        paths = [shard.path(Path(self.spec), "text") for shard in self._shards]
+        if not all(path.is_file() for path in paths):
+            raise InputError(
+                f"{self.label} lacks its text, so only its tokens can be used: whole, with its own "
+                "tokenizer, and beside unprepared DATA only with data.weights. Copy its text "
+                "folder here, or prepare it with the run's tokenizer (lmp prepare --tokenizer)."
+            )
+        return [File(str(path), path.stat().st_size, "jsonl") for path in paths]
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return sum(file.size for file in self.files)
+
+    def content(self) -> list[str]:
+        return checksums(f"{self.spec}:{self._shards[0].name}", [file.path for file in self.files])
+
+
+def refuse_pointer(file: File) -> None:
     if 40 < file.size < 200 and os.access(file.path, os.R_OK):
         with file.open() as stored:
             if stored.read().startswith(b"version https://git-lfs"):

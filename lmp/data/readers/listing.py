@@ -1,6 +1,7 @@
 """List the files of a path or glob, in the same order on every file system."""
 
 import os
+import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from wcmatch import glob
 
+from lmp.data.manifest import is_prepared
 from lmp.errors import InputError
 from lmp.storage import cache_root, experiments_root
 
@@ -33,16 +35,31 @@ UNREADABLE = {
 }
 _KINDS = {"text": "txt text md markdown rst"} | TABLES | UNREADABLE
 _FORMATS = {suffix: kind for kind, suffixes in _KINDS.items() for suffix in suffixes.split()}
+_FOR_PREPARE = {"pdf", "docx", "epub", "zip", "tar", "tgz", "tbz2", "txz"}
 _HIDDEN = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 _GLOB = glob.GLOBSTAR | glob.DOTGLOB
 
 
-def format_of(name: str) -> str:
-    """Return the format, a kind of non-text file, or "unknown" if the content must decide."""
-    suffixes = name.lower().split(".")[1:]
+def suffix_of(name: str) -> str:
+    """Return the last suffix of a file's name, leaving aside that of its compression."""
+    suffixes = Path(name).name.lower().split(".")[1:]
     if suffixes and suffixes[-1] in _COMPRESSION:
         suffixes.pop()
-    return _FORMATS.get(suffixes[-1], "unknown") if suffixes else "unknown"
+    return suffixes[-1] if suffixes else ""
+
+
+def format_of(name: str) -> str:
+    """Return the format, a kind of non-text file, or "unknown" if the content must decide."""
+    return _FORMATS.get(suffix_of(name), "unknown")
+
+
+def is_for_prepare(name: str) -> bool:
+    """Return whether `lmp prepare` reads this file, which other commands skip."""
+    return suffix_of(name) in _FOR_PREPARE and not is_hidden(Path(name).name)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(_HIDDEN)
 
 
 @dataclass(frozen=True)
@@ -61,9 +78,15 @@ class File:
 
 
 class Listing:
-    def __init__(self, spec: str, any_suffix: bool = False) -> None:
-        """With `any_suffix`, a file given by name may end in a language's code, such as .pt."""
+    def __init__(self, spec: str, any_suffix: bool = False, for_prepare: bool = False) -> None:
+        """With `any_suffix`, a file given by name may end in a language's code, such as .pt.
+
+        With `for_prepare`, the files include documents and archives, and there may be none.
+        """
         self.skipped: Counter[str] = Counter()
+        self.left_out: list[File] = []
+        """These files and folders were skipped. The format of each is the reason."""
+        self._for_prepare = for_prepare
         if not spec:
             raise InputError("The path of the data is empty. Give a file, a folder or a glob.")
         # Unlike the functions of pathlib, these tolerate an unknown user or an overlong name.
@@ -71,7 +94,7 @@ class Listing:
         self.is_one_file = os.path.isfile(path)  # noqa: PTH113
         try:
             if self.is_one_file:
-                self.files = [_named_file(path, any_suffix)]
+                self.files, self.base = [_named_file(path, any_suffix, for_prepare)], path
                 self.spec = self.files[0].path
             else:
                 self.spec, self.files = self._search(path, spec)
@@ -89,10 +112,14 @@ class Listing:
             raise InputError(f"{spec} is a pipe or device. Save it to a file first.")
         if pattern and not any(map(glob.is_magic, pattern)):
             raise InputError(f"{spec} does not exist. Give a file, a folder, a glob or hf:NAME.")
-        if not (files := list(self._walk(base.resolve(), pattern or ("**",)))):
+        self.base = base.resolve()
+        files = list(self._walk(self.base, pattern or ("**",)))
+        if not files and not (self._for_prepare and self.left_out):
             kinds = f" (skipped: {', '.join(sorted(self.skipped))})" if self.skipped else ""
             verb = "matches" if pattern else "holds"
-            raise InputError(f"{spec} {verb} no file with text{kinds}. Check the path.")
+            is_raw = any(is_for_prepare(file.path) for file in self.left_out)
+            remedy = _extract_first(spec) if is_raw else "Check the path"
+            raise InputError(f"{spec} {verb} no file with text{kinds}. {remedy}.")
         return str(base.resolve().joinpath(*pattern)), files
 
     def _walk(self, base: Path, pattern: tuple[str, ...]) -> Iterator[File]:
@@ -111,10 +138,14 @@ class Listing:
             if relative and not (may_hold_matches if is_folder else matches)(relative):
                 continue
             real = Path(os.path.realpath(place)) if place.is_symlink() else place
-            if relative and place.name.startswith(_HIDDEN) and not asks_for(place.name):
-                self.skipped["hidden folder" if is_folder else "hidden file"] += 1
-            elif reason := relative and _reason_to_skip(place, real, seen, own):
+            reason = _reason_to_skip(place, real, seen, own) if relative else None
+            if relative and is_hidden(place.name) and not asks_for(place.name):
+                reason = "hidden folder" if is_folder else "hidden file"
+            elif self._for_prepare and reason in UNREADABLE and is_for_prepare(place.name):
+                reason = None
+            if reason:
                 self.skipped[reason] += 1
+                self.left_out.append(File(str(base / relative), 0, reason))
             elif not is_folder:
                 seen.add(real)
                 yield File(str(base / relative), real.stat().st_size, format_of(place.name))
@@ -152,11 +183,19 @@ def training_split(splits: list[str], name: str, prefix: str, wanted: str = "") 
     return split
 
 
-def _named_file(path: Path, any_suffix: bool) -> File:
+def _extract_first(spec: str) -> str:
+    return f"Extract the text first: lmp prepare {shlex.quote(spec)} --out prepared"
+
+
+def _named_file(path: Path, any_suffix: bool, for_prepare: bool) -> File:
     # A link keeps its own name, which tells the format where its target's may not.
     place, kind = str(path.parent.resolve() / path.name), format_of(path.name)
+    if for_prepare:
+        return File(place, path.stat().st_size, kind)
     if kind in UNREADABLE and not any_suffix:
         remedy = "Unpack it" if kind == "archive" else "Save or export it as plain text or CSV"
+        if is_for_prepare(path.name):
+            remedy = _extract_first(File(place, 0, kind).name)
         raise InputError(f"{path.name} is not text ({kind}). {remedy}.")
     return File(place, path.stat().st_size, "unknown" if kind in UNREADABLE else kind)
 
@@ -175,6 +214,8 @@ def _reason_to_skip(place: Path, real: Path, seen: set[Path], own: set[Path]) ->
         return "lmp folder"
     if not os.access(real, os.R_OK | os.X_OK):
         return "locked folder"
+    if is_prepared(real):
+        return "lmp folder"
     is_tool = real.name in ("__pycache__", "node_modules") or (real / "pyvenv.cfg").exists()
     return "tool folder" if is_tool else None
 

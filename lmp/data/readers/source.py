@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,8 @@ class Source(ABC):
     size: int = 0
     """This is the size on disk in bytes, or 0 if it is unknown."""
     settings: DataSettings
+    unread_documents: Sequence[str] = ()
+    """These files were skipped, although `lmp prepare` could read them."""
 
     @property
     def label(self) -> str:

@@ -11,7 +11,7 @@ from lmp.data.cache import Metadata, cached
 from lmp.data.corpus import Corpus
 from lmp.data.tokenizers.base import Tokenizer, Trainable, normalise
 from lmp.errors import InputError
-from lmp.settings import TokenizerSettings
+from lmp.settings import Overrides, TokenizerSettings
 from lmp.terminal import log
 
 __all__ = ["Tokenizer", "default_vocab_size", "load_tokenizer", "save_tokenizer", "train_tokenizer"]
@@ -32,21 +32,32 @@ _DESCRIPTION = "description.json"
 def default_vocab_size(
     kind: str, corpora: Sequence[Corpus], most: int = MAX_VOCAB_SIZE, factor: int = 1
 ) -> int:
+    size = sum(corpus.stats.bytes for corpus in corpora)
+    alphabet = max(corpus.stats.alphabet for corpus in corpora)
+    return vocab_size_for(kind, size, alphabet, most, factor)
+
+
+def vocab_size_for(
+    kind: str, size: int, alphabet: int, most: int = MAX_VOCAB_SIZE, factor: int = 1
+) -> int:
     """Return about the square root of the text's size in bytes, plus room for a large alphabet."""
     if kind in ("char", "whitespace"):
         return 65536
-    size = sum(corpus.stats.bytes for corpus in corpora)
-    alphabet = max(corpus.stats.alphabet for corpus in corpora)
     return min(most, max(512, factor * 2 ** round(math.log2(size) / 2))) + alphabet // 512 * 512
 
 
-def train_tokenizer(corpora: Sequence[Corpus], settings: TokenizerSettings) -> Tokenizer:
-    """Learn from a sample of `corpora`. The same text and settings give the same tokenizer."""
+def trainable(settings: TokenizerSettings) -> type[Trainable]:
     kind = resolve_name(KINDS[settings.kind])
     if not issubclass(kind, Trainable):
         raise InputError(
             f'A tokenizer of kind "{settings.kind}" cannot be trained. It comes with --init-from.'
         )
+    return kind
+
+
+def train_tokenizer(corpora: Sequence[Corpus], settings: TokenizerSettings) -> Tokenizer:
+    """Learn from a sample of `corpora`. The same text and settings give the same tokenizer."""
+    kind = trainable(settings)
     limit = settings.vocab_size or default_vocab_size(settings.kind, corpora)
 
     def learn(folder: Path) -> Metadata:
@@ -62,6 +73,11 @@ def train_tokenizer(corpora: Sequence[Corpus], settings: TokenizerSettings) -> T
     if settings.vocab_size and tokenizer.vocab_size < limit:
         log.info(f"The text yields {tokenizer.vocab_size:,} tokens, fewer than {limit:,}.")
     return tokenizer
+
+
+def settings_of(tokenizer: Tokenizer) -> Overrides:
+    own = tokenizer.settings.model_dump(exclude={"source"})
+    return {f"tokenizer.{name}": value for name, value in own.items()}
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Train and run BPE and unigram tokenizers with sentencepiece, with its lossy options off."""
 
 import io
+import os
 import random
 from bisect import bisect
 from collections import Counter
@@ -95,7 +96,8 @@ class SubwordTokenizer(Trainable):
         )
 
     def _encode_words(self, batch: list[str]) -> list[list[int]]:
-        if len(batch) < _WORDS_WORTH_THREADS:
+        # The `tokenizers` library heeds this variable too. The workers of `lmp prepare` set it.
+        if len(batch) < _WORDS_WORTH_THREADS or os.environ.get("TOKENIZERS_PARALLELISM") == "false":
             encoded = [*map(self._processor.encode, batch)]
         else:
             encoded = self._processor.encode(batch, num_threads=cores())

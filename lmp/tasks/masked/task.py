@@ -116,7 +116,7 @@ class MaskedTask(Task[Instance]):
 
         Otherwise the layers learn those first, and learn to ignore their input while they do.
         """
-        spread = [own.ids[:: 1 + len(own.ids) // _COUNTED_TOKENS] for own in self.data.train]
+        spread = [own.sample(_COUNTED_TOKENS) for own in self.data.train]
         logs = np.log1p(np.bincount(np.concatenate(spread), minlength=size))
         return torch.from_numpy(logs - logs.mean()).float()
 

@@ -1,0 +1,223 @@
+"""Train from the folders that `lmp prepare` wrote, in place and without reading them first."""
+
+from bisect import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lmp import storage
+from lmp.data.cache import is_checking_everything
+from lmp.data.corpus import Corpus, CorpusStats
+from lmp.data.manifest import TOKENIZER, Manifest, Shard, prepared_folder
+from lmp.data.passages import held_out_size
+from lmp.data.readers.files import PreparedSource
+from lmp.data.tokenizers import Tokenizer, load_tokenizer
+from lmp.data.tokens import TokenStream, id_type, tokenize, tokenize_holding_out
+from lmp.errors import InputError
+from lmp.settings import DataSettings
+from lmp.terminal import log
+
+_SAMPLED_EXCERPTS = 16
+Placed = tuple[Path, Shard]
+
+
+def prepared_tokenizer(specs: Sequence[str]) -> Tokenizer | None:
+    """Return the tokenizer of the first prepared folder among these DATA arguments, if any."""
+    for folder in filter(None, map(prepared_folder, specs)):
+        Manifest.read(folder)  # This refuses a folder that is unfinished.
+        return load_tokenizer(folder / TOKENIZER)
+    return None
+
+
+class PreparedCorpus(Corpus):
+    """The manifests give this corpus its statistics, so it needs its text only for a tokenizer
+    other than its own."""
+
+    def __init__(self, folders: Sequence[Path], settings: DataSettings) -> None:
+        manifests = [Manifest.read(folder) for folder in folders]
+        self._found, self._settings = list(zip(folders, manifests, strict=True)), settings
+        self._shards = [(folder, shard) for folder, own in self._found for shard in own.shards]
+        super().__init__(self._text_sources(lambda shard: True), settings, limited=False)
+        if is_checking_everything():
+            for folder, shard in self._shards:
+                _check(shard.path(folder, "ids"), shard.sha256["ids"])
+                _check(shard.path(folder, "lengths"), shard.sha256["lengths"])
+
+    @cached_property
+    def stats(self) -> CorpusStats:
+        shards, first = [shard for _, shard in self._shards], self._found[0][1]
+        size = sum(shard.bytes for shard in shards)
+        return CorpusStats(
+            documents=sum(shard.documents for shard in shards),
+            bytes=size,
+            characters=size,
+            alphabet=max(manifest.alphabet for _, manifest in self._found),
+            text_sha256=storage.digest([(one.is_held_out, one.text_sha256) for one in shards]),
+            opening=first.opening,
+            remarks=["prepared"],
+            warnings=[],
+            used_settings=[],
+        )
+
+    def whole(self, tokenizer: Tokenizer) -> TokenStream:
+        """Return all the documents as one stream."""
+        if self._needs_text(tokenizer):
+            return tokenize(self._text(lambda shard: True), tokenizer)
+        return ShardedStream.of(self._shards, tokenizer)
+
+    def split(self, tokenizer: Tokenizer) -> tuple[TokenStream, TokenStream]:
+        """Return the training and the validation stream."""
+        train, valid = ([p for p in self._shards if p[1].is_held_out == held] for held in (0, 1))
+        if self._needs_text(tokenizer):
+            text = self._text(lambda shard: not shard.is_held_out)
+            if not valid:
+                return tokenize_holding_out(text, tokenizer)
+            held_out = self._text(lambda shard: shard.is_held_out)
+            return tokenize(text, tokenizer), tokenize(held_out, tokenizer)
+        if not valid:
+            return ShardedStream.of(train, tokenizer).hold_out_end(tokenizer)
+        return ShardedStream.of(train, tokenizer), ShardedStream.of(valid, tokenizer)
+
+    def _needs_text(self, tokenizer: Tokenizer) -> bool:
+        if all(manifest.tokenizer == tokenizer.fingerprint for _, manifest in self._found):
+            return False
+        log.info(f"{self.label} was prepared with another tokenizer, so its text is used.")
+        return True
+
+    def _text(self, wanted: Callable[[Shard], bool]) -> Corpus:
+        return Corpus(self._text_sources(wanted), self._settings, limited=False)
+
+    def _text_sources(self, wanted: Callable[[Shard], bool]) -> list[PreparedSource]:
+        chosen = ((folder, [*filter(wanted, own.shards)]) for folder, own in self._found)
+        return [PreparedSource(folder, shards) for folder, shards in chosen if shards]
+
+
+@dataclass(frozen=True, eq=False)
+class JoinedIds:
+    """This presents the ids of many shards as one array, and opens a shard only to read from it.
+
+    As in numpy, a slice is a view. One that lies within a shard is an ordinary array.
+    """
+
+    part: Callable[[int], np.ndarray]
+    edges: list[int]
+    span: range
+
+    def __len__(self) -> int:
+        return len(self.span)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, np.ndarray):
+            return np.array([self[place] for place in index])
+        found = self.span[index]
+        if isinstance(found, int):
+            return self._from(found)[0]
+        if self._shard(found.start) < self._shard(found.stop - 1):
+            return replace(self, span=found)
+        return self._from(found.start)[: len(found)]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        parts, at = [], self.span.start
+        while at < self.span.stop:
+            parts.append(self._from(at)[: self.span.stop - at])
+            at += len(parts[-1])
+        return np.concatenate(parts).astype(dtype or parts[0].dtype, copy=False)
+
+    def _from(self, place: int) -> np.ndarray:
+        """Return the ids from `place` to the end of its shard."""
+        number = self._shard(place)
+        return self.part(number)[place - self.edges[number] :]
+
+    def _shard(self, place: int) -> int:
+        return bisect(self.edges, place, hi=len(self.edges) - 1) - 1
+
+
+@dataclass(frozen=True, eq=False)
+class ShardedStream(TokenStream):
+    """This is a stream that is made of shards. Its `path` is no file, and only names it."""
+
+    shards: list[Placed]
+    start_id: int
+    span: slice
+
+    @classmethod
+    def of(cls, shards: list[Placed], tokenizer: Tokenizer) -> "ShardedStream":
+        dtype = id_type(tokenizer)
+        for folder, shard in shards:
+            path, size = shard.path(folder, "ids"), (shard.tokens + 1) * np.dtype(dtype).itemsize
+            if not path.is_file() or path.stat().st_size != size:
+                raise _damaged(path)
+        name = Path(storage.digest([shard.sha256["ids"] for _, shard in shards]))
+        size = sum(shard.bytes for _, shard in shards)
+        return cls(name, dtype, size, tokenizer.end_id, shards, tokenizer.start_id, slice(None))
+
+    @cached_property
+    def ids(self) -> Any:
+        # Each shard opens with the start token, which may be the last id of the one before.
+        skips = [int(n > 0 and self.start_id == self.end_id) for n in range(len(self.shards))]
+        sizes = (s.tokens + 1 - skip for (_, s), skip in zip(self.shards, skips, strict=True))
+        edges = list(accumulate(sizes, initial=0))
+
+        def part(number: int) -> np.ndarray:
+            folder, shard = self.shards[number]
+            whole = _mapped(shard.path(folder, "ids"), shard.sha256["ids"], self.dtype)
+            return whole[skips[number] :]
+
+        return JoinedIds(part, edges, range(edges[-1]))[self.span]
+
+    @cached_property
+    def documents(self) -> np.ndarray:
+        files = ((s.path(folder, "lengths"), s.sha256["lengths"]) for folder, s in self.shards)
+        lengths = np.concatenate([_mapped(*file, "<u4").astype(np.int64) for file in files])
+        controls = 1 + (self.start_id != self.end_id)
+        ends = (lengths + controls).cumsum() - controls + 1 - (self.span.start or 0)
+        edges = np.stack((ends - lengths, ends), 1).clip(1, len(self.ids))
+        return edges[edges[:, 0] < edges[:, 1]]
+
+    def sample(self, count: int) -> np.ndarray:
+        """Return a few excerpts, since a stride would open every shard."""
+        length = max(1, min(count, len(self.ids)) // _SAMPLED_EXCERPTS)
+        return np.concatenate(self.excerpts(_SAMPLED_EXCERPTS, length))
+
+    def read(self, start: int, count: int) -> np.ndarray:
+        return np.asarray(self.ids[start : start + count])
+
+    def hold_out_end(self, tokenizer: Tokenizer) -> tuple[TokenStream, TokenStream]:
+        """Split a corpus that has too few documents to hold out whole ones."""
+        if self.tokens < 20:
+            raise InputError(
+                f"{self.shards[0][0]} has too little text to hold some out for validation. "
+                "Prepare a few more lines, or give --valid."
+            )
+        cut = self.tokens - held_out_size(self.tokens)
+        lengths = np.array([len(spelled) for spelled in tokenizer.token_bytes])
+        size = max(1, int(lengths[self.read(cut + 1, self.tokens)].sum()))
+        return (
+            replace(self, bytes=self.bytes - size, span=slice(cut + 1)),
+            replace(self, bytes=size, span=slice(cut, None)),
+        )
+
+
+@lru_cache(maxsize=128)  # Each mapping holds a file descriptor.
+def _mapped(path: Path, sha256: str, dtype: str) -> np.ndarray:
+    _check_once(path, sha256)
+    return np.asarray(np.memmap(path, dtype, mode="r"))
+
+
+def _check(path: Path, sha256: str) -> None:
+    if not path.is_file() or storage.file_sha256(path) != sha256:
+        raise _damaged(path)
+
+
+_check_once = cache(_check)
+
+
+def _damaged(path: Path) -> InputError:
+    return InputError(
+        f"{path} is missing or damaged. Copy it again, or run the same lmp prepare command again."
+    )
