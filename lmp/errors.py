@@ -17,6 +17,10 @@ class NewerFormat(InputError):
     """A later release wrote this file. It is intact, so it must never be replaced as damaged."""
 
 
+class MissingPackage(InputError):
+    """An optional package is not installed, which is no fault of the file that needs it."""
+
+
 class RunError(LmpError):
     """Something failed while running, such as a write to a full disk or a non-finite loss."""
 

@@ -2,19 +2,24 @@
 
 from importlib.util import find_spec
 
-from lmp.errors import InputError
+from lmp.errors import MissingPackage
 
 _EXTRAS = {"gguf": "gguf", "matplotlib": "plot", "transformers": "hf"}
-_EXTRAS |= {"mlflow": "mlflow", "wandb": "wandb"}
+_EXTRAS |= {"mlflow": "mlflow", "wandb": "wandb", "ray": "ray"}
+_EXTRAS |= dict.fromkeys(
+    ["docx", "py3langid", "pypdfium2", "trafilatura", "w3lib", "warcio"], "prepare"
+)
 
 
 def missing(package: str) -> str | None:
     """Return instructions to install `package`, or None if it is installed."""
     if find_spec(package):
         return None
+    if _EXTRAS[package] == "prepare":  # Its packages are of use only together.
+        return "In lmp's checkout, install its extra with: pip install '.[prepare]'"
     return f'Install it with: pip install {package} (it is lmp\'s extra "{_EXTRAS[package]}")'
 
 
 def require(package: str, purpose: str) -> None:
     if remedy := missing(package):
-        raise InputError(f"{purpose} needs the {package} package. {remedy}")
+        raise MissingPackage(f"{purpose} needs the {package} package. {remedy}")

@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from lmp.cli.models import evaluate, export, generate
+from lmp.cli.prepare import prepare
 from lmp.cli.runs import runs, verify
 from lmp.cli.settings import settings
 from lmp.cli.sweep import sweep
@@ -81,6 +82,7 @@ def _escaped_refusals() -> Iterator[None]:
 @click.group(
     cls=Commands,
     commands=[
+        prepare,
         tokenize,
         train,
         train_ddp,

@@ -1,0 +1,151 @@
+"""List and name the input files, and group them into batches that are each read by one task."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from wcmatch import glob
+
+from lmp import storage
+from lmp.data.cache import checksums
+from lmp.data.manifest import prepared_folder
+from lmp.data.readers import open_source
+from lmp.data.readers.files import FileSource, LocalSource
+from lmp.data.readers.hub import HubSource
+from lmp.data.readers.listing import UNREADABLE, File, Listing, is_for_prepare
+from lmp.errors import InputError
+from lmp.preparing.chunks import Note
+from lmp.settings import DataSettings
+
+_BATCH_BYTES, _BATCH_FILES = 2**24, 4096
+
+
+class Input(NamedTuple):
+    name: str
+    """The corpus calls the file by this name, which does not depend on where DATA is kept."""
+    file: File
+    checksum: str
+    reader: FileSource
+
+
+@dataclass(frozen=True)
+class Batch:
+    number: int
+    round: int
+    """The batches that one run of the command added have the same round."""
+    inputs: list[Input]
+
+
+def excluder(patterns: Sequence[str]) -> Callable[[str], bool]:
+    """Return a test of whether a pattern matches a path, at any depth, or one of its folders."""
+    globs = [f"**/{p.removeprefix('./').strip('/')}{end}" for p in patterns for end in ("", "/**")]
+    match = glob.compile(globs, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE).match
+    return lambda name: bool(globs) and match(name.lstrip("/"))
+
+
+class Inputs:
+    def __init__(self, settings: DataSettings, exclude: Sequence[str], out: Path) -> None:
+        self.labels: list[str] = []
+        self.found: list[Input] = []
+        self.skipped: list[Note] = []
+        self._settings, self._exclude, self._out = settings, exclude, out.resolve()
+        self._seen: set[str] = set()
+        for spec in settings.train:
+            if spec.startswith(("hf:", "builtin:")) or prepared_folder(spec):
+                self._add_whole(spec)
+            else:
+                self._add_files(spec)
+
+    def _add_whole(self, spec: str) -> None:
+        self._refuse_own(Path(spec))
+        source = open_source(spec, self._settings)
+        label = self._label(Path(spec) if prepared_folder(spec) else spec)
+        paths = [file.path for file in source.files]
+        if isinstance(source, HubSource):
+            names, sums = paths, [source.spec] * len(paths)
+        else:
+            root = os.path.commonpath([Path(path).parent for path in paths])
+            names, sums = [f"{label}{path[len(root) :]}" for path in paths], source.content()
+        reader, is_excluded = _reader(source), excluder(self._exclude)
+        for name, file, checksum in zip(names, source.files, sums, strict=True):
+            if is_excluded(name):
+                self.skipped.append(Note(name, "excluded file"))
+            else:
+                self.found.append(Input(name, file, checksum, reader))
+
+    def _add_files(self, spec: str) -> None:
+        listing = Listing(spec, for_prepare=True)
+        self._refuse_own(listing.base)
+        base = Path(listing.spec) if listing.is_one_file else listing.base
+        label, is_excluded = self._label(base), excluder(self._exclude)
+        # A pattern may also spell the path as the user would, from DATA or from the root.
+        is_spelled_out = excluder([pattern for pattern in self._exclude if "/" in pattern])
+
+        def name_of(file: File) -> str:
+            return label + file.path.removeprefix(str(base)).replace(os.sep, "/")
+
+        wanted = []
+        for file in listing.files:
+            if is_excluded(name_of(file)) or is_spelled_out(file.path):
+                reason = "excluded file"
+            elif file.format in UNREADABLE and not is_for_prepare(file.path):
+                reason = file.format
+            elif not os.access(file.path, os.R_OK):
+                reason = "locked file"
+            else:
+                wanted += [] if file.path in self._seen else [file]
+                self._seen.add(file.path)
+                continue
+            self.skipped.append(Note(name_of(file), reason))
+        # Naming lmp's own folders would make the result depend on whether they exist yet.
+        self.skipped += [
+            Note(name_of(file), file.format)
+            for file in listing.left_out
+            if file.format != "lmp folder"
+        ]
+        reader = _reader(LocalSource(listing, self._settings))
+        sums = checksums(listing.spec, [file.path for file in wanted])
+        pairs = zip(wanted, sums, strict=True)
+        self.found += [Input(name_of(file), file, checksum, reader) for file, checksum in pairs]
+
+    def _label(self, place: Path | str) -> str:
+        """Name a DATA argument by as few of the last parts of its path as set it apart."""
+        parts = place.absolute().parts[1:] if isinstance(place, Path) else (place,)
+        names = ["/".join(parts[-count:]) for count in range(1, len(parts) + 1)] or [""]
+        self.labels.append(next((n for n in names if n not in self.labels), names[-1]))
+        return self.labels[-1]
+
+    def _refuse_own(self, place: Path) -> None:
+        if place.resolve().is_relative_to(self._out):
+            raise InputError(f"{place} is both DATA and part of --out. Choose another --out.")
+
+
+def _reader(source: FileSource) -> FileSource:
+    """Return a copy that is cheap to send to a worker. It only asks if a file is the only one."""
+    reader = copy(source)
+    reader.files, reader.unread_documents = source.files[:2], ()
+    return reader
+
+
+def batches(inputs: list[Input], ledger: Path) -> list[Batch]:
+    """Group the files. Those that the `ledger` knows stay together, so their work stays valid."""
+    waiting, found = {one.name: one for one in inputs}, list[Batch]()
+    for number, round, names in json.loads(ledger.read_bytes()) if ledger.exists() else []:
+        if known := [waiting.pop(name) for name in names if name in waiting]:
+            found.append(Batch(number, round, known))
+    last = found[-1] if found else Batch(-1, -1, [])
+    new, size = replace(last, round=last.round + 1), _BATCH_BYTES
+    for one in waiting.values():
+        own_size = one.file.size or (_BATCH_BYTES if isinstance(one.reader, HubSource) else 0)
+        if size + own_size >= _BATCH_BYTES or len(new.inputs) == _BATCH_FILES:
+            new, size = Batch(new.number + 1, new.round, []), 0
+            found.append(new)
+        new.inputs.append(one)
+        size += own_size
+    rows = [[batch.number, batch.round, [one.name for one in batch.inputs]] for batch in found]
+    storage.write_text(ledger, json.dumps(rows))
+    return found

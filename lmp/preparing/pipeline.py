@@ -1,0 +1,189 @@
+"""Lead through the steps of `lmp prepare`.
+
+Each task leaves a file that is named by all that it depends on, and is skipped if that file exists.
+So a killed job goes on where it stopped, and nothing depends on who ran which task.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, groupby, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lmp import storage
+from lmp.data.cache import checksums
+from lmp.data.dataset import READING
+from lmp.data.manifest import REPORT, SHARD_FILES, TOKENIZER, WORK, Manifest, Shard
+from lmp.data.readers.source import READER_VERSION
+from lmp.data.tokenizers import Tokenizer, settings_of, trainable, vocab_size_for
+from lmp.data.tokenizers.base import normalise
+from lmp.errors import RunError
+from lmp.preparing import filters, output, report
+from lmp.preparing.chunks import chunks_in
+from lmp.preparing.cleaning import Cleaning, assess
+from lmp.preparing.executors import EXECUTORS, Executor, Task
+from lmp.preparing.inputs import Batch, Inputs, batches
+from lmp.preparing.reading import read_batch
+from lmp.preparing.selection import Selection
+from lmp.preparing.shards import ShardJob, write_shard
+from lmp.settings import DataSettings, Overrides, TokenizerSettings, differences
+from lmp.terminal import log, progress
+
+# Raise this whenever the same files would be extracted or judged differently.
+VERSION = 1
+SHARD_BYTES = 2**24
+_ALPHABET_BYTES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Request:
+    data: DataSettings
+    out: Path
+    clean: str
+    languages: tuple[str, ...]
+    exclude: tuple[str, ...]
+    decontaminate: tuple[str, ...]
+    tokenizer: Tokenizer | TokenizerSettings
+    given: Overrides
+    executor: str
+    workers: int | None
+    show: int
+
+
+def prepare(request: Request) -> dict[str, Any]:
+    out, data = request.out, request.data
+    inputs = Inputs(data, request.exclude, out)
+    if not inputs.found:
+        raise report.no_text(inputs.skipped)
+    output.refuse_foreign(out, inputs.labels)
+    unwanted = None
+    if request.decontaminate:
+        unwanted = filters.evaluation_ngrams(request.decontaminate, data.encoding)
+    with EXECUTORS[request.executor](request.workers, out / WORK) as run, output.claimed(out):
+        return _Job(request, inputs, unwanted, run).finish()
+
+
+class _Job:
+    def __init__(
+        self, request: Request, inputs: Inputs, unwanted: np.ndarray | None, run: Executor
+    ) -> None:
+        self._request, self._inputs, self._executor = request, inputs, run
+        self._out, self._work = request.out, request.out / WORK
+        self._ledger = self._work / "batches.json"
+        self._batches = batches(inputs.found, self._ledger)
+        evaluation = None
+        if unwanted is not None:
+            evaluation = self._work / f"{storage.digest(unwanted.tobytes().hex())[:16]}.npy"
+            with storage.staged(evaluation) as aside:
+                np.save(aside, unwanted)
+        self._cleaning = Cleaning(request.clean, request.languages, evaluation)
+
+    def finish(self) -> dict[str, Any]:
+        folders = self._read()
+        chunks = [chunks_in(folder) for folder in folders]
+        selection = self._clean([chunk for own in chunks for chunk in own])
+        notes = self._inputs.skipped + selection.notes
+        if not selection.kept.any():
+            raise report.no_text(notes, selection)
+        edges = accumulate(map(len, chunks), initial=0)
+        plan = list(self._plan(selection, [range(*span) for span in pairwise(edges)]))
+        alphabet = len({*"".join(selection.passages(_ALPHABET_BYTES))})
+        tokenizer = self._tokenizer(selection, alphabet)
+        jobs = [self._shard_job(selection, name, rows, tokenizer) for name, rows in plan]
+        shards = self._write(jobs)
+
+        (opening,) = report.examples(selection, np.flatnonzero(selection.kept)[:1])
+        facts = self._request.clean, tokenizer.fingerprint, alphabet, opening["text"]
+        manifest = Manifest(self._inputs.labels, *facts, report.dropped(notes, selection), shards)
+        work = [self._ledger, *folders, *selection.paths, *(job.receipt for job in jobs)]
+        work += map(self._cleaning.result, selection.paths)
+        output.finish(self._out, manifest, notes, work)
+        report.warn(notes, self._out / REPORT)
+        return report.summary(manifest, selection, self._request.show)
+
+    def _read(self) -> list[Path]:
+        request = self._request
+        reading = request.data.model_dump(include={*READING, "skip_bad"})
+
+        def folder(batch: Batch) -> Path:
+            files = [(one.name, one.checksum) for one in batch.inputs]
+            key = storage.digest(VERSION, READER_VERSION, reading, request.exclude, files)
+            return self._work / f"batch-{key[:24]}"
+
+        places = {folder(batch): batch.inputs for batch in self._batches}
+        tasks = {at: partial(read_batch, own, request.exclude, at) for at, own in places.items()}
+        self._make("Reading", tasks)
+        return list(tasks)
+
+    def _clean(self, chunks: list[Path]) -> Selection:
+        cleaning = self._cleaning
+        self._make("Cleaning", {cleaning.result(c): partial(assess, c, cleaning) for c in chunks})
+        if not chunks:
+            raise report.no_text(self._inputs.skipped)
+        with storage.writing(self._work):
+            return Selection(chunks, cleaning, self._work)
+
+    def _plan(self, selection: Selection, spans: list[range]) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield the name and the rows of each shard. `spans` has the chunks of each batch."""
+        for _, group in groupby(zip(self._batches, spans, strict=True), lambda p: p[0].round):
+            added = list(group)
+            held_out = selection.hold_out(range(added[0][1].start, added[-1][1].stop))
+            yield from _cut(f"valid-{added[0][0].number:05}", held_out, selection)
+            for batch, span in added:
+                yield from _cut(f"train-{batch.number:05}", selection.rows(span), selection)
+
+    def _tokenizer(self, selection: Selection, alphabet: int) -> Tokenizer:
+        """Return the given tokenizer, or else the one from an earlier run, or else learn one."""
+        wanted, stored = self._request.tokenizer, output.stored_tokenizer(self._out)
+        if isinstance(wanted, TokenizerSettings):
+            if stored and not differences(own := settings_of(stored), self._request.given, own):
+                log.info(f"Keeping {self._out / TOKENIZER}. Delete it to learn a new tokenizer.")
+                return stored
+            size = int(selection.sizes[selection.kept].sum())
+            limit = wanted.vocab_size or vocab_size_for(wanted.kind, size, alphabet)
+            kind, settings = trainable(wanted), wanted.model_copy(update={"vocab_size": limit})
+            log.info(f"Learning a tokenizer of at most {limit:,} tokens.")
+            texts = selection.passages(kind.sample_size(limit))
+            model = kind.learn((normalise(text, settings) for text in texts), limit, settings)
+            wanted = kind(settings, model)
+        output.store_tokenizer(self._out, wanted)
+        return wanted
+
+    def _shard_job(
+        self, selection: Selection, name: str, rows: np.ndarray, tokenizer: Tokenizer
+    ) -> ShardJob:
+        parts = selection.parts(rows)
+        content = [(part.chunk.parts[-2:], part.numbers.tolist()) for part in parts]
+        key = storage.digest(tokenizer.fingerprint, content)[:12]
+        return ShardJob(self._out, f"{name}-{key}", parts, tokenizer.fingerprint)
+
+    def _write(self, jobs: list[ShardJob]) -> list[Shard]:
+        """Write the shards that are missing or damaged, and return them all."""
+        found = {job.name: shard for job in jobs if (shard := job.written())}
+        paths = [str(s.path(self._out, kind)) for s in found.values() for kind in SHARD_FILES]
+        sums = dict(zip(paths, checksums(f"{self._out}:shards", paths), strict=True))
+        for job in jobs:
+            own = {kind: sums.get(str(job.path(kind))) for kind in SHARD_FILES}
+            if job.name not in found or found[job.name].sha256 != own:
+                storage.remove(job.receipt)
+        self._make("Tokenizing", {job.receipt: partial(write_shard, job) for job in jobs})
+        return [shard for job in jobs if (shard := job.written())]
+
+    def _make(self, title: str, tasks: Mapping[Path, Task]) -> None:
+        """Run each task whose result does not exist yet."""
+        due = [task for result, task in tasks.items() if not result.exists()]
+        with progress(title, len(tasks), done := len(tasks) - len(due)) as advance:
+            for count, _ in enumerate(self._executor(due) if due else (), done + 1):
+                advance(count, f"{count:,} of {len(tasks):,} parts")
+        if not all(result.exists() for result in tasks):
+            raise RunError(f"The workers' results are not in {self._out}. All hosts must share it.")
+
+
+def _cut(name: str, rows: np.ndarray, selection: Selection) -> Iterator[tuple[str, np.ndarray]]:
+    numbers = (selection.sizes[rows].cumsum() - selection.sizes[rows]) // SHARD_BYTES
+    for number, own in enumerate(np.split(rows, 1 + np.flatnonzero(np.diff(numbers)))):
+        if len(own):
+            yield f"{name}-{number:05}", own

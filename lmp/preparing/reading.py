@@ -1,0 +1,268 @@
+"""Read a batch of files into chunks. Archives are unpacked, and documents are left to be parsed."""
+
+import re
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from lmp import extras, storage
+from lmp.data.corpus import is_html
+from lmp.data.readers.decoding import NotText, byte_chunks, decompressed
+from lmp.data.readers.documents import NoText
+from lmp.data.readers.files import FileSource, refuse_pointer
+from lmp.data.readers.listing import (
+    TABLES,
+    UNREADABLE,
+    File,
+    format_of,
+    is_for_prepare,
+    is_hidden,
+    suffix_of,
+)
+from lmp.data.readers.source import Fragment, ReadStats
+from lmp.errors import InputError, LmpError, MissingPackage
+from lmp.preparing.chunks import TEXT, ChunkWriter, Note, Record
+from lmp.preparing.inputs import Input, excluder
+from lmp.preparing.parsers import DOCX, EPUB, HTML, PARSERS, PDF
+from lmp.terminal import human
+
+PARSED_BYTES = 128 * 10**6
+# Longer texts are cut into several documents. War and Peace has 3.2 million characters.
+DOCUMENT_CHARACTERS = 4_000_000
+ARCHIVE_DEPTH = 3
+# A file may unpack to this many times its size, and this many bytes more.
+EXPANSION, SPARE_BYTES = 200, 32 * 10**6
+_MEMBER_BYTES = 512  # Even an empty member counts as this many, so their number is bounded too.
+_WARC, _ZIP, _TAR = "warc", "zip", "tar"
+_SUFFIXES = {
+    **dict.fromkeys(["html", "htm", "xhtml"], HTML),
+    "pdf": PDF,
+    "docx": DOCX,
+    "epub": EPUB,
+    "warc": _WARC,
+    "wet": _WARC,
+    "zip": _ZIP,
+    **dict.fromkeys(["tar", "tgz", "tbz2", "txz"], _TAR),
+}
+_SIGNATURES = {rb"%PDF-\d": PDF, rb"WARC/\d\.\d+\r\n": _WARC, rb"(?s).{257}ustar[\0 ]": _TAR}
+_USUAL_BLANKS = {"blank line"}
+
+
+class _TooLarge(InputError):
+    """A file is past a limit."""
+
+
+class _Bomb(_TooLarge):
+    """An input unpacks to too much, so none of it is kept."""
+
+
+def read_batch(inputs: list[Input], exclude: Sequence[str], folder: Path) -> None:
+    with storage.staged(folder) as aside:
+        aside.mkdir()
+        writer, is_excluded = ChunkWriter(aside), excluder(exclude)
+        for one in inputs:
+            limit = SPARE_BYTES + EXPANSION * one.file.size if one.file.size else float("inf")
+            _Reading(one.reader, writer, is_excluded, aside, limit).read(one.name, one.file, 0)
+        writer.flush()
+
+
+class _Reading:
+    """This reads one input file, with all that is inside it."""
+
+    def __init__(
+        self,
+        reader: FileSource,
+        writer: ChunkWriter,
+        is_excluded: Callable[[str], bool],
+        scratch: Path,
+        limit: float,
+    ) -> None:
+        self._reader, self._writer, self._is_excluded = reader, writer, is_excluded
+        self._scratch, self._limit = scratch, limit
+        self._spent = {"unpacked": 0, "kept": 0}
+
+    def read(self, name: str, file: File, depth: int) -> None:
+        start, kind = self._writer.position(), None
+        try:
+            refuse_pointer(file)
+            kind = _kind(name, file)
+            if kind in (_ZIP, _TAR):
+                self._archive(name, _members(file, kind), depth)
+            elif kind == _WARC:
+                self._keep(_crawl(name, file))
+            elif kind:
+                self._keep([_unparsed(name, kind, byte_chunks(file, ReadStats()))])
+            else:
+                self._keep(self._texts(name, file))
+        except InputError as error:
+            if isinstance(error, MissingPackage) or (depth and isinstance(error, _Bomb)):
+                raise
+            # What came before the damage in an archive is whole, but half a text is not.
+            if kind not in (_ZIP, _TAR, _WARC) or isinstance(error, _Bomb):
+                self._writer.rewind(start)
+            self._skip(name, _reason(error, file), str(error).replace(file.name, name))
+
+    def _archive(self, name: str, members: Iterator[tuple[str, Any]], depth: int) -> None:
+        if depth == ARCHIVE_DEPTH:
+            raise _TooLarge(f"It is an archive within {ARCHIVE_DEPTH} others.")
+        # A member is copied to a name of our own, so that its name cannot lead anywhere.
+        place = self._scratch / f"member-{depth}"
+        for path, content in members:
+            self._spend("unpacked", _MEMBER_BYTES)
+            inner, kind = f"{name}/{path.removeprefix('./')}", format_of(path)
+            if self._is_excluded(inner):
+                self._skip(inner, "excluded file")
+            elif any(is_hidden(part) for part in path.split("/") if part.strip(".")):
+                self._skip(inner, "hidden file")
+            elif kind in UNREADABLE and not is_for_prepare(path):
+                self._skip(inner, kind)
+            else:
+                try:
+                    size = self._copy(content, place)
+                except _Bomb:
+                    raise
+                except InputError as error:
+                    self._skip(inner, "unreadable file", str(error))
+                else:
+                    self.read(inner, File(str(place), size, kind), depth + 1)
+                finally:
+                    place.unlink(missing_ok=True)
+
+    def _copy(self, content: Iterable[bytes], place: Path) -> int:
+        with place.open("wb") as copy:
+            for block in content:
+                self._spend("unpacked", copy.write(block))
+            return copy.tell()
+
+    def _texts(self, name: str, file: File) -> Iterator[Record]:
+        stats = ReadStats()
+        for text in _documents(self._reader.read_file(file, stats)):
+            yield Record(name, f"{HTML}; charset=utf-8" if is_html(text) else TEXT, text.encode())
+        detail = " ".join(stats.warnings).replace(file.name, name)
+        for reason, count in (+stats.skipped).items():
+            if reason not in _USUAL_BLANKS:
+                yield Note(name, reason, detail * (reason == "bad row"), count).record()
+        if detail and not stats.skipped["bad row"]:
+            yield Note(name, "warning", detail, 0).record()
+
+    def _keep(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self._spend("kept", len(record.data))
+            if parser := PARSERS.get(record.kind.partition(";")[0]):
+                extras.require(parser.package, f"Reading {record.source}")
+            self._writer.add(record)
+
+    def _skip(self, name: str, reason: str, detail: str = "") -> None:
+        self._writer.add(Note(name, reason, detail).record())
+
+    def _spend(self, account: str, size: int) -> None:
+        self._spent[account] += size
+        if self._spent[account] > self._limit:
+            raise _Bomb(f"It unpacks to more than {EXPANSION} times its size.")
+
+
+def _kind(name: str, file: File) -> str | None:
+    """Return the kind of a document or an archive, or None if the usual readers take the file."""
+    if file.format in TABLES:
+        return None
+    with closing(byte_chunks(file, ReadStats())) as chunks:
+        head = next(chunks, b"")[:4096]
+    signed = next((kind for mark, kind in _SIGNATURES.items() if re.match(mark, head)), None)
+    by_content = signed or (HTML if is_html(head.decode(errors="replace")) else None)
+    return by_content or _SUFFIXES.get(suffix_of(name))
+
+
+def _reason(error: InputError, file: File) -> str:
+    if isinstance(error, _TooLarge):
+        return "file past a limit"
+    if isinstance(error, NoText):
+        return "file without text"
+    is_binary = isinstance(error, NotText) and file.format == "unknown"
+    return "binary file" if is_binary else "unreadable file"
+
+
+def _documents(fragments: Iterable[Fragment]) -> Iterator[str]:
+    """Join the fragments of each document, and cut one that is too long between paragraphs."""
+    text = ""
+    for fragment, ends in fragments:
+        text += fragment
+        while len(text) > (most := DOCUMENT_CHARACTERS):
+            places = (text.rfind(mark, most // 2, most) + len(mark) for mark in ("\n\n", "\n", " "))
+            cut = next((place for place in places if place > most // 2), most)
+            yield text[:cut]
+            text = text[cut:]
+        if ends:
+            yield text
+            text = ""
+
+
+def _unparsed(name: str, kind: str, blocks: Iterable[bytes]) -> Record:
+    data = bytearray()
+    for block in blocks:
+        data += block
+        if len(data) > PARSED_BYTES:
+            detail = f"It is larger than {human(PARSED_BYTES, 'B')}."
+            return Note(name, "file past a limit", detail).record()
+    return Record(name, kind, bytes(data))
+
+
+@contextmanager
+def _unpacking() -> Iterator[None]:
+    try:
+        yield
+    except LmpError:
+        raise
+    except Exception as error:  # The archive libraries share no narrower class of errors.
+        problem = "encrypted" if "encrypted" in str(error) else f"damaged ({error})"
+        raise InputError(f"It is {problem}.") from error
+
+
+def _blocks(open_member: Callable[[], IO[bytes] | None]) -> Iterator[bytes]:
+    with _unpacking():
+        member: Any = open_member()
+        yield from iter(partial(member.read, 2**20), b"")
+
+
+def _members(file: File, kind: str) -> Iterator[tuple[str, Iterator[bytes]]]:
+    """Yield the path and the content of each ordinary file in an archive."""
+    with _unpacking(), file.open() as stored:
+        if kind == _ZIP:
+            zipped = zipfile.ZipFile(decompressed(stored))
+            for info in zipped.infolist():
+                if not info.is_dir() and info.external_attr >> 28 != 0xA:  # 0xA marks a link.
+                    yield info.filename, _blocks(partial(zipped.open, info))
+        else:
+            with tarfile.open(fileobj=decompressed(stored), mode="r|") as tar:
+                for entry in tar:
+                    if entry.isfile():
+                        yield entry.name, _blocks(partial(tar.extractfile, entry))
+
+
+def _crawl(name: str, file: File) -> Iterator[Record]:
+    """Yield the pages and documents of a WARC file, or the texts of a WET file."""
+    extras.require("warcio", f"Reading {name}")
+    from warcio.archiveiterator import ArchiveIterator
+
+    others = 0
+    with _unpacking(), file.open() as stored:
+        for entry in ArchiveIterator(decompressed(stored)):
+            if entry.rec_type not in ("response", "resource", "conversion"):
+                continue
+            source = f"{name}#{entry.rec_headers.get_header('WARC-Target-URI')}"
+            headers = entry.http_headers or entry.rec_headers
+            declared = headers.get_header("Content-Type", "").lower().replace(" ;", ";")
+            declared = declared.replace("application/xhtml+xml", HTML)
+            is_error = entry.http_headers and entry.http_headers.get_statuscode() != "200"
+            if is_error or declared.partition(";")[0] not in PARSERS:
+                others += 1
+                continue
+            record = _unparsed(source, declared, _blocks(entry.content_stream))
+            if getattr(entry.raw_stream, "limit", 0) and not entry.raw_stream.read(1):
+                raise EOFError("cut short")
+            yield record
+    if others:
+        yield Note(name, "crawl record without text", number=others).record()
