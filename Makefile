@@ -3,7 +3,7 @@ BIN = .venv/bin
 INSTALL = $(BIN)/pip install $(PIP_FLAGS) --quiet --disable-pip-version-check \
 	--constraint constraints.txt --editable
 
-.PHONY: demo test lint docs check-install check-lowest bench
+.PHONY: demo test lint docs check-install check-lowest gpu-check wine-check bench
 
 demo: .venv/base
 	$(BIN)/lmp train builtin:python --name demo --time 60s
@@ -28,6 +28,13 @@ check-install:
 
 check-lowest:
 	$(PYTHON) scripts/check_install.py --lowest
+
+# This installs nothing, since a GPU machine has its own torch and may have no network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m scripts.gpu_check
+
+wine-check:
+	$(PYTHON) scripts/under_wine.py .venv/wine
 
 # make bench CORPORA=... NANOGPT=... NANOCHAT=... JOEY=...; docs/performance.md says what each is.
 bench: .venv/bench

@@ -56,8 +56,9 @@ class Run:
             if process.returncode:
                 errors.seek(0)
                 sys.exit(errors.read())
-            self.parameters = json.loads(output)["parameters"]
-            lines = Path(exp, "run/metrics.jsonl").read_text().splitlines()
+            self.result = json.loads(output)
+            self.parameters, trained = self.result["parameters"], self.result["step"]
+            lines = Path(exp, "run/metrics.jsonl").read_text().splitlines() if trained else []
         self.speeds = [json.loads(line)["train/tokens_per_second"] for line in lines]
 
 
@@ -102,14 +103,16 @@ def speed(corpus: Path) -> None:
 
 def memory(corpus: Path) -> None:
     # Muon's iteration would take most of the time here, and AdamW has the larger state.
-    settings = LARGE | {"optim.kind": "adamw", "train.batch_size": 4, "train.steps": 2}
-    commands = {"one process": ["train"]}
-    commands |= {f"{name}, two processes": layout(2, name) for name in ("fsdp", "pipeline")}
+    settings = LARGE | {"optim.kind": "adamw", "train.batch_size": 8, "train.steps": 2}
+    settings |= {"train.micro_batch_size": 1, "train.kernels": False, "train.precision": "bf16"}
+    commands = {"one process": ["train"], "pipeline, 2 processes": layout(2, "pipeline")}
+    commands |= {f"fsdp, {count} processes": layout(count, "fsdp") for count in (2, 4)}
     for number, (name, command) in enumerate(commands.items()):
         run = Run(corpus, command, settings, watch_memory=True)
         if number == 0:
             print(f"Peak memory of the largest process: {run.parameters:,} parameters, AdamW")
-        print(f"  {name:<24}{run.peak_bytes / 1e6:>10,.0f} MB")
+        estimate = Run(corpus, [*command, "--dry-run"], settings).result["peak_memory_bytes"]
+        print(f"  {name:<24}{run.peak_bytes / 1e6:>7,.0f} MB, estimated {estimate / 1e6:,.0f} MB")
 
 
 def traffic(corpus: Path) -> None:

@@ -1,6 +1,6 @@
 """Kill a run again and again, and check that it ends on the weights of an unbroken one.
 
-    python -m scripts.soak TEXT [--kills 100] [--seed 0]
+    python -m scripts.soak TEXT [--kills 100] [--seed 0] [--large]
 
 The first kills fall anywhere in the start-up, with a cold cache. The others come at a random moment
 of training, and every other one waits for a save to be under way.
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import click
@@ -32,14 +33,16 @@ SETTINGS = {
     "train.save_every": 3,
     "train.eval_every": 20,
 }
+# Checkpoints of this model are written in the background, and a worker builds its batches.
+LARGE = {"model.width": 384, "model.context": 8, "optim.kind": "adamw", "train.workers": 1}
 
 
 class Run:
-    def __init__(self, text: str, root: Path, steps: int) -> None:
+    def __init__(self, text: str, root: Path, steps: int, settings: dict[str, object]) -> None:
         self.folder = root / "run"
         self._env = os.environ | {"LMP_EXP_DIR": str(root), "LMP_CACHE_DIR": str(root / "cache")}
         self._command = [sys.executable, "-m", "lmp", "train", text, "--name", "run"]
-        self._command += [f"--steps={steps}", *(f"--set={k}={v}" for k, v in SETTINGS.items())]
+        self._command += [f"--steps={steps}", *(f"--set={k}={v}" for k, v in settings.items())]
 
     def until(self, moment: Callable[[], bool]) -> bool:
         """Train until `moment`, and say whether it came before the end."""
@@ -96,14 +99,16 @@ def in_training(run: Run, delay: float, in_save: bool) -> Callable[[], bool]:
 @click.argument("text")
 @click.option("--kills", type=click.IntRange(1), default=100)
 @click.option("--seed", type=int, default=0)
-def main(text: str, kills: int, seed: int) -> None:
+@click.option("--large", is_flag=True, help="Use a model that is saved in the background.")
+def main(text: str, kills: int, seed: int, large: bool) -> None:
     draw, steps = random.Random(seed), STEPS_PER_KILL * (kills + 2)
     with tempfile.TemporaryDirectory() as work:
-        whole, broken = (Run(text, Path(work, name), steps) for name in ("whole", "broken"))
+        new_run = partial(Run, text, steps=steps, settings=SETTINGS | (LARGE if large else {}))
+        whole, broken = (new_run(Path(work, name)) for name in ("whole", "broken"))
         began = time.monotonic()
         whole.until(whole.saved_step)
         start_up = time.monotonic() - began
-        whole = Run(text, Path(work, "unbroken"), steps)
+        whole = new_run(Path(work, "unbroken"))
         whole.until(lambda: False)
         step_seconds = max(0.001, (time.monotonic() - began - 2 * start_up) / steps)
 

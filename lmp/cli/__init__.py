@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 
+from lmp.cli.doctor import doctor
 from lmp.cli.models import evaluate, export, generate
 from lmp.cli.prepare import prepare
 from lmp.cli.runs import runs, verify
@@ -93,6 +94,7 @@ def _escaped_refusals() -> Iterator[None]:
         runs,
         verify,
         settings,
+        doctor,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

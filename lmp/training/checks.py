@@ -29,11 +29,11 @@ from lmp.training import Request, checkpoint
 from lmp.training.plan import plan_new_run
 from lmp.training.trainer import Trainer
 
-_TINY = {"model.layers": 2, "model.width": 64, "model.context": 32, "train.batch_size": 5}
+TINY = {"model.layers": 2, "model.width": 64, "model.context": 32, "train.batch_size": 5}
 _OWN_TEXT = {"data.train": ["builtin:python"], "data.max_bytes": 50_000, "tokenizer.kind": "char"}
 # Adam and Muon would hide a gradient of the wrong scale, and dropout depends on the split.
-_COMPARABLE = {"optim.kind": "sgd", "optim.lr": 0.05, "model.dropout": 0.0, "train.steps": 3}
-_COMPARABLE |= {"train.precision": "fp32", "schedule.warmup_steps": 0}
+COMPARABLE = {"optim.kind": "sgd", "optim.lr": 0.05, "model.dropout": 0.0, "train.steps": 3}
+COMPARABLE |= {"train.precision": "fp32", "schedule.warmup_steps": 0}
 _TOLERANCE = 1e-4
 _MOST_STEPS, _LEARNED = 400, 0.2
 
@@ -43,7 +43,7 @@ Outcome = tuple[bool, str]
 def overfit(given: Overrides) -> Outcome:
     """Training on one batch again and again must bring its loss down to a fifth."""
     steady = {"train.steps": _MOST_STEPS, "schedule.kind": "constant", "schedule.warmup_steps": 0}
-    trainer = _trainer(merge(given, steady, {"model.dropout": 0.0, "optim.weight_decay": 0.0}))
+    trainer = new_trainer(merge(given, steady, {"model.dropout": 0.0, "optim.weight_decay": 0.0}))
     batch = trainer.task.examples(0)
     trainer.task.examples = lambda step: batch  # type: ignore[method-assign]
     first = loss = float(trainer.update().loss)
@@ -58,11 +58,11 @@ def overfit(given: Overrides) -> Outcome:
 def resume(given: Overrides) -> Outcome:
     """A run that is saved half way and loaded again must end with the same bits."""
     given = merge({"model.dropout": 0.1}, given, {"train.steps": 6, "schedule.warmup_steps": 1})
-    whole = _trainer(given)
+    whole = new_trainer(given)
     _measure(whole, 3)
     with tempfile.TemporaryDirectory() as folder:
         checkpoint.Saver(whole, saved := Checkpoints(Path(folder))).save(wait=True)
-        resumed = _trainer(given, saved.newest())
+        resumed = new_trainer(given, saved.newest())
     for trainer in (whole, resumed):
         _measure(trainer, 3)
     if unequal := [n for n, w in whole.weights.items() if not torch.equal(w, resumed.weights[n])]:
@@ -75,16 +75,16 @@ def resume(given: Overrides) -> Outcome:
 
 def accumulation(given: Overrides) -> Outcome:
     """A batch must give the same loss and gradient when it is split into micro-batches."""
-    given = merge(given, _COMPARABLE)
-    return _compare(given, _trajectory(given | {"train.micro_batch_size": 2}), "in micro-batches")
+    given = merge(given, COMPARABLE)
+    return _compare(given, trajectory(given | {"train.micro_batch_size": 2}), "in micro-batches")
 
 
 def ddp(given: Overrides) -> Outcome:
     """A batch must give the same loss and gradient when two processes share it."""
     given = merge(
-        given, _COMPARABLE, {} if torch.cuda.device_count() > 1 else {"train.device": "cpu"}
+        given, COMPARABLE, {} if torch.cuda.device_count() > 1 else {"train.device": "cpu"}
     )
-    work = partial(run_in_group, partial(_trajectory, given), Method("ddp"))
+    work = partial(run_in_group, partial(trajectory, given), Method("ddp"))
     return _compare(given, launch(Job(2), plugins.carried(work), __name__), "on two processes")
 
 
@@ -95,7 +95,7 @@ CHECKS: dict[str, Callable[[Overrides], Outcome]] = {
 
 def run(given: Overrides, names: Iterable[str] = CHECKS) -> Iterator[dict[str, Any]]:
     """Yield the "name", "ok" and "detail" of each check. Python's source is the default data."""
-    sizes = {} if "train.init_from" in given else _TINY
+    sizes = {} if "train.init_from" in given else TINY
     given = merge(sizes, {} if given.get("data.train") else _OWN_TEXT, given)
     for name in names:
         try:
@@ -106,7 +106,7 @@ def run(given: Overrides, names: Iterable[str] = CHECKS) -> Iterator[dict[str, A
         yield {"name": name, "ok": ok, "detail": detail}
 
 
-def _trainer(
+def new_trainer(
     given: Overrides, start: Checkpoint | None = None, strategy: Strategy | None = None
 ) -> Trainer:
     strategy, unused = strategy or Strategy(), Experiment.unused()
@@ -122,14 +122,18 @@ def _measure(trainer: Trainer, steps: int) -> list[float]:
     return [float(value) for update in updates for value in (update.loss, update.grad_norm)]
 
 
-def _trajectory(given: Overrides, strategy: Strategy | None = None) -> list[float]:
-    return _measure(_trainer(given, strategy=strategy), given["train.steps"])
+def trajectory(given: Overrides, strategy: Strategy | None = None) -> list[float]:
+    return _measure(new_trainer(given, strategy=strategy), given["train.steps"])
+
+
+def largest_error(found: list[float], wanted: list[float]) -> float:
+    errors = [abs(a - b) / max(abs(b), 1e-30) for a, b in zip(found, wanted, strict=True)]
+    return max(errors) if all(map(math.isfinite, errors)) else math.inf
 
 
 def _compare(given: Overrides, found: list[float], how: str) -> Outcome:
-    whole = _trajectory({k: v for k, v in given.items() if k != "train.micro_batch_size"})
-    errors = [abs(a - b) / max(abs(b), 1e-30) for a, b in zip(found, whole, strict=True)]
-    worst = max(errors) if all(map(math.isfinite, errors)) else math.inf
+    whole = trajectory({k: v for k, v in given.items() if k != "train.micro_batch_size"})
+    worst = largest_error(found, whole)
     detail = f"Computed {how}, the losses and gradient norms differ by {worst:.1e} of their size."
     if worst > _TOLERANCE:
         return False, f"{detail} The sequences of a batch must not affect each other."

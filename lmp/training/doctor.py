@@ -1,0 +1,167 @@
+"""Implement `lmp doctor`: train each task for a few steps on this machine, and check it."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lmp import kernels, terminal
+from lmp.config.catalog import draft
+from lmp.distributed.layout import Layout
+from lmp.hardware import devices, gpus
+from lmp.settings import Overrides
+from lmp.tasks.samples import ROWS, write_sample
+from lmp.tasks.sizing import DataStats
+from lmp.tasks.spec import model_spec, sizing_for, task_spec
+from lmp.terminal import human
+from lmp.training import checks, memory
+from lmp.training.checks import Outcome
+from lmp.training.trainer import Trainer
+
+_CHARACTERS = {"tokenizer.kind": "char", "train.compile": False, "train.workers": 0}
+_SIZES = ("model.layers", "model.width", "model.context", "train.batch_size")
+# A CPU gets the shape of docs/performance.md, and a CUDA GPU that of GPT-2 small.
+_TIMED = {"cpu": (4, 256, 256, 16), "mps": (4, 256, 256, 16), "cuda": (12, 768, 1024, 8)}
+_WEIGHED = (4, 128, 128, 16)
+_AGREEMENT, _TIMED_SECONDS = 5e-3, 3
+
+
+def examine(device: torch.device, folder: Path) -> Iterator[dict[str, Any]]:
+    """Yield the "name", "ok" and "detail" of each check. One that fails does not stop the rest."""
+    yield _checked("versions", partial(_versions, device))
+    yield _checked("device", partial(_device, device))
+    for task in ROWS:
+        given = _CHARACTERS | {"task.kind": task, "train.device": device.type}
+        given["data.train"] = [str(write_sample(task, folder))]
+        for name, check in _FOR_EACH_TASK.items():
+            yield _checked(f"{task} {name}", partial(check, checks.TINY | given))
+        if task == next(iter(ROWS)):
+            timed = given | dict(zip(_SIZES, _TIMED[device.type], strict=True))
+    yield _checked("speed", partial(_speed, timed))
+
+
+def _checked(name: str, check: Callable[[], Outcome]) -> dict[str, Any]:
+    try:
+        with terminal.quiet():
+            ok, detail = check()
+    except Exception as error:  # Whatever goes wrong belongs in the report.
+        ok, detail = False, f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
+    return {"name": name, "ok": ok, "detail": detail}
+
+
+def _versions(device: torch.device) -> Outcome:
+    found = devices.environment(device) | {"CUDA": torch.version.cuda or "none"}
+    return True, ", ".join(f"{key} {value}" for key, value in found.items())
+
+
+def _device(device: torch.device) -> Outcome:
+    precision, size = devices.choose_precision("auto", device), devices.memory(device)
+    detail = f"Training runs on {device} in {precision}, with {human(size, 'B')} of memory."
+    if device.type == "cpu" and (why := gpus.unused_gpu()):
+        return False, f"{detail} {why}"
+    if device.type == "cpu" and (reason := kernels.failure()):
+        detail += f" It is slower without the kernels, which did not build: {reason}"
+    return True, detail
+
+
+def _trains(given: Overrides) -> Outcome:
+    trainer = checks.new_trainer(given | {"train.steps": 30, "model.dropout": 0.0})
+    batch = trainer.task.examples(0)
+    trainer.task.examples = lambda step: batch  # type: ignore[method-assign]
+    first, *_, last = (float(trainer.update().loss) for _ in range(30))
+    trainer.sample()
+    ok = last < 0.9 * first and math.isfinite(trainer.evaluate()["loss"])
+    return ok, f"30 steps took the loss of one batch from {first:.3g} to {last:.3g}."
+
+
+def _agrees(given: Overrides) -> Outcome:
+    given = given | checks.COMPARABLE
+    plain = checks.trajectory(given | {"train.device": "cpu", "train.kernels": False})
+    worst = checks.largest_error(checks.trajectory(given), plain)
+    return worst < _AGREEMENT, f"In fp32 it differs from plain torch on the CPU by {worst:.1e}."
+
+
+def _resumes(given: Overrides) -> Outcome:
+    ok, detail = checks.resume(given)
+    if not ok and given["train.device"] == "mps":
+        return True, "The last bits differ after a resume, as they may on MPS."
+    return ok, detail if ok else "After a resume, the weights differ."
+
+
+def _compiles_once(given: Overrides) -> Outcome:
+    settings, device = draft(given), torch.device(given["train.device"])
+    by_default = model_spec(settings).compiles_well and task_spec(settings.task.kind).running_text
+    if not by_default or device.type == "mps" or not devices.can_compile(device):
+        return True, "It is not compiled here unless train.compile asks for that."
+    # Generating code takes most of a minute, so it is done for one task on a GPU.
+    generates = device.type == "cuda" and settings.task.kind == next(iter(ROWS))
+    torch.compiler.reset()
+    counts = torch._dynamo.utils.counters["stats"]
+    before = counts["unique_graphs"]
+    trainer = checks.new_trainer(given | {"train.compile": True, "train.steps": 4})
+    with nullcontext() if generates else torch.compiler.set_stance(force_backend="eager"):
+        for _ in range(4):
+            trainer.update()
+    graphs = counts["unique_graphs"] - before
+    return graphs == 1, f"Four steps {'compiled' if generates else 'traced'} {graphs} graph{'s' * (graphs != 1)}."
+
+
+def _fits(given: Overrides) -> Outcome:
+    given = given | dict(zip(_SIZES, _WEIGHED, strict=True)) | {"train.steps": 2}
+    trainer, peak = _weighed(partial(checks.new_trainer, given), given["train.device"])
+    settings, vocab_size = trainer.settings, trainer.model.vocab_size
+    shape = sizing_for(settings, DataStats.of(trainer.task.data, vocab_size)).batch_shape()
+    estimate = memory.peak_bytes(settings, vocab_size, Layout(), shape)
+    return peak <= estimate, f"It took {human(peak, 'B')} of an estimated {human(estimate, 'B')}."
+
+
+def _weighed(build: Callable[[], Trainer], device: str) -> tuple[Trainer, int]:
+    """Build a trainer and take a step. Return it, and the most that its tensors took at once."""
+    if device == "cpu":
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would announce itself.
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            (trainer := build()).update()
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        return trainer, max(
+            accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))
+        )
+    if device == "mps":  # It records no peak, but keeps what it has taken.
+        torch.mps.empty_cache()
+        before, read = torch.mps.driver_allocated_memory(), torch.mps.driver_allocated_memory
+    else:
+        torch.cuda.reset_peak_memory_stats()
+        before, read = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated
+    (trainer := build()).update()
+    return trainer, read() - before
+
+
+def _speed(given: Overrides) -> Outcome:
+    trainer = checks.new_trainer(given | {"train.steps": 10**6, "train.candidates": 0})
+    trainer.update()
+    devices.synchronize(trainer.strategy.device)
+    began, tokens = time.perf_counter(), 0
+    while time.perf_counter() - began < _TIMED_SECONDS:
+        tokens += trainer.update().tokens
+    devices.synchronize(trainer.strategy.device)
+    rate, model = tokens / (time.perf_counter() - began), trainer.settings.model
+    flops = human(rate * trainer.model.flops_per_token(), "FLOP/s")
+    return True, (
+        f"{rate:,.0f} tokens per second, or {flops}, for {model.layers} layers of width "
+        f"{model.width} on characters, without compiling."
+    )
+
+
+_FOR_EACH_TASK = {
+    "trains": _trains,
+    "agrees with the CPU": _agrees,
+    "resumes exactly": _resumes,
+    "compiles once": _compiles_once,
+    "meets its memory estimate": _fits,
+}

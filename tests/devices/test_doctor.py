@@ -1,0 +1,27 @@
+import json
+
+from lmp.tasks import TASKS, samples
+from lmp.training import doctor
+from lmp.training.trainer import Trainer
+from tests.support import run
+
+
+def test_every_built_in_task_has_a_sample():
+    assert {task for task, spec in TASKS.items() if str(spec).startswith("lmp.")} == {*samples.ROWS}
+
+
+def test_a_fault_is_reported_and_stops_no_other_check(monkeypatch, exp):
+    monkeypatch.setenv("LMP_CACHE_DIR", "restored afterwards")
+    monkeypatch.setattr(doctor, "ROWS", ["tag"])
+    monkeypatch.setattr(doctor, "_TIMED", dict.fromkeys(doctor._TIMED, (1, 32, 16, 2)))
+    monkeypatch.setattr(doctor, "_TIMED_SECONDS", 0.01)
+    assert "FAILED" not in run("doctor").stdout
+
+    monkeypatch.setattr(Trainer, "evaluate", lambda _: 1 / 0)
+    monkeypatch.setattr(doctor.memory, "peak_bytes", lambda *_: 1000)
+    report = json.loads(run("doctor", "--json", status=1).stdout)
+    failed = {check["name"]: check["detail"] for check in report["checks"] if not check["ok"]}
+    assert [*failed] == ["tag trains", "tag meets its memory estimate"]
+    assert "ZeroDivisionError" in failed["tag trains"]
+    assert report["checks"][-1]["name"] == "speed"
+    assert not exp.exists()
