@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from lmp.cli.doctor import doctor
+from lmp.cli.chat import chat
 from lmp.cli.models import evaluate, export, generate
 from lmp.cli.prepare import prepare
 from lmp.cli.runs import runs, verify
@@ -90,6 +91,7 @@ def _escaped_refusals() -> Iterator[None]:
         sweep,
         evaluate,
         generate,
+        chat,
         export,
         runs,
         verify,

@@ -110,7 +110,10 @@ def _compiles_once(given: Overrides) -> Outcome:
         for _ in range(4):
             trainer.update()
     graphs = counts["unique_graphs"] - before
-    return graphs == 1, f"Four steps {'compiled' if generates else 'traced'} {graphs} graph{'s' * (graphs != 1)}."
+    return (
+        graphs == 1,
+        f"Four steps {'compiled' if generates else 'traced'} {graphs} graph{'s' * (graphs != 1)}.",
+    )
 
 
 def _fits(given: Overrides) -> Outcome:

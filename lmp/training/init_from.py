@@ -101,11 +101,14 @@ def _new_run_defaults(given: Overrides, task: str, parent: StoredModel) -> Overr
     defaults = old.select(on_init_from="inherited") if task == old.task.kind else {}
     # The context and learning rates of pretraining do not suit fine-tuning, nor the reverse.
     alike = task == old.task.kind or not (fine_tunes or task_spec(old.task.kind).fine_tunes)
+    defaults["train.eval_at_start"] = True
     if continues := alike and parent.experiment is not None:
         defaults["model.context"] = old.model.context
     if fine_tunes and not given.get("train.keep_optimizer"):
         return defaults  # Its sizing rule has the learning rates.
-    return defaults | (_continued_lrs if continues else _imported_defaults)(given, old)
+    if continues:
+        return defaults | _continued_lrs(given, old)
+    return defaults | _imported_defaults(given, old, task_spec(task).imported_lr_scale)
 
 
 def _continued_lrs(given: Overrides, old: Settings) -> Overrides:
@@ -120,11 +123,12 @@ def _continued_lrs(given: Overrides, old: Settings) -> Overrides:
     return kept | {"optim.kind": old.optim.kind, "optim.lr": old.optim.lr * _CONTINUED_LR}
 
 
-def _imported_defaults(given: Overrides, old: Settings) -> Overrides:
+def _imported_defaults(given: Overrides, old: Settings, lr_scale: float) -> Overrides:
     """Choose gentle learning rates, and sequences far shorter than the model's longest."""
     longest = model_spec(old).imported_context
     context = min(old.model.context, longest, given.get("train.batch_tokens", longest))
-    return _gentle_lrs(given.get("optim.kind", "adamw"), old) | {"model.context": context}
+    lrs = _gentle_lrs(given.get("optim.kind", "adamw"), old)
+    return lrs | {"optim.lr": lr_scale * lrs["optim.lr"], "model.context": context}
 
 
 def _gentle_lrs(kind: str, old: Settings) -> Overrides:

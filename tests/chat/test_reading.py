@@ -97,6 +97,11 @@ def test_a_broken_conversation_is_named_and_counted(tmp_path, messages, problem)
         dataset(save(tmp_path / "many.jsonl", [rows[0], {"messages": messages}]))
 
 
+def test_a_line_of_spaces_is_no_fault(tmp_path):
+    (path := tmp_path / "faq.csv").write_text(f"question,answer\n{A},{D}\n   \n{A},{D}\n")
+    assert read(path) == [[("user", A), ("assistant", D)]] * 2
+
+
 def test_plain_text_is_told_from_conversations(tmp_path, text, talks):
     table = save(tmp_path / "books.jsonl", [{"text": A, "title": B}] * 3)
     lines = dataset(text, talks, table).describe()

@@ -57,6 +57,9 @@ def conversations(table: Table) -> Iterator[tuple[str, Conversation]]:
         try:
             if type(row) is not dict:
                 raise BadRow("is not a record with fields")
+            if not any(str(value or "").strip() for value in row.values()):
+                table.stats.skipped["empty row"] += 1
+                continue
             cells = {folded(name): value for name, value in row.items()}
             turns = _turns(cells, key, reply, table.stats)
             yield table.place(number), _checked(turns)

@@ -5,6 +5,7 @@ from datetime import date
 from itertools import chain, islice
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lmp.decoding import generation
@@ -30,7 +31,12 @@ class NextReplyToken(NextToken):
     ragged = True
 
     def finish(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
-        """Run the head only where there is a target. In a small model it is most of the work."""
+        """Run the head only where there is a target. In a small model it is most of the work.
+
+        That shape depends on the data, which would split a compiled graph, or make a GPU wait.
+        """
+        if torch.compiler.is_compiling() or not hidden.is_cpu:
+            return super().finish(hidden, batch)
         scored = batch["targets"] != IGNORED
         scored[0, 0] = True  # A batch of fillers must not become empty.
         return super().finish(hidden[scored][None], {"targets": batch["targets"][scored][None]})
