@@ -12,8 +12,8 @@ from typing import Any
 
 import click
 
-from lmp.cli.doctor import doctor
 from lmp.cli.chat import chat
+from lmp.cli.doctor import doctor
 from lmp.cli.models import evaluate, export, generate
 from lmp.cli.prepare import prepare
 from lmp.cli.runs import runs, verify
