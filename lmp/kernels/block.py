@@ -21,7 +21,7 @@ from lmp.kernels.ops import KernelOps, fit, kernel_dtype
 from lmp.storage import digest
 from lmp.terminal import log
 
-BLOCK_SOURCE = "571bf1dfd81ce4c1"
+BLOCK_SOURCE = "70c2264ff2b4e8ff"
 """This is the `source_digest` of the methods of the `Block` that the kernels were written for."""
 
 

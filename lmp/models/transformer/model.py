@@ -123,7 +123,7 @@ class Block(Module):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if past:
             k, v = past.extend(k, v)
-        causal, grouped = mask is None and time > 1, self.heads != self.kv_heads
+        causal, grouped = not past or (mask is None and time > 1), self.heads != self.kv_heads
         mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
         return mixed.transpose(1, 2).flatten(2)
 
