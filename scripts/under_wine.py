@@ -16,6 +16,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 ROOT = Path(__file__).resolve().parents[1]
+PYTHON = "3.11"  # A later one asks Windows for its version in a way that Wine 8 lacks.
 TINY = "--steps 8 --set model.layers=1 --set train.batch_size=4 --set train.eval_tokens=256"
 
 
@@ -24,14 +25,14 @@ def install(python: Path) -> None:
         subprocess.run([*map(str, words)], check=True)
 
     if not (python / "python.exe").exists():
-        wanted = "--platform=win-64", "--channel=conda-forge", "python=3.12", "vc14_runtime"
+        wanted = "--platform=win-64", "--channel=conda-forge", f"python={PYTHON}", "vc14_runtime"
         call("micromamba", "create", "--yes", "--quiet", "--prefix", python, *wanted)
     # Wheels that are built with Rust want this function, which Wine 8 has under an older name.
     empty, library = python / "empty.obj", python / "bcryptprimitives.dll"
     call("clang", "--target=x86_64-pc-windows-msvc", "-c", "-xc", os.devnull, "-o", empty)
     forwarded = "/export:ProcessPrng=advapi32.SystemFunction036"
     call("lld-link", "/dll", "/noentry", forwarded, f"/out:{library}", empty)
-    windows = "--python-platform=x86_64-pc-windows-msvc", "--python-version=3.12"
+    windows = "--python-platform=x86_64-pc-windows-msvc", f"--python-version={PYTHON}"
     place = f"--target={python / 'Lib/site-packages'}", f"--constraint={ROOT / 'constraints.txt'}"
     call("uv", "pip", "install", "--quiet", "--reinstall-package=lmp", *windows, *place, ROOT)
 
@@ -41,18 +42,17 @@ class Windows:
         self.python, self.work, self.failed = folder / "python/python.exe", work, False
         self.variables = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
         self.variables |= {"WINEPREFIX": str(folder / "prefix"), "WINEDEBUG": "-all"}
-        self.variables |= {"WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml="}
+        self.variables |= {"WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml=;winedbg.exe="}
         self.variables |= {"WINEPATH": str(folder / "python/Library/bin")}
+        self.variables |= {"KMP_AFFINITY": "disabled"}  # Wine cannot describe the processor.
         subprocess.run(["winecfg", "/v", "win10"], env=self.variables, check=True)
 
     def lmp(self, line: str, status: int = 0, says: str = "") -> str:
-        """Run a command with its output redirected to files, and report how it went."""
+        """Run a command with its output redirected, and report how it went."""
         command = ["wine", self.python, "-m", "lmp", *shlex.split(line)]
-        with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-            streams = {"stdin": subprocess.PIPE, "stdout": output, "stderr": errors}
-            done = subprocess.run(command, cwd=self.work, env=self.variables, **streams)
-            output.seek(0), errors.seek(0)
-            result, notices = (file.read().decode(errors="replace") for file in (output, errors))
+        options = {"cwd": self.work, "env": self.variables, "input": b"Hello\r\n"}
+        done = subprocess.run(command, capture_output=True, **options)
+        result, notices = (data.decode(errors="replace") for data in (done.stdout, done.stderr))
         ok = done.returncode == status and says in result + notices and "Traceback" not in notices
         print(f"{'ok' if ok else 'FAILED':<8}lmp {line}", flush=True)
         if not ok:
