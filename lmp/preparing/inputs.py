@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,15 +14,34 @@ from wcmatch import glob
 from lmp import storage
 from lmp.data.cache import checksums
 from lmp.data.manifest import prepared_folder
-from lmp.data.readers import open_source
+from lmp.data.readers import limits, open_source
 from lmp.data.readers.files import FileSource, LocalSource
 from lmp.data.readers.hub import HubSource
 from lmp.data.readers.listing import UNREADABLE, File, Listing, is_for_prepare
+from lmp.data.readers.table import is_number_or_date
 from lmp.errors import InputError
 from lmp.preparing.chunks import Note
 from lmp.settings import DataSettings
 
 _BATCH_BYTES, _BATCH_FILES = 2**24, 4096
+SLICE_BYTES = 2**25
+_LINE_BYTES = 4 * limits.RECORD_CHARACTERS
+
+
+@dataclass(frozen=True)
+class Slice(File):
+    """These are the lines of a file that begin within `size` bytes from `start`."""
+
+    start: int
+
+    def open(self) -> BufferedReader:
+        with Path(self.path).open("rb") as file:
+            if self.start:
+                file.seek(self.start - 1)
+                file.readline(_LINE_BYTES)
+            lines = file.read(max(0, self.start + self.size - file.tell()))
+            rest = file.readline(_LINE_BYTES) if lines[-1:] not in (b"", b"\n") else b""
+        return BufferedReader(BytesIO(lines + rest))
 
 
 class Input(NamedTuple):
@@ -30,6 +50,10 @@ class Input(NamedTuple):
     file: File
     checksum: str
     reader: FileSource
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}\0{self.file.start}" if isinstance(self.file, Slice) else self.name
 
 
 @dataclass(frozen=True)
@@ -109,8 +133,8 @@ class Inputs:
         ]
         reader = _reader(LocalSource(listing, self._settings))
         sums = checksums(listing.spec, [file.path for file in wanted])
-        pairs = zip(wanted, sums, strict=True)
-        self.found += [Input(name_of(file), file, checksum, reader) for file, checksum in pairs]
+        for file, checksum in zip(wanted, sums, strict=True):
+            self.found += _sliced(Input(name_of(file), file, checksum, reader))
 
     def _label(self, place: Path | str) -> str:
         """Name a DATA argument by as few of the last parts of its path as set it apart."""
@@ -131,9 +155,29 @@ def _reader(source: FileSource) -> FileSource:
     return reader
 
 
+def _sliced(whole: Input) -> list[Input]:
+    """Cut a large file of plain JSON Lines into slices, if its text field is beyond doubt."""
+    file, settings = whole.file, whole.reader.settings
+    if file.format != "jsonl" or file.size <= SLICE_BYTES or settings.encoding:
+        return [whole]
+    field = settings.field or "text"
+    try:
+        with file.open() as stored:
+            text = json.loads(stored.readline(SLICE_BYTES).decode("utf-8-sig"))[field]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return [whole]
+    if not isinstance(text, str) or is_number_or_date(text):
+        return [whole]
+    reader = copy(whole.reader)
+    reader.settings = settings.model_copy(update={"field": field})
+    starts = range(0, file.size, SLICE_BYTES)
+    slices = (Slice(file.path, min(SLICE_BYTES, file.size - at), "jsonl", at) for at in starts)
+    return [whole._replace(file=part, reader=reader) for part in slices]
+
+
 def batches(inputs: list[Input], ledger: Path) -> list[Batch]:
     """Group the files. Those that the `ledger` knows stay together, so their work stays valid."""
-    waiting, found = {one.name: one for one in inputs}, list[Batch]()
+    waiting, found = {one.key: one for one in inputs}, list[Batch]()
     for number, round, names in json.loads(ledger.read_bytes()) if ledger.exists() else []:
         if known := [waiting.pop(name) for name in names if name in waiting]:
             found.append(Batch(number, round, known))
@@ -146,6 +190,6 @@ def batches(inputs: list[Input], ledger: Path) -> list[Batch]:
             found.append(new)
         new.inputs.append(one)
         size += own_size
-    rows = [[batch.number, batch.round, [one.name for one in batch.inputs]] for batch in found]
+    rows = [[batch.number, batch.round, [one.key for one in batch.inputs]] for batch in found]
     storage.write_text(ledger, json.dumps(rows))
     return found

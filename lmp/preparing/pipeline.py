@@ -109,7 +109,7 @@ class _Job:
         reading = request.data.model_dump(include={*READING, "skip_bad"})
 
         def folder(batch: Batch) -> Path:
-            files = [(one.name, one.checksum) for one in batch.inputs]
+            files = [(one.key, one.checksum) for one in batch.inputs]
             key = storage.digest(VERSION, READER_VERSION, reading, request.exclude, files)
             return self._work / f"batch-{key[:24]}"
 

@@ -1,5 +1,6 @@
 """Read a batch of files into chunks. Archives are unpacked, and documents are left to be parsed."""
 
+import math
 import re
 import tarfile
 import zipfile
@@ -26,7 +27,7 @@ from lmp.data.readers.listing import (
 from lmp.data.readers.source import Fragment, ReadStats
 from lmp.errors import InputError, LmpError, MissingPackage
 from lmp.preparing.chunks import TEXT, ChunkWriter, Note, Record
-from lmp.preparing.inputs import Input, excluder
+from lmp.preparing.inputs import Input, Slice, excluder
 from lmp.preparing.parsers import DOCX, EPUB, HTML, PARSERS, PDF
 from lmp.terminal import human
 
@@ -65,7 +66,9 @@ def read_batch(inputs: list[Input], exclude: Sequence[str], folder: Path) -> Non
         aside.mkdir()
         writer, is_excluded = ChunkWriter(aside), excluder(exclude)
         for one in inputs:
-            limit = SPARE_BYTES + EXPANSION * one.file.size if one.file.size else float("inf")
+            if isinstance(one.file, Slice) and not one.file.open().peek(1):
+                continue  # It lies within one long line, which an earlier slice has.
+            limit = SPARE_BYTES + EXPANSION * one.file.size if one.file.size else math.inf
             _Reading(one.reader, writer, is_excluded, aside, limit).read(one.name, one.file, 0)
         writer.flush()
 
@@ -104,7 +107,7 @@ class _Reading:
             # What came before the damage in an archive is whole, but half a text is not.
             if kind not in (_ZIP, _TAR, _WARC) or isinstance(error, _Bomb):
                 self._writer.rewind(start)
-            self._skip(name, _reason(error, file), str(error).replace(file.name, name))
+            self._skip(name, _reason(error, file), _renamed(str(error), file, name))
 
     def _archive(self, name: str, members: Iterator[tuple[str, Any]], depth: int) -> None:
         if depth == ARCHIVE_DEPTH:
@@ -142,7 +145,7 @@ class _Reading:
         stats = ReadStats()
         for text in _documents(self._reader.read_file(file, stats)):
             yield Record(name, f"{HTML}; charset=utf-8" if is_html(text) else TEXT, text.encode())
-        detail = " ".join(stats.warnings).replace(file.name, name)
+        detail = _renamed(" ".join(stats.warnings), file, name)
         for reason, count in (+stats.skipped).items():
             if reason not in _USUAL_BLANKS:
                 yield Note(name, reason, detail * (reason == "bad row"), count).record()
@@ -174,6 +177,13 @@ def _kind(name: str, file: File) -> str | None:
     signed = next((kind for mark, kind in _SIGNATURES.items() if re.match(mark, head)), None)
     by_content = signed or (HTML if is_html(head.decode(errors="replace")) else None)
     return by_content or _SUFFIXES.get(suffix_of(name))
+
+
+def _renamed(message: str, file: File, name: str) -> str:
+    """Make a reader's message name the file as the corpus does."""
+    if isinstance(file, Slice) and file.start:
+        name += f" (counting from byte {file.start:,})"
+    return message.replace(file.name, name)
 
 
 def _reason(error: InputError, file: File) -> str:

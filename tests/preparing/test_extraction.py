@@ -10,7 +10,7 @@ import docx
 import pytest
 
 from lmp import extras
-from lmp.preparing import reading
+from lmp.preparing import inputs, reading
 from lmp.preparing.sandbox import Failed, Sandbox
 from tests.data.support import TEXTS, json_lines, prose, saved_as, write
 from tests.preparing.support import (
@@ -152,6 +152,18 @@ def test_exclude_matches_at_any_depth(pattern):
     files = {"a.txt": "a", "x/logs/b.log": "b", "c.zip": zipped({"logs/b.log": "c"})}
     assert extracted(files, "--exclude", pattern)["dropped"] == {"excluded file": 2}
     assert texts_by_source() == {"in/a.txt": "a"}
+
+
+@pytest.mark.parametrize("size", [77, 78, 500])
+def test_the_slices_of_a_large_file_hold_each_line_once(monkeypatch, inline, size):
+    monkeypatch.setattr(inputs, "SLICE_BYTES", size)
+    monkeypatch.setattr(inputs, "_BATCH_BYTES", size)
+    texts = [f"{'word ' * 12}{n:04}" for n in range(20)] + [prose(100), "The end."]
+    content = json_lines(texts)
+    assert content.index("\n") == 76
+    assert extracted({"a.jsonl": content.strip()}, "--set=tokenizer.kind=char")["dropped"] == {}
+    assert sorted(row["text"] for row in kept()) == sorted(texts)
+    assert sum(task.func is reading.read_batch for task in inline) > 3
 
 
 def test_a_missing_library_stops_the_job_and_skips_nothing(monkeypatch):

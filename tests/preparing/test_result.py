@@ -1,6 +1,7 @@
 """The prepared folder: how it is made, resumed and extended, and how runs use it."""
 
 import json
+import os
 import shutil
 from itertools import count
 from pathlib import Path
@@ -185,3 +186,14 @@ def test_train_on_a_raw_folder_prints_the_command_that_cleans_it():
     for part in ("1 HTML page", "1 repeated document", "my texts/paper.pdf"):
         assert part in notices
     assert "lmp prepare 'my texts' --out prepared" in notices
+
+
+def test_the_slurm_executor_with_a_stand_in_for_srun(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 2**22)
+    script = "n=${1#*=}; shift 3; for r in $(seq 0 $((n - 1))); do "
+    script += 'SLURM_PROCID=$r SLURM_NTASKS=$n "$@"'
+    write(Path("bin/srun"), f"#!/bin/sh\n{script} || exit; done").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path('bin').resolve()}:{os.environ['PATH']}")
+    prepare(stories("in"), out="inline")
+    prepare("in", "--executor", "slurm", "--workers", 2)
+    assert contents("out") == contents("inline")
