@@ -171,7 +171,7 @@ def kills(corpora: Path, work: Path) -> None:
 def ray(corpora: Path, work: Path) -> None:
     """Start two nodes. Nothing of theirs may reach a network, so there must be none."""
     if [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] != ["lo"]:
-        raise click.ClickException("Run this in a network namespace, as `make check-ray` does.")
+        raise click.ClickException("Run this in a network namespace, as docs/prepare.md shows.")
     arguments, expected, _ = mixed_job(corpora, work)
     # Without this file, Ray asks for cloud metadata even when its usage statistics are off.
     (work / "ray_bootstrap_config.yaml").write_text("{}")
