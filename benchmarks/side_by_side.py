@@ -18,7 +18,7 @@ SETTINGS = ("tokenizer.kind=char", "train.batch_size=8", *(f"model.{own}" for ow
 
 @click.command(help=__doc__)
 @click.argument("text", type=click.Path(exists=True, resolve_path=True))
-@click.option("--steps", default=2500, help="The length of each run.")
+@click.option("--steps", default=4000, help="The length of each run.")
 def main(text: str, steps: int) -> None:
     common = text, *(f"--set={own}" for own in SETTINGS)
     grid = f"--steps={steps}", "--vary=optim.lr=0.01,0.03", "--seeds=2", "--json"

@@ -80,6 +80,7 @@ def causal() -> None:
     run("lmp verify causal")
     run(f"lmp train-ddp {PYTHON_SOURCE} --name ddp --nproc 2 --recipe char-quick {TINY}")
     run("lmp runs", says="ddp")
+    run(f"lmp sweep {PYTHON_SOURCE} --name grid --tokenizer subwords --seeds 2 {TINY}", says="±")
     run("lmp settings optim.lr", says="learning rate")
     checked = "transformers gives the same ids" if find_spec("transformers") else 'extra "hf"'
     run("lmp export causal --format hf --out causal-hf", says=checked)

@@ -85,7 +85,7 @@ def train(requests: Sequence[Request], threads: int, jobs: int | None, run_bytes
                     errors.append(outcome.error())
                 else:
                     log.info(f"[{done}/{len(requests)}] {outcome.message}")
-            report(done, f"{done} of {len(requests)} runs")
+                report(done, f"{done} of {len(requests)} runs")
             if errors and isinstance(errors[0], Interrupted):
                 for worker in running.values():
                     worker.process.terminate()  # It saves at the end of its step.
