@@ -64,19 +64,19 @@ def prepare(lmp: Lmp, *arguments: object) -> tuple[Finished, int]:
         return run.result(), peak
 
 
-def against_datatrove(text: Path, prepared: Path, interpreter: str, seconds: float) -> None:
-    """datatrove gives each worker whole files, so it gets the text in two."""
-    (halves := text.with_name("halves")).mkdir()
-    lines = text.read_bytes().splitlines(keepends=True)
-    for half in (0, 1):
-        (halves / f"{half}.jsonl").write_bytes(b"".join(lines[half::2]))
-    vocabulary = text.with_name("tokenizer.json")
+def against_datatrove(text: Path, prepared: Path, interpreter: str) -> None:
+    """Tokenize a quarter of `text`. datatrove gives each worker whole files, so it is in two."""
+    work, lines = text.parent, text.read_bytes().splitlines(keepends=True)
+    (halves := work / "halves").mkdir()
+    size = sum((halves / f"{n}.jsonl").write_bytes(b"".join(lines[n::8])) for n in (0, 1))
+    vocabulary = work / "tokenizer.json"
     vocabulary.write_text(json.dumps(describe(load_tokenizer(prepared / "tokenizer"))))
-    arguments = ROOT / "benchmarks/peers/trove.py", halves, vocabulary, text.with_name("trove"), 2
+    arguments = ROOT / "benchmarks/peers/trove.py", halves, vocabulary, work / "trove", 2
     theirs = python(*arguments, interpreter=interpreter).seconds
-    row(
-        "datatrove's tokenizer, 2 workers", f"{theirs:.1f} s", f"{theirs / seconds:.1f} times lmp's"
-    )
+    options = "--clean=none", "--tokenizer", prepared, "--workers=2"
+    ours = Lmp(work)("prepare", halves, "--out", work / "ours", *options).seconds
+    figures = f"lmp {ours:.1f} s", f"datatrove {theirs:.1f} s", f"{theirs / ours:.1f} times as fast"
+    row(f"tokenizing {size / MEGABYTE:.0f} MB, 2 workers", *figures)
 
 
 def first_step(lmp: Lmp, corpus: Path) -> float:
@@ -109,12 +109,11 @@ def main(novels: Path, datatrove: str | None, megabytes: tuple[int, int]) -> Non
         growth = f"{seconds[large, 2] / seconds[small, 2]:.1f} times the time"
         row(f"{megabytes[1] / megabytes[0]:.0f} times the text", growth)
 
-        lmp, plain = Lmp(work), work / "plain"
-        options = "--clean=none", "--tokenizer", out, "--workers=2"
-        run, _ = prepare(lmp, small, "--out", plain, *options)
-        row(f"{megabytes[0]} MB, only tokenized", f"{run.seconds:.1f} s")
         if datatrove:
-            against_datatrove(small, plain, datatrove, run.seconds)
+            against_datatrove(small, out, datatrove)
+        # With one tokenizer, both sizes train the same model.
+        lmp, plain = Lmp(work), work / "plain"
+        lmp("prepare", small, "--out", plain, "--clean=none", "--tokenizer", out)
         first_step(lmp, plain)  # This compiles the kernels.
         for size, corpus in zip(megabytes, (plain, out), strict=True):
             row(

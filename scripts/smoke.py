@@ -70,6 +70,7 @@ def write(name: str, lines: list[str]) -> Path:
 
 
 def causal() -> None:
+    run("lmp prepare builtin:python --out corpus --set tokenizer.kind=char", says="documents")
     run(f"lmp tokenize {PYTHON_SOURCE} --name subwords --vocab-size 400")
     # A run falls back to plain torch if the kernels do not build, which would hide a lost header.
     how = "with kernels" if sys.platform == "linux" and shutil.which("c++") else ""
