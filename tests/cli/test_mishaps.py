@@ -189,13 +189,15 @@ def test_an_export_removes_what_a_killed_one_left(trained, tmp_path, monkeypatch
     assert (dead.exists(), live.exists()) == (False, True)
 
 
-def test_runs_keeps_no_metrics_and_settles_ties_as_training_does(data, exp):
-    train_case(data, "classify", "a")
+def test_runs_keeps_no_metrics_and_settles_ties_as_training_does(data, exp, monkeypatch):
+    scores = ({"accuracy": 0.5, "loss": loss, "examples": 9} for loss in (0.7, 0.5, 0.6))
+    monkeypatch.setattr("lmp.training.trainer.Trainer.evaluate", lambda _: next(scores))
+    train_case(data, "classify", "a", {"train.eval_every": 2})
+    best = run_json("eval", "a", "--checkpoint=best")["step"]
+    assert best == run_json("runs", "a")[0]["best_step"] == 4
     (found,) = history.histories(["a"])
-    losses = {2: 0.7, 4: 0.5, 6: 0.6}
-    lines = [{"step": n, "valid/accuracy": 0.5, "valid/loss": x} for n, x in losses.items()]
-    write(folder("a") / "metrics.jsonl", "\n".join(map(json.dumps, lines)))
-    assert found.best()["step"] == run_json("runs", "a")[0]["best_step"] == 4
+    write(folder("a") / "metrics.jsonl", json.dumps({"step": 1}))
+    assert found.lines == [{"step": 1}]
 
 
 def test_another_optimizer_gets_a_rate_for_trained_weights(trained, text):
