@@ -15,6 +15,7 @@ from lmp.config.overrides import flatten, normalise
 from lmp.errors import InputError
 from lmp.hardware import host
 from lmp.settings import without_none
+from lmp.tasks import TASKS
 from lmp.tasks.spec import task_spec
 from lmp.terminal import human, log
 
@@ -278,7 +279,7 @@ def chat(
         raise InputError('Each message needs a "content".')
     _check_sampling(max_tokens, top_k, stops)
     model = _loaded(model)
-    stored = as_task(model._stored, "chat")
+    stored = as_task(model._stored, next(kind for kind in TASKS if task_spec(kind).replies))
     if not dict(stored.settings.model)["chat_template"]:
         stops.append("\nUser:")
         if not model._has_chatted:

@@ -121,7 +121,7 @@ class Format(ABC):
         value = self.fetch(name, shape)
         return value.bfloat16().float() if dtype == "bf16" else value
 
-    def write(self, folder: Path, dtype: str) -> None:
+    def write(self, folder: Path, dtype: str = "f32") -> None:
         files, parts = self.files(), {part.hf: part for part in self.parts()}
         files["config.json"]["dtype"] = "bfloat16" if dtype == "bf16" else "float32"
         folder.mkdir()
@@ -138,7 +138,7 @@ class Format(ABC):
             companion.write(folder / name, dtype)
 
     @torch.no_grad()
-    def check(self, folder: Path, dtype: str) -> float:
+    def check(self, folder: Path, dtype: str = "f32") -> float:
         """Load the export with transformers, and return how far its logits are from ours.
 
         Both compute in fp32, from weights that are rounded to `dtype`.

@@ -160,6 +160,7 @@ def test_only_tasks_and_models_know_their_names():
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Constant) and node.value in names
     }
+    found -= {("__init__.py", "chat"), ("api/__init__.py", "chat")}  # These name a function.
     assert found == {("settings.py", "causal")}  # This is the default of task.kind.
 
 

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -109,6 +110,8 @@ def test_a_hub_model_is_pinned_to_its_commit(published, text, tmp_path, monkeypa
 
     def download(name, file, revision):
         asked.append((name, revision))
+        if not (snapshot / file).exists():
+            raise type("NotFound", (Exception,), {"response": SimpleNamespace(status_code=404)})
         return str(snapshot / file)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
