@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 # The other extras are for working on lmp, and promise no versions.
-USER_EXTRAS = ("gguf", "hf", "plot")
+USER_EXTRAS = ("gguf", "hf", "plot", "prepare")
 
 
 def run(*command: str | Path) -> None:
