@@ -2,10 +2,12 @@
 
 import io
 import json
+import pickle
 import socket
 import threading
 import time
 import zipfile
+from contextlib import contextmanager
 
 import datasets
 import huggingface_hub
@@ -14,6 +16,7 @@ from huggingface_hub import constants
 
 from lmp.errors import InputError, RunError
 from lmp.interop.hf_files import Weights, open_files
+from lmp.preparing import executors
 from tests.data.mock_hub import COMMIT, MockHub
 from tests.data.support import (
     TEXTS,
@@ -26,6 +29,7 @@ from tests.data.support import (
     write,
 )
 from tests.interop.support import byte_level_tokenizer, publish
+from tests.preparing.support import kept, prepare, zipped
 from tests.support import run
 
 TALES = {"train.jsonl": json_lines(TEXTS).encode(), "test.jsonl": json_lines(["unseen"]).encode()}
@@ -110,6 +114,25 @@ def test_an_archive_is_left_to_the_library(hub):
         archive.writestr("tales.jsonl", json_lines(TEXTS))
     hub.repositories["org/packed"] = {"train.zip": content.getvalue()}
     assert read("hf:org/packed") == TEXTS
+
+
+def test_prepare_reads_from_the_hub_and_goes_on_after_a_failed_download(hub, monkeypatch):
+    @contextmanager
+    def executor(workers, scratch):
+        """Pass the tasks as to a worker, but run them here, where the clients know the mock."""
+        yield lambda tasks: (pickle.loads(pickle.dumps(task))() for task in tasks)
+
+    monkeypatch.setitem(executors.EXECUTORS, "local", executor)
+    shards = {f"train-{n}.jsonl": json_lines([text]).encode() for n, text in enumerate(TEXTS)}
+    hub.repositories["org/shards"], hub.failing = shards, {"train-1.jsonl"}
+    hub.repositories["org/packed"] = {"train.zip": zipped({"a.jsonl": json_lines(["packed"])})}
+    hub.repositories["org/plain"] = {"train.txt": b"plain"}
+    specs = "hf:org/shards", "hf:org/packed", "hf:org/plain"
+    assert "train-1.jsonl failed" in run("prepare", *specs, "--out", "out", status=1).stderr
+    hub.failing, hub.downloads = set(), []
+    assert prepare(*specs)["dropped"] == {}
+    assert "train-0.jsonl" not in hub.downloads
+    assert sorted(row["text"] for row in kept()) == sorted([*TEXTS, "packed", "plain"])
 
 
 def test_a_missing_configuration_lists_the_choices(hub):
