@@ -37,6 +37,7 @@ class Cleaning:
     languages: tuple[str, ...]
     evaluation: Path | None
     """This file holds the n-grams of the evaluation sets, and is named by their checksum."""
+    encoding: str | None
 
     def result(self, chunk: Path) -> Path:
         """Return where the findings on `chunk` are kept."""
@@ -51,7 +52,7 @@ class Cleaning:
 def assess(chunk: Path, cleaning: Cleaning) -> None:
     records = chunks.load(chunk)
     if any(record.kind not in (TEXT, NOTE) for record in records):
-        records = [record if record.kind in (TEXT, NOTE) else _parsed(record) for record in records]
+        records = [_parsed(record, cleaning.encoding) for record in records]
         with storage.staged(chunk) as aside:
             aside.write_bytes(chunks.pack(records))
     texts = [record.data if record.kind == TEXT else b"" for record in records]
@@ -82,9 +83,11 @@ def findings(chunk: Path, cleaning: Cleaning) -> tuple[np.ndarray, np.ndarray, l
 _sandbox = cache(Sandbox)
 
 
-def _parsed(record: Record) -> Record:
+def _parsed(record: Record, encoding: str | None) -> Record:
+    if record.kind in (TEXT, NOTE):
+        return record
     try:
-        text = _sandbox().call(parse, record.kind, record.data)
+        text = _sandbox().call(parse, record.kind, record.data, encoding)
     except Failed as problem:
         return Note(record.source, "unreadable file", f"It cannot be parsed: {problem}.").record()
     except ImportError as error:

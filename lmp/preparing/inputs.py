@@ -26,6 +26,11 @@ from lmp.settings import DataSettings
 _BATCH_BYTES, _BATCH_FILES = 2**24, 4096
 SLICE_BYTES = 2**25
 _LINE_BYTES = 4 * limits.RECORD_CHARACTERS
+OTHER_FORMAT = "file of another format"
+_ADVICE = {
+    "archive": "Only zip and tar archives are read. Unpack it.",
+    "PDF or office file": "Its format is not read. Save it as DOCX, PDF, CSV or plain text.",
+}
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,11 @@ def excluder(patterns: Sequence[str]) -> Callable[[str], bool]:
     globs = [f"**/{p.removeprefix('./').strip('/')}{end}" for p in patterns for end in ("", "/**")]
     match = glob.compile(globs, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE).match
     return lambda name: bool(globs) and match(name.lstrip("/"))
+
+
+def left_out(name: str, reason: str) -> Note:
+    """Return the note on a file that is not opened. It has advice if the file may hold text."""
+    return Note(name, OTHER_FORMAT, _ADVICE[reason]) if reason in _ADVICE else Note(name, reason)
 
 
 class Inputs:
@@ -124,10 +134,10 @@ class Inputs:
                 wanted += [] if file.path in self._seen else [file]
                 self._seen.add(file.path)
                 continue
-            self.skipped.append(Note(name_of(file), reason))
+            self.skipped.append(left_out(name_of(file), reason))
         # Naming lmp's own folders would make the result depend on whether they exist yet.
         self.skipped += [
-            Note(name_of(file), file.format)
+            left_out(name_of(file), file.format)
             for file in listing.left_out
             if file.format != "lmp folder"
         ]
@@ -175,10 +185,19 @@ def _sliced(whole: Input) -> list[Input]:
     return [whole._replace(file=part, reader=reader) for part in slices]
 
 
+def files_in(ledger: Path) -> set[str]:
+    """Return the names of the files that the last run read."""
+    return {key.partition("\0")[0] for *_, keys in _rows(ledger) for key in keys}
+
+
+def _rows(ledger: Path) -> list[tuple[int, int, list[str]]]:
+    return json.loads(ledger.read_bytes()) if ledger.exists() else []
+
+
 def batches(inputs: list[Input], ledger: Path) -> list[Batch]:
     """Group the files. Those that the `ledger` knows stay together, so their work stays valid."""
     waiting, found = {one.key: one for one in inputs}, list[Batch]()
-    for number, round, names in json.loads(ledger.read_bytes()) if ledger.exists() else []:
+    for number, round, names in _rows(ledger):
         if known := [waiting.pop(name) for name in names if name in waiting]:
             found.append(Batch(number, round, known))
     last = found[-1] if found else Batch(-1, -1, [])

@@ -16,9 +16,11 @@ from lmp.data.manifest import (
     is_prepared,
     shard_files,
 )
+from lmp.data.readers.source import counted
 from lmp.data.tokenizers import Tokenizer, load_tokenizer, save_tokenizer
 from lmp.errors import InputError, NewerFormat
 from lmp.preparing.chunks import Note
+from lmp.terminal import log
 
 
 def refuse_foreign(out: Path, labels: list[str]) -> None:
@@ -38,6 +40,19 @@ def refuse_foreign(out: Path, labels: list[str]) -> None:
             f"{out} was prepared from {', '.join(missing[:5])}, whose text it would lose. "
             "To add to it, give all its DATA again. Otherwise choose another --out."
         )
+
+
+def guard_files(out: Path, before: set[str], now: set[str]) -> None:
+    """Name the files whose text `out` is about to lose, and raise if that is all of them."""
+    if not (gone := sorted(before - now)) or not (out / MANIFEST).exists():
+        return
+    names = ", ".join(gone[:5]) + " and more" * (len(gone) > 5)
+    if len(gone) == len(before):
+        raise InputError(
+            f"DATA has none of the files that {out} was prepared from ({names}), whose text it "
+            "would lose. To add to it, give all its DATA again. Otherwise choose another --out."
+        )
+    log.warning(f"{out} will lose the text of {counted(len(gone), 'file')} not in DATA: {names}")
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """Extract the text of one document. These functions run in the process of `sandbox.py`."""
 
+import codecs
 import io
 import posixpath
 import re
 import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -19,28 +21,52 @@ _BLOCKS = (
 _PARAGRAPH, _LINE, _SPACE = "\ufdd0", "\ufdd1", "\ufdd2"
 
 
-def parse(media_type: str, data: bytes) -> str:
-    return PARSERS[media_type.partition(";")[0]].extract(data, media_type)
+Decode = Callable[[bytes], str]
 
 
-def _decoded(data: bytes, media_type: str) -> str:
+def parse(media_type: str, data: bytes, encoding: str | None) -> str:
+    """Return the text. The `encoding` is that of a page which does not declare its own."""
+
+    def decode(content: bytes) -> str:
+        return _decoded(content, media_type, encoding).replace("\r\n", "\n")
+
+    return PARSERS[media_type.partition(";")[0]].extract(data, decode)
+
+
+def _decoded(data: bytes, media_type: str, encoding: str | None) -> str:
     """Decode a page by its byte-order mark, its HTTP header or its own declaration."""
-    from charset_normalizer import detect
-    from w3lib.encoding import html_to_unicode
+    from w3lib import encoding as web
 
-    def guess(data: bytes) -> str | None:
-        return detect(data)["encoding"]
+    # Pages often declare another encoding wrongly, but no text is valid UTF-8 by chance.
+    if not data.isascii():
+        with suppress(UnicodeDecodeError):
+            return data.decode("utf-8-sig")
+    declared = web.read_bom(data)[0] or web.http_content_type_encoding(media_type)
+    declared = declared or web.html_body_declared_encoding(data)
+    if declared and codecs.lookup(declared).name != "utf-8":
+        return web.html_to_unicode(media_type, data)[1]
+    text = data.decode("utf-8-sig", "replace")
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    if 2 * text.count("\ufffd") > beyond_ascii:  # These are more than a few stray bytes.
+        if not encoding:
+            raise ValueError(
+                "it is not UTF-8, and declares no other encoding. Name its encoding, as in "
+                "--set data.encoding=cp1252"
+            )
+        return data.decode(encoding)
+    return text
 
-    return html_to_unicode(media_type, data, auto_detect_fun=guess)[1].replace("\r\n", "\n")
 
-
-def _page(data: bytes, media_type: str) -> str:
+def _page(data: bytes, decode: Decode) -> str:
     import trafilatura
 
-    return trafilatura.extract(_decoded(data, media_type), include_comments=False) or ""
+    markup = decode(data)
+    if not re.search("<html", markup, re.I):  # The tag is optional, but trafilatura looks for it.
+        markup = f"<html>{markup}</html>"
+    return trafilatura.extract(markup, include_comments=False) or ""
 
 
-def _pdf(data: bytes, _: str) -> str:
+def _pdf(data: bytes, _: Decode) -> str:
     import pypdfium2
 
     with pypdfium2.PdfDocument(data) as document:
@@ -49,7 +75,7 @@ def _pdf(data: bytes, _: str) -> str:
     return re.sub("[\x02\ufffe]", "", "\n\n".join(filter(None, pages))).replace("\r\n", "\n")
 
 
-def _docx(data: bytes, _: str) -> str:
+def _docx(data: bytes, _: Decode) -> str:
     import docx
 
     _unzipped(data)
@@ -64,13 +90,16 @@ def _word_blocks(parent: Any) -> Iterator[str]:
             runs = element.xpath(".//w:r[not(ancestor::w:del or ancestor::w:moveFrom)]")
             yield "".join(run.text for run in runs if not run.xpath("ancestor::w:txbxContent"))
         elif element.tag.endswith("}tbl"):
-            rows = ([" ".join(_word_blocks(cell)) for cell in row.tc_lst] for row in element.tr_lst)
-            yield "\n".join(map("\t".join, rows))
-        else:
+            yield "\n".join(_word_blocks(element))
+        elif element.tag.endswith("}tr"):
+            yield "\t".join(_word_blocks(element))
+        elif element.tag.endswith("}tc"):
+            yield " ".join(_word_blocks(element))
+        else:  # Content controls may wrap any of these.
             yield from _word_blocks(element)
 
 
-def _epub(data: bytes, _: str) -> str:
+def _epub(data: bytes, decode: Decode) -> str:
     from lxml import etree
 
     book = _unzipped(data)
@@ -87,15 +116,15 @@ def _epub(data: bytes, _: str) -> str:
         locked = {unquote(item.get("URI")) for item in elements(locks, "CipherReference")}
         if locked.intersection(chapters):  # Free books encrypt only their fonts.
             raise ValueError("it is encrypted")
-    return "\n\n".join(filter(None, (_chapter(book.read(path)) for path in chapters)))
+    return "\n\n".join(filter(None, (_chapter(decode(book.read(path))) for path in chapters)))
 
 
-def _chapter(data: bytes) -> str:
+def _chapter(markup: str) -> str:
     """Return all the text of an XHTML file. Unlike a web page, it has nothing to leave out."""
     from lxml import etree, html
 
     # An HTML parser would take <title/> for an opening tag, and all that follows for the title.
-    markup = re.sub(r"<\?xml.*?>|<(title|script|style)\b[^>]*/>", "", _decoded(data, HTML))
+    markup = re.sub(r"<\?xml.*?>|<(title|script|style)\b[^>]*/>", "", markup)
     root = html.document_fromstring(markup.strip() or "<p/>")
     etree.strip_elements(root, "head", "script", "style", "rt", with_tail=False)
     for listing in root.iter("pre"):
@@ -121,13 +150,13 @@ def _unzipped(data: bytes) -> zipfile.ZipFile:
 
 
 class Parser(NamedTuple):
-    extract: Callable[[bytes, str], str]
+    extract: Callable[[bytes, Decode], str]
     package: str
 
 
 PARSERS = {
     HTML: Parser(_page, "trafilatura"),
-    PLAIN: Parser(_decoded, "w3lib"),
+    PLAIN: Parser(lambda data, decode: decode(data), "w3lib"),
     PDF: Parser(_pdf, "pypdfium2"),
     DOCX: Parser(_docx, "docx"),
     EPUB: Parser(_epub, "trafilatura"),

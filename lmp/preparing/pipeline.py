@@ -25,7 +25,7 @@ from lmp.preparing import filters, output, report
 from lmp.preparing.chunks import chunks_in
 from lmp.preparing.cleaning import Cleaning, assess
 from lmp.preparing.executors import EXECUTORS, Executor, Task
-from lmp.preparing.inputs import Batch, Inputs, batches
+from lmp.preparing.inputs import Batch, Inputs, batches, files_in
 from lmp.preparing.reading import read_batch
 from lmp.preparing.selection import Selection
 from lmp.preparing.shards import ShardJob, write_shard
@@ -33,7 +33,7 @@ from lmp.settings import DataSettings, Overrides, TokenizerSettings, differences
 from lmp.terminal import log, progress
 
 # Raise this whenever the same files would be extracted or judged differently.
-VERSION = 1
+VERSION = 2
 SHARD_BYTES = 2**24
 _ALPHABET_BYTES = 1_000_000
 
@@ -73,13 +73,16 @@ class _Job:
         self._request, self._inputs, self._executor = request, inputs, run
         self._out, self._work = request.out, request.out / WORK
         self._ledger = self._work / "batches.json"
+        output.guard_files(self._out, files_in(self._ledger), {one.name for one in inputs.found})
         self._batches = batches(inputs.found, self._ledger)
         evaluation = None
         if unwanted is not None:
             evaluation = self._work / f"{storage.digest(unwanted.tobytes().hex())[:16]}.npy"
             with storage.staged(evaluation) as aside:
                 np.save(aside, unwanted)
-        self._cleaning = Cleaning(request.clean, request.languages, evaluation)
+        self._cleaning = Cleaning(
+            request.clean, request.languages, evaluation, request.data.encoding
+        )
 
     def finish(self) -> dict[str, Any]:
         folders = self._read()

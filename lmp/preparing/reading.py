@@ -27,7 +27,7 @@ from lmp.data.readers.listing import (
 from lmp.data.readers.source import Fragment, ReadStats
 from lmp.errors import InputError, LmpError, MissingPackage
 from lmp.preparing.chunks import TEXT, ChunkWriter, Note, Record
-from lmp.preparing.inputs import Input, Slice, excluder
+from lmp.preparing.inputs import Input, Slice, excluder, left_out
 from lmp.preparing.parsers import DOCX, EPUB, HTML, PARSERS, PDF
 from lmp.terminal import human
 
@@ -122,7 +122,7 @@ class _Reading:
             elif any(is_hidden(part) for part in path.split("/") if part.strip(".")):
                 self._skip(inner, "hidden file")
             elif kind in UNREADABLE and not is_for_prepare(path):
-                self._skip(inner, kind)
+                self._writer.add(left_out(inner, kind).record())
             else:
                 try:
                     size = self._copy(content, place)

@@ -11,6 +11,7 @@ from lmp.data.order import picked
 from lmp.errors import InputError
 from lmp.preparing.chunks import Note
 from lmp.preparing.cleaning import Verdict
+from lmp.preparing.inputs import OTHER_FORMAT
 from lmp.preparing.selection import Selection
 from lmp.terminal import log
 
@@ -44,6 +45,7 @@ def warn(notes: list[Note], report: Path) -> None:
 def _lines(notes: list[Note]) -> list[str]:
     """Describe the first few notes on files that the user probably wanted to be read."""
     wanted = [note for note in notes if note.detail and note.reason != "binary file"]
+    wanted.sort(key=lambda note: note.reason == OTHER_FORMAT)  # Damage comes first.
     firsts = ((note.source, note.detail.partition("\n")[0]) for note in wanted[:_SHOWN_NOTES])
     return [line if line.startswith(name) else f"{name}: {line}" for name, line in firsts]
 

@@ -44,11 +44,45 @@ def test_a_page_gives_its_main_text_however_it_is_stored():
         "packed.htm.gz": gzip.compress(page(STORY).encode()),
         "declared.html": page(STORY, '<meta charset="windows-1252">').encode("cp1252"),
         "wide.html": page(STORY).encode("utf-16"),
+        "misdeclared.html": page(STORY, '<meta charset="iso-8859-1">'),
+        "fragment.html": f"<p>{STORY}</p>",
         "no-suffix": page(STORY),
         "rows.jsonl": json_lines([page(STORY, '<meta charset="windows-1252">')]),
     }
     extracted(files)
     assert texts_by_source() == {f"in/{name}": STORY for name in files}
+
+
+@pytest.mark.parametrize("head", ["", '<meta charset="utf-8">'])
+def test_the_encoding_of_a_page_is_never_guessed(head):
+    spanish = "El niño comió mañana, y ¿qué pasó después? Nadie lo sabe todavía, señor." * 4
+    stray = page(STORY, head).encode().replace(b"All rights", b"\xa9")
+    extracted({"old.html": page(spanish, head).encode("cp1252"), "stray.html": stray})
+    assert texts_by_source() == {"in/stray.html": STORY}
+    assert "--set data.encoding=" in skipped()["in/old.html"]["detail"]
+    extracted({}, "--set", "data.encoding=cp1252")
+    assert texts_by_source() == {"in/old.html": spanish, "in/stray.html": STORY}
+
+
+def test_the_rows_and_cells_of_a_form_are_read():
+    document = docx.Document()
+    table = document.add_table(2, 2)
+    for cell, text in zip((cell for row in table.rows for cell in row.cells), "abcd", strict=True):
+        cell.text = text
+    for element in (table.cell(0, 1)._tc, table.rows[1]._tr):
+        element.addprevious(control := docx.oxml.OxmlElement("w:sdt"))
+        control.append(docx.oxml.OxmlElement("w:sdtContent"))
+        control[0].append(element)
+    document.save(write(Path("in/form.docx"), ""))
+    extracted({})
+    assert texts_by_source() == {"in/form.docx": "a\tb\nc\td"}
+
+
+def test_documents_of_other_formats_are_named():
+    files = {"a.txt": STORY, "old.doc": "?", "b.7z": "?", "c.zip": zipped({"d.odt": "?"})}
+    assert extracted(files)["dropped"] == {"file of another format": 3}
+    notices = run("prepare", "in", "--out", "out").stderr
+    assert "in/old.doc: Its format" in notices and "in/c.zip/d.odt: Its format" in notices
 
 
 def test_pdf_docx_and_epub():

@@ -138,7 +138,8 @@ def test_edited_and_deleted_files_leave_the_corpus():
     prepare(stories("in"))
     write(Path("in/001.txt"), STORY)
     Path("in/002.txt").unlink()
-    prepare("in")
+    notices = run("prepare", "in", "--out", "out").stderr
+    assert "will lose the text of 1 file not in DATA: in/002.txt" in notices
     assert sorted(row["text"] for row in kept()) == sorted(
         p.read_text() for p in Path("in").glob("*")
     )
@@ -161,6 +162,16 @@ def test_nothing_of_the_users_is_touched():
     own = [write(Path("out", name), "mine") for name in ("notes.txt", "text/train-1.jsonl.gz")]
     prepare("in", "other", "--clean", "none", "--set", "tokenizer.kind=char")
     assert all(path.read_text() == "mine" for path in own)
+
+
+@pytest.mark.parametrize("other", ["elsewhere/in", "in/1*.txt"])
+def test_other_files_under_the_same_name_do_not_replace_a_corpus(other):
+    stories("in", range(95, 105))
+    stories("elsewhere/in", range(5))
+    prepare("in/0*.txt")
+    before = contents("out")
+    assert "would lose" in refusal("prepare", other, "--out", "out")
+    assert contents("out") == before
 
 
 def test_damage_is_noticed_and_mended():
