@@ -1,9 +1,10 @@
 """Build each step's batch, in other processes and ahead of the step if the device is fast."""
 
+import gc
 import sys
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from multiprocessing import get_context
+from multiprocessing import current_process, get_context
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +35,8 @@ def build(task: Task, strategy: Strategy, step: int) -> StepBatch:
 
 
 def worker_count(train: TrainSettings, strategy: Strategy) -> int:
-    if sys.platform != "linux":  # Workers are forked, which is safe only there.
+    # Forking is safe only on Linux, and a daemon, such as a worker of a Pool, may have no children.
+    if sys.platform != "linux" or current_process().daemon:
         return 0
     if train.workers is not None:
         return train.workers
@@ -81,6 +83,7 @@ class BatchLoader:
 def _start(task: Task, strategy: Strategy) -> None:
     global _source
     _source = task, strategy
+    gc.freeze()  # Collecting the parent's garbage could call CUDA, which aborts after a fork.
     host.serve_parent()
     torch.set_num_threads(1)
 

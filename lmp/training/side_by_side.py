@@ -119,6 +119,7 @@ def _outcome(pipe: Any, worker: _Worker) -> Outcome:
 def _serve(work: Callable[[], str], name: str, environment: dict[str, str], pipe: Any) -> None:
     """This is a worker's life. It sends back its outcome, and the warnings that it met."""
     host.serve_parent(heeded=[signal.SIGTERM])
+    multiprocessing.current_process().daemon = False  # It may start workers that build batches.
     os.environ.clear()
     os.environ.update(environment)
     log.addHandler(warnings := BufferingHandler(capacity=sys.maxsize))

@@ -1,5 +1,7 @@
 """Batches are built ahead, and checkpoints written behind, without changing a run."""
 
+import json
+import multiprocessing
 import os
 import signal
 import threading
@@ -11,7 +13,16 @@ import torch
 from lmp.experiment.checkpoints import Checkpoints
 from lmp.training import checkpoint
 from tests.distributed.support import LAYOUTS, assert_close
-from tests.support import after_step, checkpoints, interrupted_at, kept_steps, train, weight_bytes
+from tests.support import (
+    after_step,
+    checkpoints,
+    flags,
+    interrupted_at,
+    kept_steps,
+    run,
+    train,
+    weight_bytes,
+)
 from tests.tasks.support import train_case
 
 SAVING = {"train.save_every": 2, "train.average_ratio": 0.5, "train.keep": 9}
@@ -43,6 +54,18 @@ def test_each_rank_of_a_pipeline_has_workers_of_its_own(data):
     command = ("train-ddp", *LAYOUTS["pipeline-2"])
     train_case(data, "bert", "many", {"train.workers": 1}, command=command)
     assert_close("many", "one", 1e-4)
+
+
+def test_the_runs_of_a_sweep_can_have_workers_as_they_do_on_a_gpu(text):
+    run("sweep", text, "--name=grid", "--seeds=1", *flags({"train.workers": 1}))
+    (row,) = json.loads(run("sweep", "--name=grid", "--json").stdout)
+    assert kept_steps(row["runs"][0])[-1] == 6
+
+
+def test_a_daemon_builds_its_own_batches(text, monkeypatch):
+    monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
+    train(text, "run", {"train.workers": 1})
+    assert kept_steps("run")[-1] == 6
 
 
 def test_a_dead_worker_is_named(text):
