@@ -14,6 +14,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from multiprocessing import Pipe
 from types import FrameType
 from typing import Any
 
@@ -57,7 +58,8 @@ class _Attempt:
 
         self._job, self._hosts, self.signal = job, Rendezvous(job), 0
         self._place = f" on {self._hosts.label}" if job.nnodes > 1 else ""
-        arguments = work, dict(os.environ), self._hosts.label, terminal.shows_notices()
+        stopped, self._stop = Pipe(duplex=False)
+        arguments = work, dict(os.environ), self._hosts.label, terminal.shows_notices(), stopped
         spec = WorkerSpec("lmp", job.nproc, self._hosts, None, workers.main, arguments, 0, 0.05)
         logs = DefaultLogsSpecs(os.devnull)
         self._agent = LocalElasticAgent(spec, logs, "forkserver", exit_barrier_timeout=3)
@@ -110,6 +112,7 @@ class _Attempt:
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         again = self.signal == number == signal.SIGINT  # A second Ctrl-C does not wait.
         self.signal = self.signal or number
+        self._stop.close()  # This tells a worker that is too young to heed a signal.
         if again or not self._workers():
             self._interrupt()
         for process in self._workers().values():

@@ -70,12 +70,16 @@ def kill(process: psutil.Process) -> None:
                 member.kill()
 
 
-def main(work: Callable[[], Any], environment: Mapping[str, str], label: str, notices: bool) -> Any:
+def main(
+    work: Callable[[], Any], environment: Mapping[str, str], label: str, notices: bool, stopped: Any
+) -> Any:
     """Return the result of `work`. If it fails, end the whole job with the reason."""
     from torch.distributed import DistError, TCPStore
 
     # A terminal signals every process. Only the launcher listens, and passes on a SIGTERM.
     host.serve_parent(heeded=[signal.SIGTERM])
+    if stopped.poll():  # Until now, this process ignored signals, as the one that forked it does.
+        signal.raise_signal(signal.SIGTERM)
     log.setLevel(logging.INFO)
     log.propagate = False
     log.addHandler(terminal.Notices() if notices else logging.NullHandler())

@@ -1,9 +1,11 @@
+import multiprocessing
 import os
 import resource
 import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,6 +15,7 @@ import psutil
 import pytest
 import torch
 
+from lmp.distributed.workers import main as worker_main
 from tests.distributed.support import (
     EACH_STRATEGY,
     in_rank,
@@ -144,6 +147,19 @@ def test_bad_usage_is_refused_before_anything_is_written(text, options, named):
     assert not folder("run").exists()
 
 
+def start_after_ctrl_c(*arguments):
+    time.sleep(0.5)
+    os.kill(multiprocessing.parent_process().pid, signal.SIGINT)
+    time.sleep(0.5)
+    return worker_main(*arguments)
+
+
+def test_ctrl_c_is_not_lost_while_the_workers_start(text):
+    with mock.patch("lmp.distributed.workers.main", start_after_ctrl_c):
+        train_in("ddp-1", text, "run", status=130)
+    assert not folder("run").exists()
+
+
 def test_one_host_listens_on_loopback_and_ctrl_c_saves(text, tmp_path):
     (tmp_path / "tokenize.py").write_text("raise SystemExit('the working folder is imported')")
     command = [Path(sys.executable).with_name("lmp"), "train-ddp", "--nproc=2", text, "--name=run"]
@@ -163,6 +179,7 @@ def test_one_host_listens_on_loopback_and_ctrl_c_saves(text, tmp_path):
     assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     assert launcher.returncode == 130
     assert errors.count("Device: cpu") == 1
+    assert "FutureWarning" not in errors
     assert errors.splitlines()[-1].startswith(
         f"Stopped and saved at step {kept_steps('run')[-1]:,}"
     )
