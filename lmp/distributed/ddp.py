@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch.distributed as dist
@@ -21,17 +22,22 @@ class Ddp(Distributed):
     ) -> Tensor:
         return map_in_shares(function, stack)
 
+    def _compile(self) -> None:
+        # Each block is a graph of its own already. Dynamo would cut it again at DDP's buckets.
+        import_module("torch._dynamo.config").optimize_ddp = False  # type: ignore[attr-defined]
+        super()._compile()
+
     def _place(self) -> dict[str, Tensor]:
         parameters = super()._place()
         # Unless it looks for unused parameters, it regroups its buckets after the first step. That
         # changes the order of the additions, so a resumed run would not match an unbroken one.
         self.forward = DistributedDataParallel(
             self.objective,
-            broadcast_buffers=False,
             init_sync=False,
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
         )
+        self.forward.broadcast_buffers = False  # As an argument, torch 2.13 warns of it.
         self.forward.register_comm_hook(None, _add_up)
         return parameters
 

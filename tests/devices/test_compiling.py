@@ -11,7 +11,7 @@ import torch
 from lmp.api import training
 from lmp.hardware import devices
 from lmp.training.trainer import Trainer
-from tests.distributed.support import assert_close
+from tests.distributed.support import assert_close, train_in
 from tests.support import folder, interrupted_at, train, weight_bytes
 from tests.tasks.support import CASES, train_case
 
@@ -96,3 +96,15 @@ def test_a_broken_compiler_leaves_the_run_eager(text):
     assert "cannot find -lcuda" in errors
     assert "compile = false" in (folder("run") / "config.toml").read_text()
     assert_close("run", "eager", 1e-4)
+
+
+def work_in_two_graphs(*arguments):
+    with counting() as graphs:
+        result = training._work(*arguments)
+    assert graphs == [1, 1], graphs
+    return result
+
+
+def test_ddp_compiles_a_large_block_whole(text, monkeypatch):
+    monkeypatch.setattr(training, "_work", work_in_two_graphs)
+    train_in("ddp-1", text, "run", COMPILED | {"model.width": 256, "model.layers": 2})
