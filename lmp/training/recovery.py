@@ -1,6 +1,7 @@
 """Try a run again with other settings if it runs out of memory, or cannot be compiled."""
 
 import gc
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 _COMPILER = ("torch._dynamo", "torch._inductor", "triton")
+# Most allocators raise a plain RuntimeError. The last three are Windows', cuBLAS's and MPS's words.
+_NO_MEMORY = re.compile(
+    "out of memory|allocate memory|not enough memory|_ALLOC(ATION)?_FAILED|Invalid buffer size"
+)
 
 
 def retrying(work: Callable[[Request], Value], request: Request) -> Value:
@@ -35,9 +40,7 @@ def proposing_retries(strategy: "Strategy") -> Iterator[None]:
         yield
     except Exception as error:
         train, text = strategy.settings, str(error)
-        exhausted = isinstance(error, RuntimeError) and (
-            "out of memory" in text or "allocate memory" in text
-        )
+        exhausted = isinstance(error, RuntimeError) and _NO_MEMORY.search(text)
         if exhausted or isinstance(error, MemoryError):
             ran_out = "The memory ran out."
             if train and train.micro_batch_size > 1:

@@ -7,15 +7,19 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import lmp
 from lmp.config.catalog import draft
 from lmp.distributed.strategy import Strategy
+from lmp.errors import Retry
 from lmp.hardware import devices
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import build_model
+from lmp.training import checkpoint
 from lmp.training.autoconfig import resolve
 from lmp.training.memory import activation_bytes
+from lmp.training.recovery import proposing_retries
 from tests.distributed.support import assert_close, in_rank, train_in
-from tests.support import folder, train, weight_bytes
+from tests.support import TINY, after_step, folder, metrics, train, weight_bytes
 
 
 def with_room_for(sequences):
@@ -37,6 +41,21 @@ def test_running_out_retries_with_a_smaller_micro_batch(text):
     assert "micro_batch_size = 2" in (folder("run") / "config.toml").read_text()
     assert weight_bytes("run") == weight_bytes("small")
     assert "finished" in train(text, "run", {"train.batch_size": 8}).stderr
+
+
+def test_a_retry_keeps_the_callbacks_and_the_checkpoint_that_is_being_written(text, monkeypatch):
+    monkeypatch.setattr(checkpoint, "BACKGROUND_BYTES", 0)
+    settings, logged = TINY | {"train.save_every": 2, "train.log_every": 1}, []
+    with after_step(3, partial(run_out_above, 2)):
+        result = lmp.train(
+            text,
+            name="run",
+            settings=settings,
+            replace=True,
+            on_log=lambda step, _: logged.append(step),
+        )
+    assert result["settings"]["train"]["micro_batch_size"] == 2
+    assert logged == [step for step, _ in metrics("run", "train/loss")] == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_run_that_never_fits_tries_recomputing_and_then_says_what_to_do(text):
@@ -81,3 +100,19 @@ def test_only_the_free_memory_of_a_gpu_counts(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (int(10.4 * 2**30), 80 * 2**30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 2 * 2**30)
     assert devices.memory(torch.device("cuda")) == pytest.approx(12 * 2**30)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes.",
+        "DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes.",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "MPS backend out of memory (MPS allocated: 17.00 GB)",
+        "Invalid buffer size: 24.00 GB",
+    ],
+)
+def test_each_platforms_words_for_running_out_lead_to_a_retry(message):
+    strategy = mock.Mock(settings=mock.Mock(micro_batch_size=8))
+    with pytest.raises(Retry, match="micro_batch_size=4"), proposing_retries(strategy):
+        raise RuntimeError(message)
