@@ -6,7 +6,7 @@ import shlex
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -69,19 +69,39 @@ def arithmetic(device: torch.device, precision: str, deterministic: bool) -> Ite
     if device.type != "cuda":
         yield
         return
-    matmul, cudnn, memory = torch.backends.cuda.matmul, torch.backends.cudnn, _ALLOCATION
-    before = matmul.allow_tf32, cudnn.allow_tf32, memory.fill_uninitialized_memory
-    mode = torch.get_deterministic_debug_mode()
-    # An fp32 run wants full accuracy. In the others, TF32 speeds up what autocast leaves in fp32.
-    matmul.allow_tf32 = cudnn.allow_tf32 = precision != "fp32"
-    memory.fill_uninitialized_memory = False
+    fills, mode = _ALLOCATION.fill_uninitialized_memory, torch.get_deterministic_debug_mode()
+    _ALLOCATION.fill_uninitialized_memory = False
     # Without this, atomic additions make two equal runs differ in their last bits.
     torch.use_deterministic_algorithms(deterministic)
     try:
+        # An fp32 run wants full accuracy. In others, TF32 speeds up what autocast leaves in fp32.
+        with _tf32(precision != "fp32"):
+            yield
+    finally:
+        _ALLOCATION.fill_uninitialized_memory = fills
+        torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
+
+
+@contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    """Torch has old and new switches for TF32, and refuses to read the old if the two disagree."""
+    backends: Any = torch.backends
+    new = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    before, matmul, cudnn = [switch.fp32_precision for switch in new], "highest", True
+    with suppress(RuntimeError):
+        matmul = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        cudnn = backends.cudnn.allow_tf32
+    # Setting the old switches sets the new ones too.
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    backends.cudnn.allow_tf32 = allowed
+    try:
         yield
     finally:
-        matmul.allow_tf32, cudnn.allow_tf32, memory.fill_uninitialized_memory = before
-        torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
+        torch.set_float32_matmul_precision(matmul)
+        backends.cudnn.allow_tf32 = cudnn
+        for switch, value in zip(new, before, strict=True):
+            switch.fp32_precision = value
 
 
 def seed(device: torch.device, value: int) -> None:

@@ -31,6 +31,21 @@ def test_cudas_options_follow_the_run_and_the_caller_gets_its_own_back():
     assert "CUBLAS_WORKSPACE_CONFIG" not in os.environ.keys() - environment.keys()
 
 
+def test_a_caller_may_have_set_tf32_with_either_of_torchs_interfaces():
+    cuda, matmul = torch.device("cuda"), torch.backends.cuda.matmul
+    with devices.arithmetic(cuda, "fp32", deterministic=False):  # This undoes the test's changes.
+        torch.set_float32_matmul_precision("medium")
+        with devices.arithmetic(cuda, "bf16", deterministic=False):
+            assert torch.get_float32_matmul_precision() == "high"
+        assert torch.get_float32_matmul_precision() == "medium"
+
+        torch.set_float32_matmul_precision("highest")
+        matmul.fp32_precision = "tf32"
+        with devices.arithmetic(cuda, "fp32", deterministic=False):
+            assert cuda_options() == [False, False, False]
+        assert matmul.fp32_precision == "tf32"
+
+
 @pytest.fixture
 def unusable_gpu(tmp_path, monkeypatch):
     (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Tesla T4, 470.82'\n")
