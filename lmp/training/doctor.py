@@ -25,6 +25,7 @@ from lmp.training import checks, memory
 from lmp.training.checks import Outcome
 from lmp.training.trainer import Trainer
 
+_MAIN_TASK = "causal"
 _CHARACTERS = {"tokenizer.kind": "char", "train.compile": False, "train.workers": 0}
 _SIZES = ("model.layers", "model.width", "model.context", "train.batch_size")
 # A CPU gets the shape of docs/performance.md, and a CUDA GPU that of GPT-2 small.
@@ -37,13 +38,15 @@ def examine(device: torch.device, folder: Path) -> Iterator[dict[str, Any]]:
     """Yield the "name", "ok" and "detail" of each check. One that fails does not stop the rest."""
     yield _checked("versions", partial(_versions, device))
     yield _checked("device", partial(_device, device))
+
+    def given(task: str) -> Overrides:
+        own = {"task.kind": task, "data.train": [str(write_sample(task, folder))]}
+        return _CHARACTERS | own | {"train.device": device.type}
+
     for task in ROWS:
-        given = _CHARACTERS | {"task.kind": task, "train.device": device.type}
-        given["data.train"] = [str(write_sample(task, folder))]
         for name, check in _FOR_EACH_TASK.items():
-            yield _checked(f"{task} {name}", partial(check, checks.TINY | given))
-        if task == next(iter(ROWS)):
-            timed = given | dict(zip(_SIZES, _TIMED[device.type], strict=True))
+            yield _checked(f"{task} {name}", partial(check, checks.TINY | given(task)))
+    timed = given(_MAIN_TASK) | dict(zip(_SIZES, _TIMED[device.type], strict=True))
     yield _checked("speed", partial(_speed, timed))
 
 
@@ -76,8 +79,8 @@ def _trains(given: Overrides) -> Outcome:
     batch = trainer.task.examples(0)
     trainer.task.examples = lambda step: batch  # type: ignore[method-assign]
     first, *_, last = (float(trainer.update().loss) for _ in range(30))
+    ok = math.isfinite(trainer.evaluate()["loss"]) and last < 0.9 * first
     trainer.sample()
-    ok = last < 0.9 * first and math.isfinite(trainer.evaluate()["loss"])
     return ok, f"30 steps took the loss of one batch from {first:.3g} to {last:.3g}."
 
 
@@ -101,7 +104,7 @@ def _compiles_once(given: Overrides) -> Outcome:
     if not by_default or device.type == "mps" or not devices.can_compile(device):
         return True, "It is not compiled here unless train.compile asks for that."
     # Generating code takes most of a minute, so it is done for one task on a GPU.
-    generates = device.type == "cuda" and settings.task.kind == next(iter(ROWS))
+    generates = device.type == "cuda" and settings.task.kind == _MAIN_TASK
     torch.compiler.reset()
     counts = torch._dynamo.utils.counters["stats"]
     before = counts["unique_graphs"]
@@ -117,7 +120,10 @@ def _compiles_once(given: Overrides) -> Outcome:
 
 
 def _fits(given: Overrides) -> Outcome:
-    given = given | dict(zip(_SIZES, _WEIGHED, strict=True)) | {"train.steps": 2}
+    # On a GPU, the estimate's room for logits would hide any error in a small model's.
+    large = given["train.device"] == "cuda" and given["task.kind"] == _MAIN_TASK
+    sizes = _TIMED["cuda"] if large else _WEIGHED
+    given = given | dict(zip(_SIZES, sizes, strict=True)) | {"train.steps": 2}
     trainer, peak = _weighed(partial(checks.new_trainer, given), given["train.device"])
     settings, vocab_size = trainer.settings, trainer.model.vocab_size
     shape = sizing_for(settings, DataStats.of(trainer.task.data, vocab_size)).batch_shape()

@@ -1,5 +1,8 @@
 import json
 
+import pytest
+import torch
+
 from lmp.tasks import TASKS, samples
 from lmp.training import doctor
 from lmp.training.trainer import Trainer
@@ -25,3 +28,12 @@ def test_a_fault_is_reported_and_stops_no_other_check(monkeypatch, exp):
     assert "ZeroDivisionError" in failed["tag trains"]
     assert report["checks"][-1]["name"] == "speed"
     assert not exp.exists()
+
+
+@pytest.mark.parametrize("task", samples.ROWS)
+def test_every_task_passes_the_check_that_it_trains(monkeypatch, tmp_path, task):
+    monkeypatch.setattr(doctor, "ROWS", [task])
+    monkeypatch.setattr(doctor, "_FOR_EACH_TASK", {"trains": doctor._trains})
+    found = doctor.examine(torch.device("cpu"), tmp_path)
+    check = next(check for check in found if check["name"] == f"{task} trains")
+    assert check["ok"], check["detail"]
