@@ -1,6 +1,7 @@
 """Check the arguments of the public functions, and convert them to the forms used inside."""
 
 import inspect
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -29,6 +30,14 @@ _KINDS: dict[Any, str] = {
     os.PathLike: "a path",
     Mapping: "a dict",
     Callable: "a function",
+}
+# The first release took these beyond the annotations, such as seed=time.time().
+_ALSO_TAKEN: dict[str, Callable[[Any], bool]] = {
+    "seed": lambda value: isinstance(value, float | str | bool),
+    "max_tokens": lambda value: isinstance(value, float) and value == math.inf,
+    "prompts": lambda value: isinstance(value, Mapping),
+    "settings": lambda value: isinstance(value, list | tuple) and not value,
+    "ids": lambda value: isinstance(value, bytes),
 }
 
 
@@ -63,8 +72,10 @@ def public(function: Function) -> Function:
 
 def _converted(parameter: inspect.Parameter, value: Any) -> Any:
     name, wanted = parameter.name, parameter.annotation
-    if wanted is parameter.empty or (value is None and parameter.default is None):
+    if wanted is parameter.empty or (name in _ALSO_TAKEN and _ALSO_TAKEN[name](value)):
         return value
+    if value is None and parameter.default is not parameter.empty:
+        return parameter.default
     if parameter.kind is parameter.VAR_POSITIONAL:
         wanted = Sequence[wanted]  # type: ignore[valid-type]
     value = _plain(value)
@@ -76,6 +87,8 @@ def _converted(parameter: inspect.Parameter, value: Any) -> Any:
         also = " or a datasets.Dataset" * (wanted == Data)
         inside = sorted({type(item).__name__ for item in value}) if isinstance(value, list) else []
         found = f"a list of {' and '.join(inside)}" if inside else type(value).__name__
+        if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
+            found = "a dict with keys that are not strings"
         raise InputError(f"`{name}` must be {_in_words(wanted)}{also}, not {found}.") from None
 
 
@@ -95,6 +108,8 @@ def _in_words(wanted: Any) -> str:
 
 def _plain(value: Any) -> Any:
     """Turn the values of NumPy, pandas and torch into Python's own, and iterables into lists."""
+    if callable(value) or isinstance(value, os.PathLike):  # These may be iterable too.
+        return value
     if hasattr(value, "tolist"):
         return value.tolist()
     if type(value).__module__.startswith("datasets.") and hasattr(value, "column_names"):
@@ -112,6 +127,12 @@ def _plain(value: Any) -> Any:
 
 def _saved(data: Any) -> Any:
     """Return the path of a cached copy of a `datasets.Dataset`, and anything else as it is."""
+    # Path.exists would raise for a text that is too long to be a name.
+    if isinstance(data, str) and "\n" in data and not os.path.lexists(data):
+        raise InputError(
+            "A string in `data` is a path, and this one looks like the text itself. Save it to a "
+            'file, or give datasets.Dataset.from_dict({"text": texts}).'
+        )
     datasets = sys.modules.get("datasets")
     if datasets and isinstance(data, datasets.DatasetDict):
         raise InputError(f"That is a DatasetDict. Give one of its splits: {', '.join(data)}.")

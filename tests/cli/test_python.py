@@ -1,6 +1,7 @@
 import inspect
 import re
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import nbformat
@@ -144,3 +145,26 @@ def test_the_example_notebook_runs_in_a_real_kernel(exp, tmp_path, monkeypatch):
     assert any("image/png" in own for own in shown)
     assert any("validation loss" in output.get("text", "") for output in outputs)
     assert not [output for output in outputs if output.get("name") == "stderr"]
+
+
+def test_arguments_that_the_first_release_took_are_still_taken(trained, tmpdir):
+    def generate(**options):
+        return lmp.generate(model, "A", **{"max_tokens": 4} | options)
+
+    model = lmp.load(trained)
+    assert lmp.score(model, text="The", carry=None, settings=[]) == lmp.score(model, text="The")
+    assert generate(seed=None) == generate(max_tokens=8 / 2) == generate()
+    assert lmp.generate(model, {"A": "an answer"}, max_tokens=4) == generate()
+    assert model.decode(bytes([70, 71])) == model.decode([70, 71])
+    assert generate(seed=1.5) == generate(seed=1.5)
+    [result] = generate(on_text=(listener := mock.Mock()))
+    assert "".join(call.args[1] for call in listener.call_args_list) == result["text"]
+    [result] = generate(max_tokens=float("inf"), stop=" ")
+    assert " " not in result["text"]
+    lmp.export(trained, tmpdir / "out", format="gguf")  # This kind of path is iterable.
+
+
+def test_text_in_place_of_a_path_is_not_echoed(exp):
+    for data in ("To be,\nor not" * 999, ["To be", "or\nnot"]):
+        with pytest.raises(lmp.LmpError, match="looks like the text itself"):
+            lmp.train(data, name="run")
