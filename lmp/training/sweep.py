@@ -66,6 +66,13 @@ def run(
         else:
             sweep = _new(folder, request.given, varied, seeds, jobs)
         groups = [(own, sweep.seeds_by_name(folder.name, own)) for own in sweep.combinations]
+        earlier = Sweep.read(folder).runs if folder.sweep.exists() else []
+        for name in sorted({name for _, names in groups for name in names} - {*earlier}):
+            if Experiment(name).has_run():  # Once it was the sweep's, --replace would delete it.
+                raise InputError(
+                    f'The run "{name}" exists, and is not part of this sweep. '
+                    "Choose another --name."
+                )
         with devices.threads(sweep.threads):  # --time must measure what one run gets.
             planned, run_bytes = _plan(sweep, request, folder)
         if request.dry_run:
@@ -77,10 +84,9 @@ def run(
             for name, seed in names.items()
         ]
         sweep.runs = list(dict.fromkeys([*sweep.runs, *(own.name for own in requests)]))
-        if again and folder.sweep.exists():
-            for name in Sweep.read(folder).runs:
-                with (old := Experiment(name)).locked():
-                    old.remove()
+        for name in earlier if again else ():
+            with (old := Experiment(name)).locked():
+                old.remove()
         storage.write_sealed(folder.sweep, sweep.model_dump())
         wanted = [own for own in requests if not Experiment(own.name).divergence.exists()]
         side_by_side.train(wanted, sweep.threads, jobs, run_bytes)

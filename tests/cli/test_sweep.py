@@ -102,3 +102,11 @@ def test_values_are_read_as_people_type_them_and_give_distinct_names():
     names = {grid.run_name("s", own, 0) for own in grid.combinations(varied, 1)}
     assert len(names) == 8
     assert not any("/" in name for name in names)
+
+
+def test_a_sweep_never_takes_over_a_run_of_the_same_name(text):
+    run("train", text, "--name=s-seed0", *flags({"optim.lr": 0.02}))
+    before = snapshot(folder("s-seed0"))
+    for more in ((), ("--replace",)):
+        assert "not part of this sweep" in run(*command(text, "--seeds=2", *more), status=2).stderr
+    assert snapshot(folder("s-seed0")) == before
