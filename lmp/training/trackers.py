@@ -53,14 +53,16 @@ class Mlflow:
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
-        self._client = client = MlflowClient()
+        # The runs of a sweep would race to create a local database, and the experiment.
+        with storage.lock(storage.cache_root() / "mlflow", wait=True):
+            self._client = client = MlflowClient()
+            if not known:
+                project = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
+                found = client.get_experiment_by_name(project)
+                number = found.experiment_id if found else client.create_experiment(project)
         if known:
             client.update_run(known, "RUNNING")
         else:
-            project = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
-            with storage.lock(storage.cache_root() / "mlflow", wait=True):  # A sweep's runs race.
-                found = client.get_experiment_by_name(project)
-                number = found.experiment_id if found else client.create_experiment(project)
             known = client.create_run(number, run_name=name).info.run_id
             client.log_batch(known, params=[Param(k, str(v)[:500]) for k, v in settings.items()])
         self.id = str(known)
@@ -92,7 +94,7 @@ class Feed:
         with _only_warning():
             self._stored = storage.read_versioned(self._path, FORMAT) if self._path.exists() else {}
             if kind and kind != self._stored.get("kind"):
-                self._store(format=FORMAT, kind=kind, id=None, step=0)
+                self._store(format=FORMAT, kind=kind, id=None, step=-1)
             if not self._stored or (
                 self._state.finished and self._stored["step"] >= self._state.step
             ):

@@ -163,3 +163,14 @@ def test_a_missing_client_is_named_before_training(text, monkeypatch):
         patch.setitem(sys.modules, "wandb", None)
         assert "pip install wandb" in train(text, "run", {}, "--tracker=wandb", status=2).stderr
     assert not folder("run").exists()
+
+
+def test_mlflow_gets_step_0_and_any_name_of_a_validation_set(text, offline, tmp_path):
+    (odd := tmp_path / "copy (1).txt").write_text("Another text, to validate on. " * 9)
+    sets = "--valid", text, "--valid", odd
+    done = train(text, "run", {"train.eval_at_start": True}, *sets, "--tracker=mlflow")
+    assert "tracker failed" not in done.stderr
+    found = in_mlflow(tmp_path)
+    assert found["valid/loss"] == metrics("run", "valid/loss")
+    assert found["valid/loss"][0][0] == 0
+    assert any("copy" in tag for tag in found)
