@@ -1,6 +1,7 @@
 """Summarise runs side by side, one by one or with the seeds of each configuration together."""
 
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from os.path import commonprefix
 from typing import Any
@@ -30,11 +31,18 @@ def compare(runs: Sequence[History], group: bool = False, sort: str | None = Non
     return _sorted(rows, sort) if sort and rows else rows
 
 
-def by_seed(runs: Iterable[History]) -> list[list[History]]:
-    groups: dict[str, list[History]] = {}
-    for run in runs:
+def by_seed(runs: Sequence[History]) -> list[list[History]]:
+    """A run that repeats a seed goes in another group, since it would shrink the spread."""
+    keys: dict[str, tuple[str, int]] = {}
+    seen = Counter[tuple[str, int]]()
+    for run in sorted(runs, key=lambda run: run.status != "finished"):
         settings = {key: value for key, value in run.settings.items() if key not in _INCIDENTAL}
-        groups.setdefault(storage.digest(settings, run.inputs), []).append(run)
+        same = storage.digest(settings, run.inputs), run.settings["train.seed"]
+        keys[run.name] = same[0], seen[same]
+        seen[same] += 1
+    groups: dict[tuple[str, int], list[History]] = {}
+    for run in runs:
+        groups.setdefault(keys[run.name], []).append(run)
     return list(groups.values())
 
 

@@ -84,3 +84,9 @@ def test_a_plot_has_bands_and_is_not_flattened_by_a_diverged_run(tmp_path, log_a
     run("runs", "--group", "--plot", path := tmp_path / "a.svg", *["--log=xy"] * bool(log_axes))
     assert "nan (diverged)" in path.read_text()
     assert "mathdefault" not in path.read_text()
+
+
+def test_a_repeated_seed_does_not_shrink_the_spread(text, exp):
+    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
+        train(text, name, {"train.seed": seed})
+    assert [row["runs"] for row in run_json("runs", "--group")] == [["a", "c"], ["b"]]
