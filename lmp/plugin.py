@@ -4,7 +4,9 @@ The names in `__all__` are stable, with the attributes and methods that the page
 """
 
 import os
+import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
@@ -43,18 +45,20 @@ def register(name: str) -> Callable[[_Class], _Class]:
     """
     if not isinstance(name, str):
         raise InputError('register takes a name, as in @register("mine").')
+    # The plug-in is the module that registers, which may have imported the class from another.
+    add = partial(plugins.add, sys._getframe(1).f_globals["__name__"])
 
     def decorate(own: _Class) -> _Class:
         bases = getattr(own, "__mro__", ())
         if nn.Module in bases:
             spec = type(own.__name__, (ModelSpec,), {"network": own})
-            plugins.add("model", name, _ready(spec), [own])
+            add("model", name, _ready(spec), [own])
         elif ModelSpec in bases:
-            plugins.add("model", name, _ready(own), [own, _part(own, "network")])
+            add("model", name, _ready(own), [own, _part(own, "network")])
         elif AnyTaskSpec in bases:
-            plugins.add("task", name, own, [own, _part(own, "task")])
+            add("task", name, own, [own, _part(own, "task")])
         elif Optimizer in bases:
-            plugins.add("optim", name, own, [own])
+            add("optim", name, own, [own])
         else:
             raise InputError(
                 f'"{name}" must be a subclass of nn.Module, ModelSpec, TaskSpec or Optimizer.'

@@ -55,35 +55,41 @@ _files: dict[str, Path] = {}
 """This maps the name of each module that `load` made to its file."""
 
 
-def add(section: str, name: str, spec: type, written: list[type]) -> None:
-    """Make `spec` a choice of `section.kind`. `written` are the user's classes behind it."""
+def add(module: str, section: str, name: str, spec: type, written: list[type]) -> None:
+    """Let `module` make `spec` a choice of `section.kind`. `written` are the classes behind it."""
     if not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
         raise InputError(f'"{name}" cannot be registered. Use lower-case letters, digits and -.')
-    module = written[0].__module__
     origin = _files[module].name if module in _files else module.partition(".")[0]
     earlier = _registered.get((section, name))
     owner = earlier.record["origin"] if earlier else "lmp"
     if name in _TABLES[section] and owner != origin:
         raise InputError(f'{section}.kind "{name}" is taken by {owner}. Register another name.')
-    sha256 = digest(sorted({text for own in written for text in _source(own)}))
+    texts = {text for own in written for text in _code(own.__module__) or _methods(own)}
+    sha256 = digest(sorted(texts | {*_code(module)}))
     _registered[section, name] = _Registered(
         module, Record(name=name, origin=origin, sha256=sha256)
     )
     _TABLES[section][name] = spec
 
 
-def _source(own: type) -> Iterable[str]:
-    """Return the code of a class's package or file or, in a notebook, of its methods."""
-    module = sys.modules[own.__module__.partition(".")[0]]
-    if module.__name__ in ("lmp", "torch"):
+def _code(name: str) -> list[str]:
+    """Return the code of a module's package, or of its file. A notebook has none."""
+    module = sys.modules.get(package := name.partition(".")[0])
+    if package in ("lmp", "torch"):
         return []
     if not getattr(module, "__file__", None):  # A namespace package has no file of its own.
-        module = sys.modules[own.__module__]
+        module = sys.modules.get(name)
     if file := getattr(module, "__file__", None):
         files = Path(file).parent.rglob("*.py") if hasattr(module, "__path__") else [Path(file)]
         return [path.read_text("latin-1") for path in files if path.is_file()]
-    with suppress(OSError):  # Code that was typed at a prompt has no source.
-        return [inspect.getsource(f) for f in vars(own).values() if inspect.isfunction(f)]
+    return []
+
+
+def _methods(own: type) -> list[str]:
+    """Return the code of the methods of a class that a notebook defines."""
+    if own.__module__ == "__main__":
+        with suppress(OSError):  # Code that was typed at a prompt has no source.
+            return [inspect.getsource(f) for f in vars(own).values() if inspect.isfunction(f)]
     return []
 
 

@@ -59,6 +59,7 @@ class Manifest(BaseModel, defer_build=True):
     environment: dict[str, Any]
     code_edit: str | None = None  # see Network.code_edit
     plugins: dict[str, Record] = {}
+    parameters: int | None = None  # which a plug-in's checkpoint mixes with its buffers
 
 
 class Experiment:

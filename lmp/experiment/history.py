@@ -62,7 +62,7 @@ class History:
             settings = experiment.stored_settings() | manifest.settings
         else:
             settings = experiment.settings().select()
-        parameters = _parameters(checkpoint) if checkpoint else None
+        parameters = manifest.parameters or (_parameters(checkpoint) if checkpoint else None)
         inputs = storage.digest(manifest.data, manifest.plugins)
         return cls(experiment.name, status, settings, state, experiment.path, parameters, inputs)
 
@@ -121,6 +121,7 @@ def is_running(experiment: Experiment) -> bool:
 
 
 def _parameters(checkpoint: Checkpoint) -> int | None:
+    """Count the weights of a run whose manifest is too old to have the number."""
     with suppress(InputError), open_tensors(checkpoint.file("model"), "np") as file:
         return sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
     return None

@@ -47,6 +47,8 @@ class Network(Module):
     """These are the names and weights of the model's own loss terms."""
     gathers_in_16_bits = False
     """If true, the blocks work with 16-bit weights, so `fsdp` may gather them as such."""
+    warning: str | None = None
+    """This says what looks wrong with a plug-in's module, once one has been built."""
 
     def __init__(self, settings: Settings, vocab_size: int) -> None:
         model = settings.model

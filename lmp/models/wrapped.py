@@ -23,7 +23,8 @@ class Wrapped(LanguageModel):
     def __init__(self, settings: Settings, vocab_size: int) -> None:
         super().__init__(settings, vocab_size)
         if self._gives_logits is None:
-            type(self)._gives_logits = _gives_logits(self.module_class, settings.model)
+            own = type(self)
+            own._gives_logits, own.warning = _probe(self.module_class, settings.model)
         if self._gives_logits and settings.train.candidates:
             raise InputError("train.candidates needs a module that returns hidden states.")
         self.module = self.module_class(settings.model, vocab_size)
@@ -69,17 +70,37 @@ def wrap(module_class: type) -> type[Wrapped]:
     return type(module_class.__name__, (Wrapped,), {"module_class": module_class})
 
 
-def _gives_logits(module_class: Any, settings: ModelSettings) -> bool:
-    """Try the module with a vocabulary that cannot be mistaken for its width."""
+def _probe(module_class: Any, settings: ModelSettings) -> tuple[bool, str | None]:
+    """Return whether the module gives logits, and any warning about it.
+
+    It is tried with a vocabulary that cannot be mistaken for its width.
+    """
     vocab_size, width, length = settings.width + 1, settings.width, settings.context
     with torch.device("cpu"), torch.random.fork_rng(devices=[], device_type="cpu"), torch.no_grad():
-        output = module_class(settings, vocab_size).eval()(torch.zeros(1, length, dtype=torch.long))
-    shape = [*output.shape] if isinstance(output, Tensor) else []
-    if shape[:-1] != [1, length] or shape[-1] not in (width, vocab_size):
-        raise InputError(
-            f"{module_class.__name__} must turn ids of [batch, time] into one tensor: hidden "
-            "states of [batch, time, width], or logits of [batch, time, vocab_size]. For "
-            f"[1, {length}], a width of {width} and {vocab_size} tokens, it gave "
-            f"{shape or type(output).__name__}."
+        module = module_class(settings, vocab_size).eval()
+        output = module(torch.zeros(1, length, dtype=torch.long))
+        shape = [*output.shape] if isinstance(output, Tensor) else []
+        if shape[:-1] != [1, length] or shape[-1] not in (width, vocab_size):
+            raise InputError(
+                f"{module_class.__name__} must turn ids of [batch, time] into one tensor: hidden "
+                "states of [batch, time, width], or logits of [batch, time, vocab_size]. For "
+                f"[1, {length}], a width of {width} and {vocab_size} tokens, it gave "
+                f"{shape or type(output).__name__}."
+            )
+        warning = (
+            f"The output of {module_class.__name__} at a position depends on later ids, or on "
+            "other sequences of the batch, so its loss may be too good to be true. Check its "
+            "causal mask, its padding and batch_first=True."
         )
-    return shape[-1] != width
+        return shape[-1] != width, warning if _sees_too_much(module, length) else None
+
+
+def _sees_too_much(module: nn.Module, length: int) -> bool:
+    """Change everything in a batch but the start of one sequence, and watch its outputs."""
+    outputs, start = [], (length + 1) // 2
+    for other in (0, 1):
+        ids = torch.full((2, length), other)
+        ids[1, :start] = 0
+        torch.default_generator.manual_seed(0)  # A module may draw noise even in eval mode.
+        outputs.append(module(ids)[1, :start].float())
+    return bool((outputs[0] - outputs[1]).abs().max() > 1e-4 * outputs[0].abs().max())

@@ -44,6 +44,8 @@ def overfit(given: Overrides) -> Outcome:
     """Training on one batch again and again must bring its loss down to a fifth."""
     steady = {"train.steps": _MOST_STEPS, "schedule.kind": "constant", "schedule.warmup_steps": 0}
     trainer = new_trainer(merge(given, steady, {"model.dropout": 0.0, "optim.weight_decay": 0.0}))
+    if warning := trainer.model.warning:  # A model that sees its targets would pass with ease.
+        return False, warning
     batch = trainer.task.examples(0)
     trainer.task.examples = lambda step: batch  # type: ignore[method-assign]
     first = loss = float(trainer.update().loss)

@@ -29,7 +29,9 @@ def announce(plan: Plan, given: Overrides, layout: Layout) -> None:
     tokens, corpus = train.steps * plan.step_tokens, plan.stats.train_tokens
     for remark in plan.data.remarks:
         log.warning(remark)
-    parameters = outline(settings, vocab_size).parameter_count()
+    if (network := outline(settings, vocab_size)).warning:
+        log.warning(network.warning)
+    parameters = network.parameter_count()
     sizes = model.model_dump(include={*_SHOWN}, exclude_none=True)
     shape = ", ".join(f"{key} {sizes[key]}" for key in _SHOWN if key in sizes)
     unit = "sequences" if train.batch_size else "tokens"

@@ -19,7 +19,7 @@ from lmp.experiment.checkpoints import Checkpoint, TrainState
 from lmp.experiment.folder import Experiment, Manifest
 from lmp.hardware import devices
 from lmp.settings import Overrides, Settings, differences
-from lmp.tasks.spec import model_spec, open_dataset
+from lmp.tasks.spec import model_spec, open_dataset, outline
 from lmp.terminal import log
 from lmp.training import Request, checkpoint, cost, loop, report
 from lmp.training.callbacks import Callbacks
@@ -179,5 +179,6 @@ def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
         environment=devices.environment(torch.device(settings.train.device)),
         code_edit=model_spec(settings).network.code_edit(),
         plugins=plugins.records(settings),
+        parameters=outline(settings, plan.tokenizer.vocab_size).parameter_count(),
     )
     experiment.describe(settings, manifest)

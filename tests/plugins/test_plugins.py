@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 import random
@@ -16,6 +17,7 @@ from lmp.training import checks
 from tests.distributed.support import assert_close, train_in
 from tests.support import (
     TINY,
+    flags,
     folder,
     interrupted_at,
     run,
@@ -191,6 +193,42 @@ def test_each_check_catches_its_fault(text, module, name):
     plugin.register("mine")(module)
     (check,) = checks.run(TINY | MINE | {"data.train": [str(text)]}, [name])
     assert not check["ok"], check
+
+
+class Peeking(Bigram):
+    def forward(self, ids):
+        return super().forward(ids.roll(-1, 1))
+
+
+@pytest.mark.parametrize("module", [Bigram, Peeking, Leaky])
+def test_a_module_that_sees_what_it_should_predict_gets_a_warning(text, module):
+    plugin.register("mine")(module)
+    assert ("too good to be true" in train(text, "run", MINE).stderr) == (module is not Bigram)
+    (check,) = checks.run(TINY | MINE | {"data.train": [str(text)]}, ["overfit"])
+    assert ("too good to be true" in check["detail"]) == (module is not Bigram)
+
+
+class Masked(Bigram):
+    def __init__(self, settings, vocab_size):
+        super().__init__(settings, vocab_size)
+        self.register_buffer("mask", torch.ones(settings.context, settings.context).tril())
+
+
+def test_buffers_are_not_counted_as_parameters(text):
+    plugin.register("mine")(Masked)
+    train(text, "run", MINE)
+    trained = (own.numel() for name, own in weights("run").items() if "mask" not in name)
+    assert run_json("runs")[0]["parameters"] == sum(trained)
+
+
+def test_a_plugin_may_register_a_class_that_it_imports(text, tmp_path):
+    (tmp_path / "their_model.py").write_text("from torch import nn\n" + inspect.getsource(Bigram))
+    (path := tmp_path / "mine.py").write_text(
+        "import lmp, their_model\nlmp.plugin.register('mine')(their_model.Bigram)"
+    )
+    run("sweep", text, "--name=s", "--seeds=1", "--plugin", path, *flags(MINE))
+    record = json.loads((folder("s-seed0") / "manifest.json").read_text())["plugins"]["model"]
+    assert record["origin"] == "mine.py"
 
 
 PROJECT = """
