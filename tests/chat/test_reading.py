@@ -108,3 +108,42 @@ def test_plain_text_is_told_from_conversations(tmp_path, text, talks):
     assert ["27 conversations" in lines[0], lines[1].endswith("as plain text")] == [True, True]
     with pytest.raises(InputError, match="--task causal"):
         dataset(table)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+@pytest.mark.parametrize(
+    "cell",
+    [
+        {"role": "user", "content": "Hi", "age": 3},
+        {"from": "Tom", "to": "Ann", "text": "Hi"},
+        [{"name": "Ann", "role": "user"}],
+    ],
+)
+def test_a_prompt_or_reply_that_is_json_stays_text(tmp_path, suffix, cell):
+    row = dict.fromkeys(("prompt", "completion"), text := json.dumps(cell))
+    assert read(save(tmp_path / f"x.{suffix}", [row] * 3))[0] == [
+        ("user", text),
+        ("assistant", text),
+    ]
+
+
+def test_no_part_of_a_conversation_is_passed_over(tmp_path):
+    row = {"messages": MESSAGES[:-1], "completion": D}
+    assert read(save(tmp_path / "last.jsonl", [row] * 3)) == [WANTED] * 3
+    row = {"instruction": "Add these", "input": "1", "context": "2", "output": D}
+    assert read(save(tmp_path / "both.jsonl", [row] * 3))[0][0] == ("user", "Add these\n\n1\n\n2")
+
+
+def test_conversations_are_not_taken_for_plain_text(tmp_path, talks):
+    pairs = save(tmp_path / "pairs.csv", [{"text": C, "response": D}] * 3)
+    parts = [{"role": m["role"], "parts": [{"text": m["content"]}]} for m in MESSAGES]
+    gemini = save(tmp_path / "gemini.jsonl", [{"contents": parts}] * 3)
+    for path, field, wanted in (pairs, "text", WANTED[3:]), (gemini, "contents", WANTED):
+        with pytest.raises(InputError, match=r"data\.field"):
+            dataset(talks, path)
+        assert read(path, field=field) == [wanted] * 3
+
+
+def test_a_message_in_each_row_is_explained(tmp_path):
+    with pytest.raises(InputError, match="one message in each row"):
+        dataset(save(tmp_path / "one.json", MESSAGES))

@@ -17,6 +17,7 @@ from lmp.tasks.finetune.data import parsed
 _LISTS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "question", "query")
 _REPLIES = ("output", "completion", "answer", "response")
+_SPEAKERS, _CONTENTS = ("role", "from"), ("content", "value", "text", "parts")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -35,23 +36,30 @@ def is_plain_text(source: FileSource) -> bool:
     with suppress(InputError):
         if len(called(columns.chosen.values(), USUAL_NAMES)) < len(columns.chosen):
             return False
-    is_dialogue = called(columns.first, (*_LISTS, "role")) or (
-        called(columns.first, (*_PROMPTS, "input")) and called(columns.first, _REPLIES)
-    )
-    return bool(called(columns.first, USUAL_NAMES)) and not is_dialogue
+    texts = [column for column in called(columns.first, USUAL_NAMES) if not _holds_lists(column)]
+    return bool(texts) and not called(columns.first, (*_LISTS, *_REPLIES, "role"))
+
+
+def _holds_lists(column: Column) -> bool:
+    return all(value.startswith(("[{", "{'")) for value in column.counts)
 
 
 def conversations(table: Table) -> Iterator[tuple[str, Conversation]]:
     """Yield each conversation with its file and line. It ends with its last reply."""
     columns = Columns(table, depth=1)
     names = [() if table.settings.pair_field else _LISTS, _PROMPTS, ["input"]]
+    has_names = table.settings.field or any(called(columns.first, own) for own in names)
+    if not has_names and called(columns.first, _SPEAKERS) and called(columns.first, _CONTENTS):
+        raise InputError(
+            f"{table.name} is read as one message in each row, and not one conversation. Write "
+            'each conversation on a line of a .jsonl file, as {"messages": [...]}.'
+        )
     first = columns.choose(
         "field", "messages or prompts", (called(columns.first, n) for n in names)
     )
     reply, key = None, folded(first.name)
-    is_list = key in _LISTS or all(value.startswith(("[{", "{'")) for value in first.counts)
     replies = called(columns.first, _REPLIES)
-    if table.settings.pair_field or (key not in _LISTS and (replies or not is_list)):
+    if table.settings.pair_field or (key not in _LISTS and (replies or not _holds_lists(first))):
         reply = folded(columns.choose("pair_field", "replies", [replies]).name)
     for number, row in table.rows():
         try:
@@ -73,8 +81,8 @@ def _turns(cells: dict[str, Any], first: str, reply: str | None, stats: ReadStat
         return next(filter(str.strip, texts), "")
 
     def turns(name: str, role: str) -> list[Message]:
-        value = parsed(cells.get(name))
-        if _is_messages(value):
+        value = parsed(cell := cells.get(name))
+        if _is_messages(value) and (value is cell or _spells_messages(value)):
             return _messages(value, stats)
         return [Message(role, Column((name,)).text(cells, stats))]
 
@@ -82,10 +90,13 @@ def _turns(cells: dict[str, Any], first: str, reply: str | None, stats: ReadStat
         if not _is_messages(value := parsed(cells.get(first))):
             raise BadRow(f'has no list of messages in "{first}"')
         found = _messages(value, stats)
+        # Some sets keep the last reply in a column of its own.
+        if found[-1].role == "user" and (name := next(filter(cells.get, _REPLIES), None)):
+            found += turns(name, "assistant")
     else:
         *earlier, prompt = turns(first, "user")
         # Alpaca's `input` and Dolly's `context` hold the text that the instruction is about.
-        about = "\n\n".join(filter(None, (prompt.content, text("input", "context"))))
+        about = "\n\n".join(filter(None, (prompt.content, text("input"), text("context"))))
         history = _history(parsed(cells.get("history")), stats)
         found = [*history, *earlier, Message(prompt.role, about), *turns(reply, "assistant")]
     if found[0].role != "system":
@@ -95,7 +106,17 @@ def _turns(cells: dict[str, Any], first: str, reply: str | None, stats: ReadStat
 
 def _is_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and bool({"role", "from"} & {*map(folded, map(str, first))})
+    return isinstance(first, dict) and bool({*_SPEAKERS} & {*map(folded, map(str, first))})
+
+
+def _spells_messages(value: Any) -> bool:
+    """Tell the messages in a CSV file's cell from a prompt or a reply that is itself JSON."""
+    first = value[0] if isinstance(value, list) else value
+    fields = {folded(str(key)): own for key, own in first.items()}
+    speaker = fields.get("role") or fields.get("from")
+    if isinstance(value, dict):
+        speaker = speaker[0] if isinstance(speaker, list) and speaker else None
+    return folded(str(speaker)) in _ROLES and bool(fields.keys() & _CONTENTS)
 
 
 def _messages(value: Any, stats: ReadStats) -> list[Message]:
@@ -114,9 +135,7 @@ def _message(item: Any, stats: ReadStats) -> Message:
         raise BadRow(f"has a turn with the role {speaker!r:.40}, not system, user or assistant")
     if fields.get("tool_calls") or fields.get("function_call") or fields.get("weight") == 0:
         raise BadRow("has a tool call or a turn of weight 0, which are not supported")
-    content = next(
-        filter(lambda x: x is not None, map(fields.get, ("content", "value", "text"))), ""
-    )
+    content = next((own for own in map(fields.get, _CONTENTS) if own is not None), "")
     texts = []
     for part in content if isinstance(content, list) else [content]:
         if isinstance(part, dict) and part.get("type", "text") == "text":
