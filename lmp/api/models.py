@@ -177,7 +177,7 @@ def score(
     model, shown = _loaded(model), {}
     spec = task_spec(model._stored.settings.task.kind)
     if (spec.continues_prompts or spec.replies) and not (benchmark or carry):
-        model = model._with(for_scoring(model._stored, task, context))
+        model = model._with(for_scoring(model._stored, task, context, stride))
         shown = {"context": model._stored.settings.model.context}
     elif benchmark or carry:
         if task or context is not None:

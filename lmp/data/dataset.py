@@ -5,8 +5,10 @@ import os
 import re
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any, Protocol
 
@@ -26,6 +28,8 @@ from lmp.terminal import log
 
 _OVERLAP_WARNING_THRESHOLD = 0.25
 _QUICKLY_SEARCHED_TOKENS = 2**26
+# More arguments than this are the files of one set, from a glob that the shell expanded.
+_MOST_SETS = 20
 READING = {"field", "encoding", "document", "separator"}
 """These data settings say how files become documents, so `lmp prepare` takes them too."""
 _SHOWN_CHARACTERS, _SHOWN_WARNINGS = 160, 5
@@ -162,6 +166,8 @@ class Streams:
     train: list[TokenStream]
     valid: dict[str, TokenStream]
     remarks: list[str] = field(default_factory=list)
+    apart: Callable[[], dict[str, TokenStream]] = dict
+    """If several DATA arguments were joined into one validation set, this gives each by itself."""
 
     @property
     def train_tokens(self) -> int:
@@ -206,7 +212,19 @@ class TextDataset(Dataset):
         else:
             pairs = [_split(corpus, tokenizer) for corpus in self.train]
             train, valid = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        return Streams(train, dict(zip(set_names(self.valid or self.train), valid, strict=True)))
+        named = dict(zip(set_names(self.valid or self.train), valid, strict=True))
+        return Streams(train, named, apart=partial(self._apart, tokenizer))
+
+    def _apart(self, tokenizer: Tokenizer) -> dict[str, TokenStream]:
+        data, corpora = self.settings.data, []
+        is_limited = data.max_bytes or data.max_documents
+        if len(self.valid) < len(data.valid) <= _MOST_SETS and not is_limited:
+            for spec in data.valid:
+                with suppress(InputError):  # They were read together, so this one is only empty.
+                    if (corpus := _open([spec], data)).stats.documents:
+                        corpora.append(corpus)
+        streams = (_whole(corpus, tokenizer) for corpus in corpora)
+        return dict(zip(set_names(corpora), streams, strict=True))
 
     def overlaps(self, prepared: Streams) -> dict[str, float]:
         # A run on prepared text starts at once, so it searches only a small corpus, for --valid.

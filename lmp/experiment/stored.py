@@ -124,15 +124,19 @@ def as_task(stored: StoredModel, kind: str) -> StoredModel:
     return replace(stored, settings=draft(kept | {"task.kind": kind}))
 
 
-def for_scoring(stored: StoredModel, task: str | None, context: int | None) -> StoredModel:
+def for_scoring(
+    stored: StoredModel, task: str | None, context: int | None, stride: int | None
+) -> StoredModel:
     """Return a causal model with the task and the context that it is to be scored with.
 
-    A published one defaults to the context of a run that starts from it, so that the two compare.
+    A published one defaults to the context of a run that starts from it, so that the two compare,
+    unless the `stride` needs longer windows.
     """
     stored = as_task(stored, task or stored.settings.task.kind)
     settings, own = stored.settings, stored.settings.model.context
     if context is None:
-        context = own if stored.experiment else min(own, model_spec(settings).imported_context)
+        usual = model_spec(settings).imported_context
+        context = own if stored.experiment or (stride or 0) > usual else min(own, usual)
     elif context < 1:
         raise InputError(f"The context must be at least 1, not {context}.")
     elif context > own:

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import lmp
+from lmp.models.spec import ModelSpec
 from lmp.tasks.chat.task import ChatTask
 from tests.chat.support import publish_brackets, talk, write_talks
 from tests.support import metrics, prose, run, run_json, train, values
@@ -106,3 +107,21 @@ def test_eval_tells_its_context_and_shows_each_set(text, tmp_path, chatml):
     wanted = torch.nn.functional.cross_entropy(logits, ids[1:]).item()
     scores = lmp.score(model, text=prose(3), context=8)
     assert (scores["context"], scores["loss"]) == (8, pytest.approx(wanted, abs=1e-5))
+
+
+def test_eval_shows_each_argument_and_keeps_the_joint_score(tmp_path, chatml):
+    paths = [tmp_path / f"{name}.txt" for name in "abc"]
+    for path, text in zip(paths, (prose(9, 1), "", prose(5, 2)), strict=True):
+        path.write_text(text, encoding="utf-8")
+    scores = lmp.score(model := lmp.load(chatml), paths, context=16)
+    sets = scores.pop("sets")
+    assert (scores, [*sets]) == (lmp.score(model, tmp_path, context=16), ["a", "c"])
+    assert sets["c"].items() <= lmp.score(model, paths[2], context=16).items()
+    assert "sets" not in lmp.score(model, paths, settings={"data.max_documents": 1})
+
+
+def test_a_long_stride_gets_all_of_a_published_context(chatml, monkeypatch):
+    monkeypatch.setattr(ModelSpec, "imported_context", 8)
+    model = lmp.load(chatml)
+    assert lmp.score(model, text=prose(3), stride=8)["context"] == 8
+    assert lmp.score(model, text=prose(3), stride=9)["context"] == model.module.context > 9
