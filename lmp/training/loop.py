@@ -47,18 +47,20 @@ def train(
         return state.step % every == 0 or state.step == steps
 
     stop = StopRequest()
+    # This comes before the progress bar, whose time left would count it as part of the first step.
+    if settings.eval_at_start and not state.step:
+        with host.signals_handled_by(stop):
+            _announce(trainer, scores := trainer.evaluate())
+        if logger:
+            logger.scalars(0, metrics := {f"valid/{k}": v for k, v in scores.items()})
+            callbacks.logged(0, metrics)
+        monitor.resume()
     with (
         host.signals_handled_by(stop),
         terminal.progress("Training", steps, state.step) as report,
         closing(trainer.loader),
         closing(checkpoint.Saver(trainer, experiment.checkpoints)) as saver,
     ):
-        if settings.eval_at_start and not state.step:
-            _announce(trainer, scores := trainer.evaluate())
-            if logger:
-                logger.scalars(0, metrics := {f"valid/{k}": v for k, v in scores.items()})
-                callbacks.logged(0, metrics)
-            monitor.resume()
         while not state.finished:
             monitor.note(trainer.update())
             after_step()
