@@ -34,19 +34,19 @@ def assert_same_answers(*questions, varying=()):
         assert_kept(asked["result"], answer, varying, f"lmp {' '.join(asked['command'])}: result")
 
 
-def digests(path):
+def digests(path, metadata=None):
     """Map the name of each file to a digest of its bytes, which reads well in a failure.
 
-    The order of the keys in a config.json means nothing, so it is left out. So is the metadata
-    of a safetensors file.
+    The order of the keys in a config.json means nothing, so it is left out. A safetensors file
+    that has no metadata is taken to have `metadata`, if that is given.
     """
     files = snapshot(path) if path.is_dir() else {path: path.read_bytes()}
     root = path if path.is_dir() else path.parent
     for file in (file for file in files if file.name.endswith("config.json")):
         files[file] = json.dumps(json.loads(files[file]), sort_keys=True).encode()
-    for file in (file for file in files if file.suffix == ".safetensors"):
+    for file in (file for file in files if metadata and file.suffix == ".safetensors"):
         end = 8 + int.from_bytes(files[file][:8], "little")
-        index = json.loads(files[file][8:end]) | {"__metadata__": None}
+        index = {"__metadata__": metadata} | json.loads(files[file][8:end])
         files[file] = json.dumps(index, sort_keys=True).encode() + files[file][end:]
     return {
         file.relative_to(root).as_posix(): hashlib.sha256(content).hexdigest()[:16]
@@ -93,8 +93,8 @@ def test_a_run_is_exported_as_the_same_files(old, release, tmp_path, monkeypatch
         out = tmp_path / f"{old.name}.{kind}"
         answer = run_json("export", old.name, "--format", kind, "--out", out)
         assert_kept(result, answer, ["path", "bytes", "usage"])
-        files = digests(release.folder / result["path"])
-        assert_kept(files, digests(out), ["README.md"], kind)
+        files = digests(release.folder / result["path"], {"format": "pt"})
+        assert_kept(files, digests(out, {"format": "pt"}), ["README.md"], kind)
         assert digests(out).keys() == files.keys()
 
 
