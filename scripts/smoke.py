@@ -48,6 +48,7 @@ def run(line: str, status: int = 0, says: str = "", **variables: str) -> str:
     done = subprocess.run(
         [Path(sysconfig.get_path("scripts"), program), *arguments],
         env=os.environ | variables,
+        input="Hello\n",
         capture_output=True,
         text=True,
         timeout=600,
@@ -82,10 +83,17 @@ def causal() -> None:
     run(f"lmp train-ddp {PYTHON_SOURCE} --name ddp --nproc 2 --recipe char-quick {TINY}")
     run("lmp runs", says="ddp")
     run(f"lmp sweep {PYTHON_SOURCE} --name grid --tokenizer subwords --seeds 2 {TINY}", says="±")
+    run("lmp doctor", says="tokens per second")
     run("lmp settings optim.lr", says="learning rate")
     checked = "transformers gives the same ids" if find_spec("transformers") else 'extra "hf"'
     run("lmp export causal --format hf --out causal-hf", says=checked)
     run("lmp generate ./causal-hf 'def read(' --max-tokens 8")
+
+
+def chat() -> None:
+    write("talks.jsonl", [json.dumps({"prompt": line[:9], "completion": line}) for line in LINES])
+    run(f"lmp train talks.jsonl --name talk --task chat --init-from causal {BRIEF}")
+    run("lmp chat talk --max-tokens 8")
 
 
 def encoders() -> None:
@@ -147,6 +155,9 @@ def extras() -> None:
             assert Path(made).stat().st_size
         else:
             run(f"{line} {made}", status=2, says=f'extra "{extra}"')
+    write("pages/page.html", ["<html><body><article>", *(f"<p>{line}.</p>" for line in LINES)])
+    says = "1 document" if find_spec("trafilatura") else 'extra "prepare"'
+    run("lmp prepare pages --out from-pages", 0 if find_spec("trafilatura") else 2, says)
 
 
 def advice() -> None:
@@ -195,6 +206,7 @@ def main() -> None:
         os.environ.pop(name, None)
     with tempfile.TemporaryDirectory(prefix="lmp-smoke-") as folder, chdir(folder):
         causal()
+        chat()
         encoders()
         translation()
         sources()

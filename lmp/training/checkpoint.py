@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lmp.distributed.layout import Layout
 from lmp.errors import Diverged
 from lmp.experiment.checkpoints import Checkpoint, Checkpoints, TrainState
 from lmp.experiment.stored import StoredModel
 from lmp.hardware import host
+from lmp.settings import Settings
 from lmp.tensorfile import Fetch, Tensors
 from lmp.training.init_from import first_weights
 from lmp.training.optim import decay_start
@@ -89,6 +91,11 @@ def save(trainer: Trainer, checkpoints: Checkpoints) -> None:
     Saver(trainer, checkpoints).save(wait=True)
 
 
+def saves_in_background(size: int, settings: Settings, layout: Layout) -> bool:
+    """On a CPU, a copy of a divided model would take the memory that dividing it has saved."""
+    return size >= BACKGROUND_BYTES and (settings.train.device != "cpu" or layout.shards == 1)
+
+
 class Saver:
     """The main process writes the checkpoints: a large one from a copy, while training goes on."""
 
@@ -129,7 +136,8 @@ class Saver:
 
     def _worth_copying(self, parts: Mapping[str, Tensors]) -> bool:
         size = sum(4 * math.prod(shape) for own in parts.values() for shape in own.shapes.values())
-        return size >= BACKGROUND_BYTES and bool(self._copies or 3 * size < host.free_memory())
+        wanted = saves_in_background(size, self._trainer.settings, self._trainer.strategy.layout)
+        return wanted and bool(self._copies or 3 * size < host.free_memory())
 
     def _write(
         self, state: TrainState, parts: Mapping[str, Tensors], buffers: dict[str, Tensor]

@@ -8,7 +8,7 @@ from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import outline, sizing_for
 from lmp.training import memory
 from lmp.training.autoconfig import save_seconds, scored_tokens, scoring_cost
-from lmp.training.checkpoint import BACKGROUND_BYTES
+from lmp.training.checkpoint import saves_in_background
 
 NOTHING = dict.fromkeys(("flops", "seconds_left", "peak_memory_bytes", "disk_bytes"), 0)
 COMPILE_SECONDS = 45
@@ -25,25 +25,29 @@ def estimate(
     """Return the cost of the steps after `done`. Memory is per process."""
     train, vocab_size = settings.train, stats.vocab_size
     shape, steps = sizing_for(settings, stats).batch_shape(), train.steps - done
-    pauses = pause_seconds(settings, stats, step_seconds) * steps / train.steps
+    pauses = pause_seconds(settings, stats, layout, step_seconds) * steps / train.steps
     # Beside the newest checkpoints there are the best, the decay's start, and one being written.
     saves = train.steps // train.save_every + train.steps // train.eval_every + 2
-    checkpoints = min(train.keep + 3, saves) * 4 * memory.stored_values(settings, vocab_size)
+    size = 4 * memory.stored_values(settings, vocab_size)
+    copy = size * (train.device == "cpu" and saves_in_background(size, settings, layout))
+    tensors = memory.peak_bytes(settings, vocab_size, layout, shape) + copy
     tokens = (stats.train_tokens + stats.valid_tokens) * (2 if vocab_size <= 2**16 else 4)
     return {
         "flops": steps * shape.tokens * outline(settings, vocab_size).flops_per_token(),
         "seconds_left": steps * step_seconds + pauses + COMPILE_SECONDS * (train.compile is True),
-        "peak_memory_bytes": _PROCESS_BYTES
-        + memory.peak_bytes(settings, vocab_size, layout, shape),
-        "disk_bytes": checkpoints + tokens,
+        "peak_memory_bytes": _PROCESS_BYTES + tensors,
+        "disk_bytes": min(train.keep + 3, saves) * size + tokens,
     }
 
 
-def pause_seconds(settings: Settings, stats: DataStats, step_seconds: float) -> float:
+def pause_seconds(
+    settings: Settings, stats: DataStats, layout: Layout, step_seconds: float
+) -> float:
     """Estimate the seconds of a run that are not spent on training steps."""
     train, writing = settings.train, save_seconds(settings, stats)
     size = 4 * memory.stored_values(settings, stats.vocab_size)
-    saving = writing if size < BACKGROUND_BYTES else size / _COPIED_BYTES_PER_SECOND
+    copied = saves_in_background(size, settings, layout)
+    saving = size / _COPIED_BYTES_PER_SECOND if copied else writing
     token_seconds = step_seconds / sizing_for(settings, stats).batch_shape().tokens
     scoring = scored_tokens(settings, stats) * scoring_cost(settings, stats) * token_seconds
     # After a validation come a sample and a checkpoint, which take about equally long.

@@ -66,7 +66,7 @@ class TimeBudget:
         most = _most_tokens(draft, stats) / batch
         shaped.train.tokens, shaped.train.steps = None, max(1, round(min(most, left / step)))
         planned = self._strategy.broadcast(resolve(shaped, stats, self._strategy.layout))
-        steps = (left - pause_seconds(planned, stats, step)) / step
+        steps = (left - pause_seconds(planned, stats, self._strategy.layout, step)) / step
         if steps > most:
             epochs = most * batch / stats.train_tokens
             log.info(f"More than {epochs:,.0f} epochs would not help, so this ends early.")
