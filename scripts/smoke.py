@@ -156,7 +156,7 @@ def extras() -> None:
         else:
             run(f"{line} {made}", status=2, says=f'extra "{extra}"')
     write("pages/page.html", ["<html><body><article>", *(f"<p>{line}.</p>" for line in LINES)])
-    says = "1 document" if find_spec("trafilatura") else 'extra "prepare"'
+    says = "1 document" if find_spec("trafilatura") else "'.[prepare]'"
     run("lmp prepare pages --out from-pages", 0 if find_spec("trafilatura") else 2, says)
 
 
