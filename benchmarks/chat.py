@@ -3,6 +3,7 @@
 import gzip
 import json
 from pathlib import Path
+from statistics import harmonic_mean
 
 from benchmarks.processes import Lmp, python
 from benchmarks.rates import KEEP_BUFFERS
@@ -32,16 +33,19 @@ def measure(setting: Setting) -> None:
     train, valid = _openings(setting, "train", None), _openings(setting, "valid", BATCH_SIZE)
     flags = [f"--set={key}={value}" for key, value in _SETTINGS.items()]
     flags += [f"--set=train.precision={precision}", "--set=train.device=cpu"]
-    run = lmp.train(train, "--valid", valid, "--task=chat", *flags)
-    # Batches differ in size, so this is the mean rate and not that of the fastest step.
-    rates = lmp.metric("train/tokens_per_second")[WARM_STEPS:]
-    speed = len(rates) / sum(1 / rate for rate in rates)
-    row(f"lmp, {precision}", f"{speed:,.0f} tokens/s", peak_bytes=run.peak_bytes)
+    speeds = {}
+    for kind in ("adamw", "muon"):  # TRL uses AdamW.
+        lmp.forget()
+        run = lmp.train(train, "--valid", valid, "--task=chat", *flags, f"--set=optim.kind={kind}")
+        # Batches differ in size, so this is the mean rate and not that of the fastest step.
+        speeds[kind] = harmonic_mean(lmp.metric("train/tokens_per_second")[WARM_STEPS:])
+        row(f"lmp, {precision}, {kind}", f"{speeds[kind]:,.0f} tokens/s", peak_bytes=run.peak_bytes)
 
     lmp("export", "run", "--format", "hf", "--out", export := lmp.folder / "hf")
     peer = python("-m", "benchmarks.peers.trl", export, train, valid, precision, env=KEEP_BUFFERS)
     for way, rate in peer.result["rates"].items():
-        row(f"TRL, {way}", f"{rate:,.0f} tokens/s", f"lmp {speed / rate:.2f}×")
+        ratios = (f"lmp with {kind} {speed / rate:.2f}×" for kind, speed in speeds.items())
+        row(f"TRL, {way}", f"{rate:,.0f} tokens/s", *ratios)
     ours, theirs = lmp.score()["loss"], peer.result["loss"]
     row("Loss of one batch", f"lmp {ours:.6f}", f"TRL {theirs:.6f}", f"{ours - theirs:+.1e}")
 

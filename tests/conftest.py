@@ -25,6 +25,24 @@ def shared_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def preloaded():
+    """The first launch decides what all later workers inherit, so it imports what any needs."""
+    from lmp.distributed import workers
+
+    def preload_all(_, preload=workers.preload):
+        import torch
+
+        modules = ["tests.distributed.support", "lmp.training.run", "lmp.training.side_by_side"]
+        if not torch.cuda.is_available():  # These might touch CUDA.
+            modules += ["lmp.distributed.fsdp", "lmp.distributed.pipeline", "torch._dynamo"]
+        preload(modules)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(workers, "preload", preload_all)
+        yield
+
+
 @pytest.fixture
 def exp(tmp_path, monkeypatch):
     """An empty folder of experiments."""

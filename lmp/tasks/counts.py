@@ -49,9 +49,13 @@ class Text(NamedTuple):
         return np.concatenate(parts)
 
     def counts(self) -> np.ndarray:
-        """Count each token, and add one so that none is impossible."""
-        blocks = np.array_split(self.excerpts(), _EXCERPTS)  # bincount widens its input to 64 bits.
-        return sum((np.bincount(ids, minlength=self.vocab_size) for ids in blocks), np.array(1.0))
+        return _counted(self.excerpts(), self.vocab_size)
+
+
+def _counted(ids: np.ndarray, vocab_size: int) -> np.ndarray:
+    """Count each token, and add one so that none is impossible."""
+    blocks = np.array_split(ids, _EXCERPTS)  # bincount widens its input to 64 bits.
+    return sum((np.bincount(block, minlength=vocab_size) for block in blocks), np.array(1.0))
 
 
 class Candidates:
@@ -86,7 +90,8 @@ def bigram_tables(text: Text, width: int, seed: int) -> dict[str, Tensor]:
     The logits approximate log(frequency) + affinity. The embedding holds the leading left singular
     vectors of the affinities, and a constant. The head is the least-squares fit to that embedding.
     """
-    ids, counts = text.excerpts(), torch.from_numpy(text.counts()).float()
+    ids = text.excerpts()
+    counts = torch.from_numpy(_counted(ids, text.vocab_size)).float()
     forward, backward = (
         _Affinities(ids[:-1], ids[1:], counts),
         _Affinities(ids[1:], ids[:-1], counts),

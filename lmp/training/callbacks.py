@@ -54,12 +54,12 @@ class Callbacks:
 @contextmanager
 def _torch_restored() -> Iterator[None]:
     """Undo changes to the global options that decide a step's bits. Each step seeds torch anew."""
-    matmul: Any = torch.backends.mkldnn.matmul  # On CUDA, each step sets its own precision.
+    mkldnn: Any = torch.backends.mkldnn  # On CUDA, each step sets its own precision.
     options: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
         (torch.get_num_threads, torch.set_num_threads),
         (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch.get_default_dtype, torch.set_default_dtype),
-        (lambda: matmul.fp32_precision, partial(setattr, matmul, "fp32_precision")),
+        (lambda: mkldnn.matmul.fp32_precision, partial(setattr, mkldnn.matmul, "fp32_precision")),
         (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
     ]
     before = [get() for get, _ in options]

@@ -16,7 +16,7 @@ from lmp import kernels, terminal
 from lmp.config.catalog import draft
 from lmp.distributed.layout import Layout
 from lmp.hardware import devices, gpus
-from lmp.settings import Overrides
+from lmp.settings import Overrides, TaskSettings
 from lmp.tasks.samples import ROWS, write_sample
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import model_spec, sizing_for, task_spec
@@ -25,7 +25,7 @@ from lmp.training import checks, memory
 from lmp.training.checks import Outcome
 from lmp.training.trainer import Trainer
 
-_MAIN_TASK = "causal"
+_MAIN_TASK = TaskSettings().kind
 _CHARACTERS = {"tokenizer.kind": "char", "train.compile": False, "train.workers": 0}
 _SIZES = ("model.layers", "model.width", "model.context", "train.batch_size")
 # A CPU gets the shape of docs/performance.md, and a CUDA GPU that of GPT-2 small.

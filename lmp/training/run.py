@@ -37,6 +37,8 @@ from lmp.training.speed import Speed
 from lmp.training.trackers import Feed
 from lmp.training.trainer import Trainer
 
+_DRY_RUN_SECONDS = 0.3
+
 
 def run(own: Request, strategy: Strategy, callbacks: Callbacks | None = None) -> dict[str, Any]:
     # Every process uses rank 0's request. Another host may only give its own paths to the text.
@@ -70,7 +72,7 @@ def _dry_run(
     if (step_seconds := plan.step_seconds) is None:
         build = partial(Trainer, tokenizer=plan.tokenizer, data=plan.data, strategy=strategy)
         speed = Speed(settings, strategy, brief=True)
-        step_seconds = speed.step_seconds(settings, stats, build, 0.3, exact=False)
+        step_seconds = speed.step_seconds(settings, stats, build, _DRY_RUN_SECONDS, exact=False)
         speed.release()
     state = plan.checkpoint.state if plan.checkpoint else TrainState()
     result = report.summary(experiment, settings, stats.vocab_size, state, plan.step_tokens)

@@ -98,7 +98,6 @@ def test_the_size_is_the_rules_and_the_run_ends_on_time(monkeypatch, seconds, gp
     settings = gpu.train(seconds, TEN_GB)
     ladder, model = [*model_spec(settings).ladder], settings.model
     wanted = intended_size(seconds, TEN_GB, gpus)
-    print(seconds, gpus, (model.layers, model.width), wanted, gpu.now / seconds)
     assert abs(ladder.index((model.layers, model.width)) - ladder.index(wanted)) <= 1
     assert gpu.now == pytest.approx(seconds, rel=0.1)
     assert len(gpu.compiled) == 1

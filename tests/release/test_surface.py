@@ -13,6 +13,13 @@ from tests.support import run_json
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
+@pytest.fixture(autouse=True)
+def brief_dry_runs(monkeypatch):
+    """Hundreds of dry runs take three steps each, and none if their model is large."""
+    monkeypatch.setattr("lmp.training.run._DRY_RUN_SECONDS", 0)
+    monkeypatch.setattr("lmp.hardware.devices.matmul_rate", lambda *_: 1e9)
+
+
 def parameter_breaks(place, old, new):
     """Yield what a script would notice. A flag may gain choices, and stop being required."""
     if new is None:

@@ -90,7 +90,9 @@ def test_budgets(tmp_path, text, budget, steps):
     assert kept_steps("run")[-1] == steps
 
 
-def test_compiled_training_is_used_without_the_compiler(text):
+def test_compiled_training_is_used_without_the_compiler(text, monkeypatch):
+    # Without vector instructions, the generated C++ compiles in a fraction of the time.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     settings = {"model.tied": True, "model.layers": 1, "train.eval_tokens": 0}
     train(text, "eager", settings)
     assert "compiled" in train(text, "compiled", settings | {"train.compile": True}).stderr

@@ -16,7 +16,7 @@ from lmp.tasks.sizing import LARGE_VOCABULARY, BatchShape, DataStats, Sizing, ro
 
 # Each of these maps a number of training tokens to the best value for it. The values for a billion
 # tokens or more follow nanochat.
-_TOKENS_PER_PARAMETER = {2e6: 45, 2e7: 45, 3e8: 16}
+_TOKENS_PER_PARAMETER = {2e7: 45, 3e8: 16}
 _BATCH_TOKENS = {1e5: 1024, 2.5e6: 4096, 2e7: 8192, 1.3e9: 2**19, 2e10: 1.5e6}
 # Blocks are wider and fewer once the head costs little.
 _SMALL_MODELS = ((1, 64), (2, 64), (2, 96), (3, 96), (3, 128), (4, 128), (4, 192))

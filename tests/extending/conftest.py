@@ -1,1 +1,0 @@
-from tests.distributed.conftest import preloaded  # noqa: F401
