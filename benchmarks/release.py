@@ -12,7 +12,7 @@ from benchmarks.setting import Setting, row, verdict
 
 RELEASE = "9857f72"
 _ROUNDS = 9
-_STEPS = 360  # The recipe's own length may differ between the two.
+_RECIPE = ROOT / f"lmp/recipes/earlier/char-quick.{RELEASE}.toml"
 
 
 def released_code(setting: Setting) -> Path:
@@ -26,16 +26,14 @@ def released_code(setting: Setting) -> Path:
 
 
 def overhead(setting: Setting) -> None:
-    print(f"char-quick and --help against {RELEASE}: medians of {_ROUNDS}")
+    print(f"The char-quick of {RELEASE} and --help, today and then: medians of {_ROUNDS}")
     codes, figures = [ROOT, released_code(setting)], defaultdict(lambda: defaultdict(list))
     data = setting.plays("train"), "--valid", setting.plays("valid")
     for turn in range(1 + _ROUNDS):
         for code in codes[:: (-1) ** turn]:
             lmp = Lmp(setting.work, code)
             found = {
-                "Whole run (s)": lmp.train(
-                    *data, "--recipe", "char-quick", "--steps", _STEPS
-                ).seconds,
+                "Whole run (s)": lmp.train(*data, "--config", _RECIPE).seconds,
                 "Tokens per second": median(lmp.metric("train/tokens_per_second")),
                 "--help (ms)": 1000 * min(lmp("--help").seconds for _ in range(5)),
             }

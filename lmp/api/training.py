@@ -11,7 +11,14 @@ from lmp import extras, kernels
 from lmp.api.arguments import Data, Place, public, sources
 from lmp.config import grid, plugins
 from lmp.config.catalog import TIME, as_when_stored, draft, is_complete
-from lmp.config.overrides import flatten, from_file, from_recipe, merge, normalise
+from lmp.config.overrides import (
+    earlier_recipes,
+    flatten,
+    from_file,
+    from_recipe,
+    merge,
+    normalise,
+)
 from lmp.distributed.layout import Method, Rank, is_main_process
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment, default_name
@@ -130,8 +137,12 @@ def _request(
     budget = {TIME: None if time is None else parse_time(time)}
     shipped = {} if recipe is None else from_recipe(recipe)
     own = {} if config is None else from_file(Path(config))
-    given = normalise(merge(shipped, own, flags, budget, flatten(settings or {})))
+    chosen = own, flags, budget, flatten(settings or {})
+    given = normalise(merge(shipped, *chosen))
     experiment = Experiment(default_name(given, recipe) if name is None else name)
+    for earlier in earlier_recipes(recipe) if recipe and not replace else ():
+        if experiment.was_begun_by(then := normalise(merge(earlier, *chosen))):
+            given = then
     given = as_when_stored(given) if is_complete(own) else given
     trace = None if profile is None else Path(profile)
     if trace and trace.is_dir():

@@ -105,6 +105,11 @@ class Experiment:
         is_begun = self.checkpoints.steps() if checkpoints.is_symlink() else checkpoints.exists()
         return self._manifest.exists() or bool(is_begun)
 
+    def was_begun_by(self, given: Overrides) -> bool:
+        """Say whether a run is here, whose first request had all the fixed values of `given`."""
+        fixed = {key: own for key, own in given.items() if rules_of(key).on_resume == "fixed"}
+        return self._manifest.exists() and fixed.items() <= self.manifest().request.items()
+
     def stamp(self) -> int | None:
         """Return a number that tells this run from a later one of the same name."""
         return self._manifest.stat().st_mtime_ns if self._manifest.exists() else None

@@ -140,6 +140,7 @@ def prepare(folder):
         "values": VALUES,
         "combinations": COMBINATIONS,
         "unnamed": UNNAMED,
+        "by_recipe": ["data/prose.txt", "--recipe", "char-quick", "--steps", "3"],
     }
 
 

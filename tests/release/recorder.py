@@ -189,6 +189,7 @@ def main(code):
         "python": surface.python(),
         "exit_status": lmp.LmpError.exit_status,
         "recipes": {name: record_recipe(name) for name in surface.recipes()},
+        "by_recipe": ask("train", *plan["by_recipe"]),
         "unnamed": [ask("train", *own, "--dry-run") for own in plan["unnamed"]],
     }
     record["accepted"] = record_settings(record["runs"], choices, plan)

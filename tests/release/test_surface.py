@@ -3,9 +3,12 @@
 The keys of the --json outputs are checked with their values, mostly in test_runs.py.
 """
 
+import tomllib
+
 import pytest
 
 import lmp
+from lmp.config.overrides import earlier_recipes, flatten, from_recipe
 from tests.release import surface
 from tests.release.support import assert_kept
 from tests.support import run_json
@@ -103,6 +106,20 @@ def test_every_recipe_is_kept_for_its_task_and_model(release):
         old, new = asked["result"]["settings"], run_json(*asked["command"])["settings"]
         for section in ("task", "model"):
             assert new[section]["kind"] == old[section]["kind"], name
+
+
+def test_a_run_is_continued_by_its_command_though_the_recipe_was_retuned(release, exp):
+    asked = release.record["by_recipe"]
+    release.copy_runs([asked["result"]["name"]], exp)
+    again = run_json(*asked["command"], "--set", "train.keep=5")
+    assert_kept(asked["result"]["settings"]["model"], again["settings"]["model"])
+    assert again["best_loss"] == asked["result"]["best_loss"]
+
+
+def test_a_retuned_recipe_keeps_its_released_values(release):
+    for file in (release.code / "lmp/recipes").glob("*.toml"):
+        released = flatten(tomllib.loads(file.read_text(encoding="utf-8")))
+        assert released in [from_recipe(file.stem), *earlier_recipes(file.stem)], file.stem
 
 
 def test_a_run_without_a_name_is_given_the_same_one(release):
