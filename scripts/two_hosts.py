@@ -26,6 +26,8 @@ SETTINGS = [
     *("model.dropout=0.1", "train.batch_size=5", "train.device=cpu", "train.kernels=false"),
     *("train.precision=fp32", "train.save_every=20", "train.eval_tokens=256", "optim.kind=adamw"),
 ]
+# Each host would take all the cores of the one machine, and their threads would spin.
+VARIABLES = {"LMP_EXP_DIR": "exp", "LMP_CACHE_DIR": "cache", "OMP_NUM_THREADS": "1"}
 LIMIT_SECONDS = 300
 
 
@@ -83,7 +85,7 @@ class Host:
             self.process = subprocess.Popen(
                 command,
                 cwd=self.folder,
-                env=os.environ | {"LMP_EXP_DIR": "exp", "LMP_CACHE_DIR": "cache"},
+                env=os.environ | VARIABLES,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
