@@ -104,7 +104,7 @@ def speed(corpus: Path) -> None:
 def memory(corpus: Path) -> None:
     # Muon's iteration would take most of the time here, and AdamW has the larger state.
     settings = LARGE | {"optim.kind": "adamw", "train.batch_size": 8, "train.steps": 2}
-    settings |= {"train.micro_batch_size": 1, "train.kernels": False, "train.precision": "bf16"}
+    settings |= {"train.micro_batch_size": 1, "train.kernels": False}
     commands = {"one process": ["train"], "pipeline, 2 processes": layout(2, "pipeline")}
     commands |= {f"fsdp, {count} processes": layout(count, "fsdp") for count in (2, 4)}
     for number, (name, command) in enumerate(commands.items()):
