@@ -39,7 +39,7 @@ class Model:
 
         self._stored, own_device = stored, torch.device(devices.choose_device(device))
         self._network: Any = stored.build(own_device)
-        self._network.use_kernels(own_device.type == "cpu" and kernels.available())
+        self._network.use_kernels(own_device.type == "cpu" and kernels.available("fp32"))
         self._has_chatted = False
         self._source: tuple[str, str | None] = stored.source, None
         host.keep_freed_memory()
@@ -131,7 +131,7 @@ def load(source: Place, *, checkpoint: str | int | None = None, device: str = "a
     A run's `checkpoint` is "last" (the default), "best", "average" or a step.
     """
     device = normalise({"train.device": device})["train.device"]
-    kernels.start_build()
+    kernels.start_build("fp32")
 
     from lmp.experiment.stored import open_stored
 

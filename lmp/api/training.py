@@ -188,7 +188,8 @@ def _work_here(request: Request, method: Method, callbacks: Sequence[Any] = ()) 
 def _work(request: Request, method: Method, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
     """Run the training in this process, as one rank of the job."""
     if request.given.get("train.kernels") is not False:
-        kernels.start_build()  # The kernels compile on another core while torch is imported.
+        # The kernels compile on another core while torch is imported.
+        kernels.start_build(request.given.get("train.precision"))
 
     from lmp.distributed.group import run_in_group
     from lmp.distributed.strategy import Strategy

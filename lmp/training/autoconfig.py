@@ -91,7 +91,7 @@ def choose_execution(settings: Draft, stats: DataStats, layout: Layout) -> None:
     )
     train.precision = devices.choose_precision(precision, device)  # type: ignore[assignment]
     use_kernels = device.type == "cpu" and train.kernels and train.compile is not True
-    train.kernels = bool(use_kernels and kernels.available())
+    train.kernels = bool(use_kernels and kernels.available(train.precision))
     if train.compile == "auto":
         seconds = train.steps * _typical_step_seconds(settings, stats, shape, layout)
         # Sequences of many lengths would be compiled again and again.

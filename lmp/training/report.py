@@ -55,7 +55,7 @@ def announce(plan: Plan, given: Overrides, layout: Layout) -> None:
     missed_kernels = train.device == "cpu" and given.get("train.kernels") is not False
     if given.get("train.compile") is True and not train.compile:
         log.warning("No compiler was found, so this run is eager.")
-    elif missed_kernels and method == "eager" and (reason := kernels.failure()):
+    elif missed_kernels and method == "eager" and (reason := kernels.failure(train.precision)):
         log.warning(f"No working C++ compiler, so this run is eager and slower: {reason}")
     if tokens > 0.99 * _TOO_MANY_EPOCHS * corpus:
         log.warning("This text has little to teach after a few dozen epochs. More text would help.")

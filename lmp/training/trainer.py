@@ -166,8 +166,11 @@ class Trainer:
             self._swap_average()
 
     def sample(self) -> str | None:
-        with self._evaluating():
-            return self.task.sample(self.model if self.strategy.holds_whole_model else None)
+        strategy, train = self.strategy, self.settings.train
+        # In another precision than the run's, the kernels would have to be compiled again.
+        precision = train.precision if train.kernels else "fp32"
+        with self._evaluating(), devices.autocast(strategy.device, precision):
+            return self.task.sample(self.model if strategy.holds_whole_model else None)
 
     @torch.no_grad()
     def _whole_model(self) -> Network | None:

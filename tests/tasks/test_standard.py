@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+from lmp import kernels
 from lmp.tasks.spec import task_spec
 from tests.distributed.support import assert_close
 from tests.support import folder, interrupted_at, metrics, run, run_json, values, weight_bytes
@@ -95,3 +96,18 @@ def test_bf16_stays_near_fp32(data, case):
     for precision in ("fp32", "bf16"):
         train_case(data, case, precision, {"train.precision": precision, "train.eval_tokens": 32})
     assert values("bf16", "train/loss") == pytest.approx(values("fp32", "train/loss"), rel=0.05)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("case", ["lstm", "sampled", "chat", "bert", "electra", "classify"])
+def test_a_run_compiles_only_the_kernels_of_its_precision(compiled, data, case, precision):
+    def built(action):
+        kernels.failure.cache_clear()
+        kernels.library.cache_clear()
+        with mock.patch.object(kernels, "_build", wraps=kernels._build) as build:
+            action()
+        return {call.args[0] for call in build.call_args_list}
+
+    settings = {"train.precision": precision, "train.eval_tokens": 32, "train.device": "cpu"}
+    assert built(lambda: train_case(data, case, "run", settings)) == {precision}
+    assert built(lambda: run("eval", "run", "--device", "cpu")) == {"fp32"}
