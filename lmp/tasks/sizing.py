@@ -24,6 +24,8 @@ _MAX_USEFUL_EPOCHS = 16
 _MIN_DEFAULT_STEPS = 50
 LARGE_VOCABULARY = 2048
 """With fewer tokens than this, neither a sampled softmax nor a start from counts is chosen."""
+BYTES_PER_TOKEN = 4
+"""This is assumed while the vocabulary is being chosen."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class Sizing:
         return tokens if repeats <= 0 else corpus * (1 - most * math.expm1(-repeats / most))
 
     def vocabulary_factor(self) -> int:
-        """Return what to multiply the usual vocabulary size by, which is all that `stats` knows."""
+        """Return what to multiply the usual vocabulary size by, which is the one in `stats`."""
         return 1
 
     def max_vocab_size(self, tokens: float) -> int:

@@ -23,7 +23,7 @@ from lmp.experiment.folder import Experiment
 from lmp.experiment.stored import StoredModel
 from lmp.hardware import devices
 from lmp.settings import Draft, Overrides, Settings, TokenizerSettings, differences, without_none
-from lmp.tasks.sizing import DataStats
+from lmp.tasks.sizing import BYTES_PER_TOKEN, DataStats
 from lmp.tasks.spec import open_dataset, sizing_for, task_spec
 from lmp.terminal import log
 from lmp.training import Request, autoconfig, init_from
@@ -115,14 +115,18 @@ def _tokenizer_settings(
     draft: Draft, dataset: Dataset, budget: TimeBudget | None, scale: float
 ) -> TokenizerSettings:
     settings = draft.tokenizer.model_copy()
-    usual = default_vocab_size(settings.kind, dataset.train)
-    factor = sizing_for(draft, DataStats(1, 1, usual)).vocabulary_factor()
+    if settings.vocab_size:
+        return settings
+    usual, most = default_vocab_size(settings.kind, dataset.train), MAX_VOCAB_SIZE
+    size = round(scale * sum(corpus.stats.bytes for corpus in dataset.train))
+    tokens = size // BYTES_PER_TOKEN + 1
+    if budget:
+        draft = budget.with_tokens(draft, guess := DataStats(tokens, 1, vocab_size=4096))
+        most = sizing_for(draft, guess).max_vocab_size(draft.train.tokens or 0)
+    factor = sizing_for(draft, DataStats(tokens, 1, usual)).vocabulary_factor()
     factor *= 2 ** round(math.log2(scale) / 2)
-    if not settings.vocab_size and (budget or factor > 1):
-        size = round(scale * sum(corpus.stats.bytes for corpus in dataset.train))
-        most = budget.max_vocab_size(draft, size) if budget else MAX_VOCAB_SIZE
-        chosen = default_vocab_size(settings.kind, dataset.train, most, factor)
-        settings.vocab_size = None if chosen == usual else chosen
+    chosen = default_vocab_size(settings.kind, dataset.train, most, factor)
+    settings.vocab_size = None if chosen == usual else chosen
     return settings
 
 

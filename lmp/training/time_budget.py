@@ -33,9 +33,11 @@ class TimeBudget:
         self.step_seconds = math.nan
         """A step of the settings that `fill` chose takes this long."""
 
-    def max_vocab_size(self, draft: Draft, corpus_bytes: int) -> int:
-        stats = DataStats(corpus_bytes // 4 + 1, 1, vocab_size=4096)
-        return sizing_for(draft, stats).max_vocab_size(self._affordable_tokens(draft, stats))
+    def with_tokens(self, draft: Draft, stats: DataStats) -> Draft:
+        """Return a copy of the draft whose budget is about as many tokens as the time allows."""
+        result = copy.deepcopy(draft)
+        result.train.tokens = self._affordable_tokens(draft, stats)
+        return result
 
     def fill(self, draft: Draft, stats: DataStats, done: int, build: Build) -> Draft:
         """Return a draft that uses up the time, for a run that has already taken `done` steps."""
@@ -81,8 +83,8 @@ class TimeBudget:
 
     def _candidate(self, probe: Draft, stats: DataStats) -> Settings:
         """Return the settings for the affordable tokens, with a batch that keeps the GPUs busy."""
-        draft, layout = copy.deepcopy(probe), self._strategy.layout
-        draft.train.tokens = tokens = self._affordable_tokens(probe, stats)
+        draft, layout = self.with_tokens(probe, stats), self._strategy.layout
+        tokens = draft.train.tokens or 0
         if self._speed.on_gpu and not (draft.train.batch_size or draft.train.batch_tokens):
             wanted = min(_TOKENS_PER_GPU * layout.replicas, tokens / _FEWEST_STEPS)
             if sizing_for(draft, stats).batch_tokens(tokens) < wanted:

@@ -8,6 +8,7 @@ from lmp.config.catalog import draft
 from lmp.data.tokens import TokenStream
 from lmp.tasks.counts import Candidates, Text, bigram_tables, tied_table
 from lmp.tasks.sizing import DataStats
+from lmp.tasks.spec import sizing_for
 from lmp.training.autoconfig import resolve
 from tests.support import folder, run, run_json, train, values, weight_bytes, weights
 from tests.tasks.support import CASES
@@ -135,3 +136,29 @@ def test_an_encoder_starts_all_but_its_special_tokens_from_counts(text, task):
     assert torch.allclose(counted[:5], random[:5])
     assert (counted[5:] != random[5:]).all()
     assert counted.std().item() == pytest.approx(random.std().item(), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("budget", "factor"),
+    [
+        ({}, 4),
+        ({"train.epochs": 8.0}, 4),
+        ({"train.epochs": 30.0}, 1),
+        ({"train.tokens": 2 * 10**6}, 4),
+        ({"train.tokens": 10**7}, 1),
+        ({"train.steps": 500}, 4),
+        ({"train.steps": 5000}, 1),
+        ({"train.steps": 500, "train.batch_tokens": 2**15}, 1),
+    ],
+)
+def test_a_text_that_is_repeated_often_keeps_the_usual_vocabulary(budget, factor):
+    a_megabyte = DataStats(250_000, 1, 1024)
+    assert sizing_for(draft(budget), a_megabyte).vocabulary_factor() == factor
+
+
+@pytest.mark.parametrize(
+    ("tokens", "usual", "factor"),
+    [(350_000, 1024 + 5120, 1), (25_000_000, 8192 + 6144, 2), (3_000_000, 4096 + 512, 4)],
+)
+def test_only_a_small_text_with_a_large_alphabet_keeps_the_usual_vocabulary(tokens, usual, factor):
+    assert sizing_for(draft({}), DataStats(tokens, 1, usual)).vocabulary_factor() == factor
