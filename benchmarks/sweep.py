@@ -18,6 +18,7 @@ import click
 import lmp
 from lmp.config import overrides
 from lmp.config.catalog import draft
+from lmp.errors import LmpError
 from lmp.settings import Overrides
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import sizing_for
@@ -30,12 +31,16 @@ NUMBERS = count()
 
 
 def neighbours(choice: Overrides) -> Iterator[Overrides]:
-    ladder = sizing_for(draft(choice), DataStats(1, 1, choice["tokenizer.vocab_size"])).ladder()
+    ladder = sizing_for(draft({}), DataStats(1, 1, choice["tokenizer.vocab_size"])).ladder()
     rung = ladder.index(tuple(choice[key] for key in SIZE))
     for other in ladder[max(0, rung - 1) : rung] + ladder[rung + 1 : rung + 2]:
         yield dict(zip(SIZE, other, strict=True))
     for key in filter(choice.get, SCALED):
-        yield from ({key: type(choice[key])(choice[key] * factor)} for factor in (0.5, 2))
+        for factor in (0.5, 2):
+            change = {key: type(choice[key])(choice[key] * factor)}
+            if key == "model.context":  # The batch keeps its number of tokens.
+                change["train.batch_size"] = max(1, int(choice["train.batch_size"] / factor))
+            yield change
 
 
 def trial(label: str, settings: Overrides, **arguments: Any) -> Overrides:
@@ -67,7 +72,10 @@ def main(corpus: str, valid: tuple[str, ...], times: tuple[str, ...], tries: tup
             print(f"    {spelled({key: choice[key] for key in SIZE + SCALED})}")
             own = [overrides.from_assignments(settings.split()) for settings in tries]
             for change in own or neighbours(choice):
-                trial(spelled(change), {key: choice[key] for key in HELD} | change, **arguments)
+                try:
+                    trial(spelled(change), {key: choice[key] for key in HELD} | change, **arguments)
+                except LmpError as error:
+                    print(f"  Failed: {spelled(change)}: {error}", flush=True)
 
 
 if __name__ == "__main__":

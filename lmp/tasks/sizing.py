@@ -73,20 +73,30 @@ class Sizing:
     def fill(self) -> BatchShape:
         """Choose the model, the batch, the steps and the optimizer's settings."""
         train, corpus = self.draft.train, self.stats.train_tokens
-        tokens = train.epochs * corpus if train.epochs else train.tokens
+        given = self.given_tokens()
+        budget = given or self.default_tokens()
         if train.steps:
-            given = train.batch_size and train.batch_size * self.sequence_tokens()
-            batch = given or train.batch_tokens or self.batch_tokens_for_steps(train.steps)
-            budget = train.steps * batch
+            batch = self._step_tokens(train.steps)
         else:
-            budget = tokens or self.default_tokens()
             batch = train.batch_tokens or self.batch_tokens(budget)
         self.fill_model(budget)
         self.fill_batch(batch)
-        shape, fewest = self.batch_shape(), 1 if tokens else _MIN_DEFAULT_STEPS
+        shape, fewest = self.batch_shape(), 1 if given else _MIN_DEFAULT_STEPS
         train.fill(steps=max(fewest, math.ceil(budget / shape.tokens - 1e-9)))
         self.fill_optimizer(train.steps * shape.tokens / corpus)
         return shape
+
+    def given_tokens(self) -> float | None:
+        """Return the budget in tokens, whether it was given as steps, epochs or tokens."""
+        train = self.draft.train
+        if train.steps:
+            return train.steps * self._step_tokens(train.steps)
+        return train.epochs * self.stats.train_tokens if train.epochs else train.tokens
+
+    def _step_tokens(self, steps: int) -> float:
+        train = self.draft.train
+        given = train.batch_size and train.batch_size * self.sequence_tokens()
+        return given or train.batch_tokens or self.batch_tokens_for_steps(steps)
 
     def default_tokens(self) -> int:
         """Without a budget, take a few epochs of a small corpus, or a part of a large one."""

@@ -149,11 +149,18 @@ def test_an_encoder_starts_all_but_its_special_tokens_from_counts(text, task):
         ({"train.steps": 500}, 4),
         ({"train.steps": 5000}, 1),
         ({"train.steps": 500, "train.batch_tokens": 2**15}, 1),
+        ({"train.steps": 500, "train.batch_size": 256}, 1),
+        ({"train.steps": 3000, "train.batch_size": 2}, 4),
     ],
 )
 def test_a_text_that_is_repeated_often_keeps_the_usual_vocabulary(budget, factor):
     a_megabyte = DataStats(250_000, 1, 1024)
     assert sizing_for(draft(budget), a_megabyte).vocabulary_factor() == factor
+
+
+def test_a_larger_text_bears_more_epochs_with_a_large_vocabulary():
+    sizing = sizing_for(draft({"train.epochs": 16.0}), DataStats(850_000, 1, 2048))
+    assert sizing.vocabulary_factor() == 4
 
 
 @pytest.mark.parametrize(

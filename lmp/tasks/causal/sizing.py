@@ -28,8 +28,8 @@ _BATCH_TOKENS = {1e5: 1024, 2.5e6: 4096, 2e7: 8192, 1.3e9: 2**19, 2e10: 1.5e6}
 # Blocks are wider and fewer once the head costs little.
 _SMALL_MODELS = ((1, 64), (2, 64), (2, 96), (3, 96), (3, 128), (4, 128), (4, 192))
 _MAX_NARROW_WIDTH = 128
-# After this many epochs, large tables memorise the text, so the vocabulary has its usual size.
-_MEMORISING_EPOCHS = 12
+# Large tables memorise a text of so many tokens after so many epochs, and then no longer pay.
+_MEMORISING_EPOCHS = {2.5e5: 12, 1.6e7: 100}
 
 
 class CausalSizing(Sizing):
@@ -57,13 +57,10 @@ class CausalSizing(Sizing):
         return shape
 
     def vocabulary_factor(self) -> int:
-        train, usual, corpus = self.draft.train, self.stats.vocab_size, self.stats.train_tokens
-        tokens = train.epochs * corpus if train.epochs else train.tokens
-        if train.steps:
-            tokens = train.steps * (train.batch_tokens or self.batch_tokens_for_steps(train.steps))
+        tokens, usual, corpus = self.given_tokens(), self.stats.vocab_size, self.stats.train_tokens
         # The characters of a large alphabet may already outnumber what the factor would give.
         is_mostly_alphabet = usual > 4 * max(512, math.sqrt(BYTES_PER_TOKEN * corpus))
-        if is_mostly_alphabet or (tokens or 0) > _MEMORISING_EPOCHS * corpus:
+        if is_mostly_alphabet or (tokens or 0) > _between(_MEMORISING_EPOCHS, corpus) * corpus:
             return 1
         factor = min(4, max(1, round(self.max_vocab_size(tokens or 10**12) / usual)))
         return factor if self._may_use_all_methods and self._head_is_larger(factor * usual) else 1
