@@ -9,7 +9,7 @@ it. Every text is tokenized before its clock starts.
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -18,7 +18,7 @@ import click
 import lmp
 from lmp.config import overrides
 from lmp.config.catalog import draft
-from lmp.errors import LmpError
+from lmp.errors import InputError, LmpError
 from lmp.settings import Overrides
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import sizing_for
@@ -57,25 +57,41 @@ def spelled(settings: Overrides) -> str:
     return " ".join(f"{key}={value}" for key, value in settings.items())
 
 
+def own_trial(text: str) -> Overrides:
+    change = overrides.from_assignments(text.split())
+    for key in change:
+        if overrides.rules_of(key).group == "budget":
+            raise InputError(f"--try cannot set {key}, since every trial gets the same --time.")
+    return change
+
+
+def compare(tries: Sequence[Overrides], **arguments: Any) -> None:
+    """Run the rule's choice, and then each of `tries` or, without any, each neighbour."""
+    choice = trial("the rule", {}, **arguments)
+    print(f"    {spelled({key: choice[key] for key in SIZE + SCALED})}")
+    held = {key: choice[key] for key in HELD}
+    for change in tries or neighbours(choice):
+        try:
+            trial(spelled(change), overrides.merge(held, change), **arguments)
+        except LmpError as error:
+            print(f"  Failed: {spelled(change)}: {error}", flush=True)
+
+
 @click.command(help=__doc__)
 @click.argument("corpus")
 @click.option("--valid", multiple=True, metavar="DATA")
 @click.option("--time", "times", multiple=True, required=True, metavar="30s")
 @click.option("--try", "tries", multiple=True, metavar="SETTINGS")
-def main(corpus: str, valid: tuple[str, ...], times: tuple[str, ...], tries: tuple[str]) -> None:
+def main(corpus: str, valid: Sequence[str], times: Sequence[str], tries: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as work:
         os.environ["LMP_EXP_DIR"] = work
-        for time in times:
-            print(f"{corpus} for {time}")
-            arguments = {"data": corpus, "valid": valid, "time": time}
-            choice = trial("the rule", {}, **arguments)
-            print(f"    {spelled({key: choice[key] for key in SIZE + SCALED})}")
-            own = [overrides.from_assignments(settings.split()) for settings in tries]
-            for change in own or neighbours(choice):
-                try:
-                    trial(spelled(change), {key: choice[key] for key in HELD} | change, **arguments)
-                except LmpError as error:
-                    print(f"  Failed: {spelled(change)}: {error}", flush=True)
+        try:
+            changes = [*map(own_trial, tries)]
+            for time in times:
+                print(f"{corpus} for {time}")
+                compare(changes, data=corpus, valid=valid, time=time)
+        except LmpError as error:
+            raise click.ClickException(str(error)) from error
 
 
 if __name__ == "__main__":
