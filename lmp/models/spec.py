@@ -58,7 +58,11 @@ class ModelSpec(Generic[Own]):
         """Fill in the model's own automatic settings, now that it has layers, width and context."""
 
     def can_start_from_counts(self, model: Own) -> bool:
-        """Say whether the untrained model's logits are `head` times the normalised `embedding`."""
+        """Say whether the tables suit a start from counts.
+
+        An untrained causal model's logits must be `head` times the normalised `embedding`. An
+        encoder-decoder's head must be tied to its `embedding`.
+        """
         return False
 
     def narrow_feed_forward(self, model: Own) -> None:

@@ -1,8 +1,8 @@
 """Use the counts of the training tokens to draw a softmax's candidates, and to start the tables."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -23,6 +23,15 @@ _SUBSPACE_ITERATIONS = 2
 _EMBEDDING_RMS = 0.5
 # This is added to a pair's expected count, so that one meeting of two rare tokens counts for less.
 _SMOOTHING = 0.05
+
+
+class Countable(Hashable, Protocol):
+    """The tables can start from any text that gives a sample of its tokens, in reading order."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    def excerpts(self) -> np.ndarray: ...
 
 
 class Text(NamedTuple):
@@ -84,7 +93,7 @@ class Candidates:
 
 
 @lru_cache(maxsize=1)  # --time needs the same tables as the run that it plans.
-def bigram_tables(text: Text, width: int, seed: int) -> dict[str, Tensor]:
+def bigram_tables(text: Countable, width: int, seed: int) -> dict[str, Tensor]:
     """Return an embedding and a head whose product predicts each token from the one before it.
 
     The logits approximate log(frequency) + affinity. The embedding holds the leading left singular
@@ -117,7 +126,7 @@ def bigram_tables(text: Text, width: int, seed: int) -> dict[str, Tensor]:
     return {"embedding": _EMBEDDING_RMS * embedding, "head": head}
 
 
-def tied_table(text: Text, width: int, seed: int) -> Tensor:
+def tied_table(text: Countable, width: int, seed: int) -> Tensor:
     """Return one table of unit variance, in which tokens with like neighbours are alike."""
     embedding, head = (table[:, :-1] for table in bigram_tables(text, width + 1, seed).values())
     embedding = embedding - embedding.mean(0)

@@ -5,13 +5,15 @@ import pytest
 import torch
 
 from lmp.config.catalog import draft
+from lmp.data.dataset import held_out
 from lmp.data.tokens import TokenStream
+from lmp.errors import InputError
 from lmp.tasks.counts import Candidates, Text, bigram_tables, tied_table
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import sizing_for
 from lmp.training.autoconfig import resolve
-from tests.support import folder, run, run_json, train, values, weight_bytes, weights
-from tests.tasks.support import CASES
+from tests.support import flags, folder, run, run_json, train, values, weight_bytes, weights
+from tests.tasks.support import CASES, pairs, write_pairs
 
 ZIPF = 1e6 / np.arange(1, 501)[np.random.RandomState(0).permutation(500)]
 NEW = ("candidates", "start_from_counts", "sparse_tables")
@@ -77,7 +79,7 @@ def chosen(given, vocab_size=32768):
     return bool(train.candidates), bool(train.start_from_counts), settings.optim.sparse_tables
 
 
-def test_the_methods_are_used_only_while_the_head_outweighs_the_blocks(monkeypatch):
+def test_the_methods_are_used_only_while_the_head_is_costly(monkeypatch):
     monkeypatch.setattr("lmp.hardware.devices.memory", lambda device: 10**12)
     assert chosen({}) == (True, True, True)
     assert chosen({}, vocab_size=300) == (False, False, False)
@@ -138,6 +140,41 @@ def test_an_encoder_starts_all_but_its_special_tokens_from_counts(text, task):
     assert counted.std().item() == pytest.approx(random.std().item(), rel=0.05)
 
 
+def test_only_a_short_run_of_a_translating_transformer_starts_from_counts():
+    task = {"task.kind": "translate", "task.bleu_tokenizer": "13a", "task.bleu_lowercase": False}
+    short = task | {"train.tokens": 10**6}
+    assert chosen(short) == (False, True, False)
+    assert chosen(task) == chosen(short, vocab_size=300) == (False, False, False)
+    assert chosen(short | {"model.width": 256}) == (False, False, False)
+    for other in ({"model.kind": "gnmt"}, {"model.tied": False}, {"tokenizer.separate": True}):
+        assert chosen(short | other) == (False, False, False)
+        with pytest.raises(InputError, match="needs a Transformer"):
+            chosen(short | other | {"train.start_from_counts": True})
+
+
+@pytest.mark.usefixtures("exp")
+def test_a_translators_table_starts_from_its_training_pairs_alone(tmp_path):
+    frozen = CASES["translate"] | {"train.steps": 1, "optim.head_lr_scale": 0.0}
+    frozen |= {"tokenizer.kind": "char", "model.context": 64}
+
+    def table(name, changed=(), counts=True):
+        found = pairs(400)
+        for number in changed:  # Reversing a text changes its neighbours and not its alphabet.
+            found[number] = tuple(side[::-1] for side in found[number])
+        paths = write_pairs(tmp_path, found, name)
+        given = frozen | {"train.start_from_counts": counts}
+        run("train", *paths, "--name", name, *flags(given))
+        return weights(name)["embedding"]
+
+    held = set(held_out(400, 0.05).tolist())
+    counted = table("counted")
+    assert torch.equal(table("held", held), counted)
+    assert not torch.equal(table("trained", {*range(50)} - held), counted)
+    random = table("random", counts=False)
+    assert not torch.equal(counted, random)
+    assert counted.std().item() == pytest.approx(random.std().item(), rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("budget", "factor"),
     [
@@ -156,6 +193,31 @@ def test_an_encoder_starts_all_but_its_special_tokens_from_counts(text, task):
 def test_a_text_that_is_repeated_often_keeps_the_usual_vocabulary(budget, factor):
     a_megabyte = DataStats(250_000, 1, 1024)
     assert sizing_for(draft(budget), a_megabyte).vocabulary_factor() == factor
+
+
+def sized(corpus, vocab_size, tokens):
+    return resolve(draft({"train.tokens": tokens}), DataStats(corpus, 10**4, vocab_size))
+
+
+@pytest.mark.parametrize(
+    ("corpus", "vocab_size", "tokens", "shape"),
+    [
+        (358_000, 6144, 3 * 10**6, (3, 96)),
+        (358_000, 6144, 14 * 10**6, (4, 128)),
+        (358_000, 6144, 10**8, (4, 128)),
+        (956_000, 8192, 14 * 10**6, (3, 128)),
+    ],
+)
+def test_a_small_text_that_is_repeated_gets_a_larger_model(corpus, vocab_size, tokens, shape):
+    model = sized(corpus, vocab_size, tokens).model
+    assert (model.layers, model.width) == shape
+
+
+@pytest.mark.parametrize("vocab_size", [4096, 6144])
+def test_a_model_that_grows_on_a_small_text_keeps_the_methods(vocab_size):
+    for tokens in (10**6, 3 * 10**6, 10**7, 10**8):
+        settings = sized(358_000, vocab_size, tokens)
+        assert settings.train.candidates and settings.optim.sparse_tables
 
 
 def test_a_larger_text_bears_more_epochs_with_a_large_vocabulary():

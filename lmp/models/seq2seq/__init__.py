@@ -33,6 +33,9 @@ class Seq2SeqSpec(ModelSpec[Seq2SeqSettings]):
         model.fill(heads=dividing_heads(model.width, head_width))
         model.fill(ffn_width=(2 if narrow else 4) * model.width)
 
+    def can_start_from_counts(self, model: Seq2SeqSettings) -> bool:
+        return model.tied
+
     def muon_rates(self, width: int) -> tuple[float, float, float, float]:
         narrowness = math.sqrt(min(1, 256 / width))
         return 0.01 * narrowness, 0.008 * narrowness, 0.008 * narrowness, 0.004 * narrowness

@@ -1,7 +1,8 @@
 """Size a causal model, and choose the methods that make a large vocabulary cheap.
 
 Those are a sampled softmax, sparse updates of the tables, and a start from counts. They pay while
-the head is larger than the blocks. docs/performance.md says what the constants were fitted to.
+the head costs about as much as the blocks, or more. docs/performance.md says what the constants
+were fitted to.
 """
 
 import math
@@ -28,6 +29,8 @@ _BATCH_TOKENS = {1e5: 1024, 2.5e6: 4096, 2e7: 8192, 1.3e9: 2**19, 2e10: 1.5e6}
 # Blocks are wider and fewer once the head costs little.
 _SMALL_MODELS = ((1, 64), (2, 64), (2, 96), (3, 96), (3, 128), (4, 128), (4, 192))
 _MAX_NARROW_WIDTH = 128
+# However often a text of so many tokens is repeated, a parameter needs so many useful tokens.
+_FEWEST_TOKENS_PER_PARAMETER = {4e5: 6, 1e6: 16}
 # Large tables memorise a text of so many tokens after so many epochs, and then no longer pay.
 _MEMORISING_EPOCHS = {2.5e5: 12, 1.6e7: 100}
 
@@ -52,7 +55,8 @@ class CausalSizing(Sizing):
             )
         if train.start_from_counts and not self.model_spec.can_start_from_counts(self.draft.model):
             raise InputError(
-                "train.start_from_counts needs a Transformer with model.tied=false. Turn it off."
+                "train.start_from_counts needs a Transformer with model.tied=false. "
+                "Use --set train.start_from_counts=false."
             )
         return shape
 
@@ -63,7 +67,7 @@ class CausalSizing(Sizing):
         if is_mostly_alphabet or (tokens or 0) > _between(_MEMORISING_EPOCHS, corpus) * corpus:
             return 1
         factor = min(4, max(1, round(self.max_vocab_size(tokens or 10**12) / usual)))
-        return factor if self._may_use_all_methods and self._head_is_larger(factor * usual) else 1
+        return factor if self._may_use_all_methods and self._head_is_costly(factor * usual) else 1
 
     def max_vocab_size(self, tokens: float) -> int:
         if not self._may_use_all_methods:
@@ -80,7 +84,8 @@ class CausalSizing(Sizing):
             return super().parameters(tokens)
         # On repeated text, time is better spent on a larger model than on more epochs.
         repeats = max(1, tokens / self.stats.train_tokens)
-        return tokens / max(16, _between(_TOKENS_PER_PARAMETER, tokens) / repeats)
+        fewest = _between(_FEWEST_TOKENS_PER_PARAMETER, self.stats.train_tokens)
+        return tokens / max(fewest, _between(_TOKENS_PER_PARAMETER, tokens) / repeats)
 
     def batch_tokens(self, tokens: float) -> int:
         useful = self.useful_tokens(tokens)
@@ -91,12 +96,12 @@ class CausalSizing(Sizing):
     def fill_shape(self) -> None:
         model, vocab_size = self.draft.model, self.stats.vocab_size
         pays = self.is_fresh_muon_run and vocab_size >= LARGE_VOCABULARY
-        pays = pays and self._head_is_larger(vocab_size)
+        pays = pays and self._head_is_costly(vocab_size)
         self.draft.train.fill(
             candidates=multiple(min(512, 4 * model.width), 64) if pays else 0,
             start_from_counts=pays and self._may_use_all_methods,
         )
-        if pays and self._may_use_all_methods and model.width <= _MAX_NARROW_WIDTH:
+        if pays and self._is_narrow(model.width):
             self.model_spec.narrow_feed_forward(model)
         super().fill_shape()
 
@@ -120,10 +125,15 @@ class CausalSizing(Sizing):
             return rounded(min(1, max(1, epochs / 0.5) / (lr * steps)))
         return super().weight_decay(lr, steps, epochs)
 
-    def _head_is_larger(self, vocab_size: int) -> bool:
+    def _is_narrow(self, width: int) -> bool:
+        return self._may_use_all_methods and width <= _MAX_NARROW_WIDTH
+
+    def _head_is_costly(self, vocab_size: int) -> bool:
         """Compare the head with the blocks. A size that is still open counts as the smallest."""
         layers, width = self.draft.model.layers or 1, self.draft.model.width or 1
-        return vocab_size * width >= self.model_spec.layer_size * layers * width**2
+        # Narrow blocks get a smaller feed-forward layer, and gain from the other two methods too.
+        share = 0.5 if self._is_narrow(width) else 1
+        return vocab_size * width >= share * self.model_spec.layer_size * layers * width**2
 
 
 def _between(points: Mapping[float, float], tokens: float) -> float:

@@ -6,13 +6,17 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
+from lmp.errors import InputError
 from lmp.models import ENCODER_DECODERS
 from lmp.models.spec import Lazy, power_of_two
 from lmp.settings import NUMBER, BelowOne, Draft, Positive, automatic, setting
 from lmp.tasks.examples import BatchingSettings, ExampleSizing
+from lmp.tasks.sizing import LARGE_VOCABULARY
 from lmp.tasks.spec import ERROR_RATE, LOSS, PERCENT, TaskSpec
 
 Penalty = Annotated[float, Field(ge=0, le=10), NUMBER]
+# The small gain from a start from counts is measured only up to this budget and this width.
+_MOST_TOKENS_FROM_COUNTS, _MOST_WIDTH_FROM_COUNTS = 1e6, 128
 
 
 class TranslateSettings(BatchingSettings):
@@ -46,7 +50,21 @@ class TranslateSizing(ExampleSizing):
     scoring_cost = 3.0  # Most of it is the beam search.
 
     def vocabulary_factor(self) -> int:
+        """A word that is split into several tokens is much harder to translate than to predict."""
         return 2
+
+    def fill_model(self, tokens: float) -> None:
+        super().fill_model(tokens)
+        draft, train = self.draft, self.draft.train
+        suits = self.model_spec.can_start_from_counts(draft.model) and not draft.tokenizer.separate
+        small = tokens <= _MOST_TOKENS_FROM_COUNTS and draft.model.width <= _MOST_WIDTH_FROM_COUNTS
+        pays = small and self.stats.vocab_size >= LARGE_VOCABULARY
+        train.fill(start_from_counts=suits and pays and self.is_fresh_muon_run)
+        if train.start_from_counts and not suits:
+            raise InputError(
+                "For translation, train.start_from_counts needs a Transformer with model.tied=true "
+                "and tokenizer.separate=false. Use --set train.start_from_counts=false."
+            )
 
     def parameters(self, tokens: float) -> float:
         """Allow many more parameters per token, since parallel text is scarce and informative."""
@@ -70,7 +88,7 @@ class TranslateSpec(TaskSpec[TranslateSettings]):
     task = Lazy("lmp.tasks.translate.task:TranslateTask")
     dataset = Lazy("lmp.tasks.translate.data:PairDataset")
     models, architecture = ENCODER_DECODERS, "encoder-decoder"
-    opt_in = ("data.field", "data.pair_field", "tokenizer.separate")
+    opt_in = ("data.field", "data.pair_field", "tokenizer.separate", "train.start_from_counts")
     metrics = {"bleu": PERCENT, "chrf": PERCENT, "wer": ERROR_RATE}
     metrics |= {"loss": LOSS, "perplexity": LOSS}
     summary = ("bleu", "chrf", "average/bleu")

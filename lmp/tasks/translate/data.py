@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,9 +23,10 @@ from lmp.tasks.translate.sources import Side, TableSide, open_pairs
 
 Pair = tuple[np.ndarray, np.ndarray]
 """These are the ids of a source and of its target, without control tokens."""
+_COUNTED_TOKENS = 2**22
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # It is hashed by identity, as a key of the cache of tables.
 class Pairs:
     sides: Sequence[TokenStream]
     numbers: np.ndarray
@@ -43,6 +45,20 @@ class Pairs:
     def lengths(self) -> np.ndarray:
         """The lengths are [pairs, 2], and count each side's end token."""
         return np.hstack([np.diff(side.documents[self.numbers]) for side in self.sides]) + 1
+
+
+class PairText(NamedTuple):
+    """These are pairs as one running text, whose two sides share a vocabulary."""
+
+    pairs: Pairs
+    vocab_size: int
+
+    def excerpts(self) -> np.ndarray:
+        """Return evenly spaced pairs. The streams themselves hold the held-out pairs too."""
+        pairs, end = self.pairs, [self.pairs.sides[1].end_id]
+        numbers = range(0, len(pairs), 1 + int(pairs.lengths.sum()) // _COUNTED_TOKENS)
+        parts = [part for number in numbers for side in pairs[number] for part in (side, end)]
+        return np.concatenate(parts).astype(np.uint32)
 
 
 @dataclass(frozen=True)
@@ -68,7 +84,6 @@ class PairDataset(Dataset):
     """`train` and `valid` hold a source corpus and then its target corpus, for each set."""
 
     settings: Settings[TranslateSettings]
-    # A word that is split into several tokens is much harder to translate than to predict.
 
     def __init__(self, settings: Settings, scoring: bool = False) -> None:
         super().__init__(settings)

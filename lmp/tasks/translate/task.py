@@ -15,10 +15,12 @@ from lmp.data.tokenizers.base import Tokenizer
 from lmp.distributed.strategy import Batch
 from lmp.kernels.plain import IGNORED, within
 from lmp.models.base import Translator
+from lmp.seeding import derive_seed
 from lmp.settings import Settings
 from lmp.tasks.base import ExampleTask, LayeredObjective, Sums, share, total
+from lmp.tasks.counts import tied_table
 from lmp.tasks.translate import TranslateSettings
-from lmp.tasks.translate.data import Pair, PairSets
+from lmp.tasks.translate.data import Pair, PairSets, PairText
 from lmp.tasks.translate.decoding import as_line, pad, translate
 from lmp.terminal import log
 
@@ -59,6 +61,14 @@ class TranslateTask(ExampleTask[Pair]):
     settings: Settings[TranslateSettings]
     data: PairSets
     objective_class, generates_for_scores = NextTargetToken, True
+
+    def initial_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        value = super().initial_value(name, shape)
+        if name == "embedding" and self.settings.train.start_from_counts:
+            text = PairText(self.data.train, self.tokenizer.vocab_size)
+            table = tied_table(text, shape[1], derive_seed(self.settings.train.seed, "counts"))
+            value[: len(table)] = value[: len(table)].std() * table
+        return value
 
     def loss_weights(self) -> Mapping[str, float]:
         return {"smoothing": self.settings.task.label_smoothing, **super().loss_weights()}
