@@ -6,7 +6,7 @@ from benchmarks.processes import Finished, Lmp, python
 from benchmarks.setting import Setting, row, verdict
 
 _NANOCHAT_SECONDS, _NANOCHAT_DEPTH = 360, 1  # In that time, a deeper model scores worse.
-_BUDGETS = (20, 30, 45, 60, 90, 120, 180, 360)
+_BUDGETS = (20, 25, 30, 45, 60, 90, 120, 180, 360)
 
 
 def plays(setting: Setting) -> None:
