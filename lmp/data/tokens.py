@@ -3,6 +3,7 @@
 Where one token both starts and ends a document, it stands between two documents only once.
 """
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -112,6 +113,8 @@ def _streams(corpus: Corpus, tokenizer: Tokenizer, parts: list[str]) -> list[Tok
                 _copy(whole[0] / "all.bin", id_type(tokenizer), stretches, files)
             else:
                 stretches = _encode(corpus, tokenizer, writers)
+        if arrow := sys.modules.get("pyarrow"):  # It would hold about 100 MB throughout training.
+            arrow.default_memory_pool().release_unused()
         if len(parts) > 1:
             sizes = (sum(size for own, _, size in stretches if own == held) for held in (0, 1))
             return dict(zip(parts, sizes, strict=True))

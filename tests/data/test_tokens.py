@@ -5,6 +5,7 @@ import gzip
 import os
 from itertools import pairwise
 
+import psutil
 import pyarrow
 import pytest
 from hypothesis import given
@@ -156,3 +157,12 @@ def test_a_run_splits_the_ids_of_tokenize_as_it_would_have_made_them(
     reused = tokens.tokenize_holding_out(corpus_of(path), tokenizers["bpe"])
     for one, other in zip(fresh, reused, strict=True):
         assert (one.ids.tolist(), one.bytes) == (other.ids.tolist(), other.bytes)
+
+
+def test_tokenizing_leaves_no_spare_memory_with_arrow(tmp_path, tokenizers):
+    text = " ".join(f"word{number % 5000}" for number in range(2_000_000))
+    tokenize(corpus_of(write(tmp_path / "a.txt", text)), tokenizers["bpe"])
+    process = psutil.Process()
+    held = process.memory_info().rss
+    pyarrow.default_memory_pool().release_unused()
+    assert held - process.memory_info().rss < 5_000_000
