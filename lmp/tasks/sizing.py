@@ -128,10 +128,12 @@ class Sizing:
     def fill_model(self, tokens: float) -> None:
         model, spec, tokens = self.draft.model, self.model_spec, self.useful_tokens(tokens)
 
-        def misfit(size: tuple[int, int]) -> float:
+        def misfit(size: tuple[int, int]) -> tuple[float, float]:
             count = spec.layer_size * (model.layers or size[0]) * (model.width or size[1]) ** 2
             off_given = _distance(size[0], model.layers) + _distance(size[1], model.width)
-            return _distance(count, self.parameters(tokens)) + off_given
+            off_budget = _distance(count, self.parameters(tokens))
+            # Given a width or a depth, sizes of like proportions tie. The budget then decides.
+            return round(off_budget + off_given, 9), off_budget
 
         layers, width = min(self.ladder(), key=misfit)
         context = spec.context(model, tokens)

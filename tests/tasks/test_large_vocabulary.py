@@ -213,6 +213,22 @@ def test_a_small_text_that_is_repeated_gets_a_larger_model(corpus, vocab_size, t
     assert (model.layers, model.width) == shape
 
 
+@pytest.mark.parametrize(
+    ("given", "free"),
+    [
+        ({"model.width": 32}, "model.layers"),
+        ({"model.width": 64}, "model.layers"),
+        ({"model.layers": 1}, "model.width"),
+        ({"model.layers": 2}, "model.width"),
+    ],
+)
+def test_half_a_shape_is_never_completed_to_a_smaller_model_for_a_larger_budget(given, free):
+    stats = DataStats(358_000, 10**4, 6144)
+    budgets = [given | {"train.epochs": float(epochs)} for epochs in range(1, 41)]
+    sizes = [resolve(draft(budget), stats).select()[free] for budget in budgets]
+    assert sizes == sorted(sizes)
+
+
 @pytest.mark.parametrize("vocab_size", [4096, 6144])
 def test_a_model_that_grows_on_a_small_text_keeps_the_methods(vocab_size):
     for tokens in (10**6, 3 * 10**6, 10**7, 10**8):

@@ -29,7 +29,8 @@ _BATCH_TOKENS = {1e5: 1024, 2.5e6: 4096, 2e7: 8192, 1.3e9: 2**19, 2e10: 1.5e6}
 # Blocks are wider and fewer once the head costs little.
 _SMALL_MODELS = ((1, 64), (2, 64), (2, 96), (3, 96), (3, 128), (4, 128), (4, 192))
 _MAX_NARROW_WIDTH = 128
-# However often a text of so many tokens is repeated, a parameter needs so many useful tokens.
+# This maps the tokens of a text to the useful tokens that a parameter needs, however often the text
+# is repeated. A smaller text gets a larger model for them.
 _FEWEST_TOKENS_PER_PARAMETER = {4e5: 6, 1e6: 16}
 # Large tables memorise a text of so many tokens after so many epochs, and then no longer pay.
 _MEMORISING_EPOCHS = {2.5e5: 12, 1.6e7: 100}
