@@ -22,6 +22,7 @@ from lmp.errors import InputError, LmpError
 from lmp.settings import Overrides
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import sizing_for
+from lmp.terminal import parse_time
 
 SIZE = ("model.layers", "model.width")
 HELD = (*SIZE, "tokenizer.vocab_size", "model.context", "train.batch_size")
@@ -62,6 +63,7 @@ def own_trial(text: str) -> Overrides:
     for key in change:
         if overrides.rules_of(key).group == "budget":
             raise InputError(f"--try cannot set {key}, since every trial gets the same --time.")
+    draft(change)  # This refuses a value that the setting does not allow.
     return change
 
 
@@ -87,6 +89,8 @@ def main(corpus: str, valid: Sequence[str], times: Sequence[str], tries: Sequenc
         os.environ["LMP_EXP_DIR"] = work
         try:
             changes = [*map(own_trial, tries)]
+            for time in times:
+                parse_time(time)
             for time in times:
                 print(f"{corpus} for {time}")
                 compare(changes, data=corpus, valid=valid, time=time)

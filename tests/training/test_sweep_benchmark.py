@@ -28,12 +28,12 @@ def test_each_neighbour_is_a_valid_run_that_differs_from_the_rule(tokens, vocab_
 
 @pytest.mark.usefixtures("exp")
 def test_the_sweep_scores_the_rule_and_goes_on_after_a_failed_trial(text):
-    tries = ["--try=model.layers=0", "--try=model.width=32 train.batch_tokens=512"]
+    tries = ["--try=train.candidates=99999", "--try=model.width=32 train.batch_tokens=512"]
     result = CliRunner().invoke(sweep.main, [str(text), "--time=1s", *tries])
     assert result.exit_code == 0
     labels = re.findall(r"\d\.\d{4} bits per byte, [\d,]+ steps.*: (.*)", result.stdout)
     assert labels == ["the rule", "model.width=32 train.batch_tokens=512"]
-    assert "Failed: model.layers=0" in result.stdout
+    assert "Failed: train.candidates=99999" in result.stdout
 
 
 @pytest.mark.usefixtures("exp")
@@ -42,6 +42,8 @@ def test_the_sweep_scores_the_rule_and_goes_on_after_a_failed_trial(text):
     [
         ("--try=model.widht=32", "model.widht"),
         ("--try=train.steps=5", "the same --time"),
+        ("--try=model.layers=0", "model.layers"),
+        ("--time=banana", "banana"),
         ("--valid=missing.txt", "missing.txt"),
     ],
 )
