@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def staged(path: Path, publish: Callable[[Path, Path], object] = Path.replace) -> Iterator[Path]:
     """Yield a temporary path for a file or folder, and rename it to `path` once it is complete."""
     temporary = path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
     try:
@@ -46,15 +46,27 @@ def staged(path: Path) -> Iterator[Path]:
             yield temporary
             for part in (*temporary.rglob("*"), temporary) if temporary.is_dir() else (temporary,):
                 flush(part)
-            temporary.replace(path)
+            publish(temporary, path)
             flush(path.parent)
     finally:
         with suppress(OSError):
             remove(temporary)
 
 
+def move_into(source: Path, folder: Path) -> None:
+    """Rename the folder `source`, or if `folder` is there, move its files in beside the others."""
+    if not folder.exists():
+        source.replace(folder)
+        return
+    for path in list(source.iterdir()):
+        path.replace(folder / path.name)
+
+
 def remove(path: Path) -> None:
-    """Delete a file or folder. A folder is renamed first, so it is never found half deleted."""
+    """Delete a temporary file or folder. For any that a user may have added to, see `ownership`.
+
+    A folder is renamed first, so it is never found half deleted.
+    """
     if path.is_dir() and not path.is_symlink():
         if not path.name.startswith(PARTIAL):
             path = path.replace(path.with_name(f"{PARTIAL}{os.getpid()}-old-{path.name}"))
@@ -129,6 +141,16 @@ def lock(path: Path, wait: bool) -> Iterator[None]:
         yield
     finally:
         held.release()
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with lock(path, wait=False):
+            return False
+    except InputError:
+        return True
+    except RunError:  # Nobody is writing in a folder that cannot be written.
+        return False
 
 
 def file_sha256(path: Path) -> str:

@@ -5,6 +5,7 @@ Each result is kept in a folder that is named by a hash of everything that it de
 
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from lmp import storage
+from lmp import ownership, storage
 from lmp.errors import InputError, RunError
 from lmp.hardware.host import cores
 from lmp.terminal import log
@@ -23,6 +24,7 @@ FORMAT = 3
 _ENTRY = "entry.json"
 _ALWAYS_CHECKED_BYTES = 2**22
 _thorough = ContextVar("thorough", default=False)
+_used: ContextVar[set[Path] | None] = ContextVar("used", default=None)
 
 Metadata = dict[str, Any]
 # File times are coarse: a second edit this soon after the first may leave them as they were.
@@ -35,15 +37,17 @@ def cached(kind: str, key: object, build: Callable[[Path], Metadata]) -> tuple[P
     if found := look_up(kind, key):
         return found
     folder = _folder(kind, key)
+    if _used.get() is not None:
+        raise InputError(f"{folder} is not in the cache.")
     with storage.lock(folder, wait=True):
         if (metadata := _read(folder)) is not None:
             return folder, metadata
-        if folder.exists():
+        if (folder / _ENTRY).exists():
             log.warning(f"{folder} is damaged, so it is made again.")
         with storage.writing(folder):
-            for remains in (*folder.parent.glob(f"{storage.PARTIAL}*{folder.name}"), folder):
+            for remains in folder.parent.glob(f"{storage.PARTIAL}*-{folder.name}"):
                 storage.remove(remains)
-        with storage.staged(folder) as aside:
+        with storage.staged(folder, storage.move_into) as aside:
             aside.mkdir()
             metadata = build(aside)
             files = {p.name: [_stamp(p), storage.file_sha256(p)] for p in aside.iterdir()}
@@ -55,7 +59,40 @@ def cached(kind: str, key: object, build: Callable[[Path], Metadata]) -> tuple[P
 def look_up(kind: str, key: object) -> tuple[Path, Metadata] | None:
     """Return what `cached` would, if it is there already."""
     metadata = _read(folder := _folder(kind, key))
+    if (used := _used.get()) is not None:
+        used.add(folder)
     return None if metadata is None else (folder, metadata)
+
+
+@contextmanager
+def noting_use(used: set[Path]) -> Iterator[None]:
+    """Add each entry that is asked for to `used`. Nothing is written: a missing one is an error."""
+    token = _used.set(used)
+    try:
+        yield
+    finally:
+        _used.reset(token)
+
+
+def entries() -> dict[Path, list[Path]]:
+    """Return the folder of each entry, whole or half written, with the files that lmp put there.
+
+    The file that lists the others comes last, so that a deletion that is cut short can go on.
+    """
+    found = {}
+    for folder in sorted(storage.cache_root().glob("*/*")):
+        is_entry = re.fullmatch("[0-9a-f]{32}", ownership.final_name(folder))
+        if not is_entry or not folder.is_dir() or folder.is_symlink():
+            continue
+        files = [path for path in folder.iterdir() if path.is_file()]
+        if ownership.is_temporary(folder):
+            found[folder] = files
+            continue
+        with suppress(InputError, KeyError):
+            entry = storage.read_versioned(folder / _ENTRY, FORMAT)
+            listed = entry["files"] if "files" in entry else entry["sizes"]  # in the first release
+            found[folder] = [*(path for path in files if path.name in listed), folder / _ENTRY]
+    return found
 
 
 def _folder(kind: str, key: object) -> Path:
@@ -126,7 +163,7 @@ def checksums(spec: str, paths: list[str]) -> list[str]:
             f"Could not read {error.filename or spec}: {error.strerror}. "
             "Check the file and its permissions."
         ) from error
-    if memo != known:
+    if memo != known and _used.get() is None:
         with suppress(RunError):
             storage.write_json(memo_path, {"files": memo, "check": storage.digest(memo)})
     return sums

@@ -17,6 +17,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from lmp import storage
 from lmp.config.overrides import as_toml
 from lmp.experiment.checkpoints import TrainState
+from lmp.experiment.contents import EVENTS, RUN
 from lmp.settings import Settings
 from lmp.terminal import printable
 
@@ -74,10 +75,10 @@ class MetricsLogger:
             return {path.name: path.stat().st_size for path in self._files()}
 
     def _files(self) -> list[Path]:
-        return [self._metrics, *self._mlperf_log(), *self._board.glob("events.out.tfevents.*.lmp")]
+        return [self._metrics, *self._mlperf_log(), *EVENTS.own_files(self._board)]
 
     def _mlperf_log(self) -> list[Path]:
-        return list(self._metrics.parent.glob(MLPERF_LOG))
+        return list(filter(RUN.may_write, self._metrics.parent.glob(MLPERF_LOG)))
 
     def _event(self, **fields: Any) -> None:
         record = io.BytesIO()

@@ -11,6 +11,7 @@ from lmp.data.cache import Metadata, cached
 from lmp.data.corpus import Corpus
 from lmp.data.tokenizers.base import Tokenizer, Trainable, normalise
 from lmp.errors import InputError
+from lmp.ownership import ANYTHING, Contents
 from lmp.settings import Overrides, TokenizerSettings
 from lmp.terminal import log
 
@@ -27,6 +28,9 @@ KINDS = {
 }
 _TWO_SIDED = "lmp.data.tokenizers.two_sided:TwoSidedTokenizer"
 _DESCRIPTION = "description.json"
+TOKENIZER = Contents(
+    {r"(description|vocabulary|imported|sides)\.json|sentencepiece\.model": ANYTHING}
+)
 
 
 def default_vocab_size(
@@ -81,7 +85,7 @@ def settings_of(tokenizer: Tokenizer) -> Overrides:
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    with storage.staged(folder) as aside:
+    with TOKENIZER.staged(folder) as aside:
         aside.mkdir()
         (aside / tokenizer.filename).write_bytes(tokenizer.model)
         description = {

@@ -1,0 +1,1 @@
+"""Internal: commands that look after stored runs."""
