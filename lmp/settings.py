@@ -208,10 +208,12 @@ class ModelSettings(Section):
     width: Positive = automatic()
     """Each token's hidden state has this many features."""
     context: Positive = automatic(on_init_from="reset", on_branch="kept")
-    """A training sequence has at most this many tokens."""
+    """A training sequence has at most this many tokens. For conversations, pairs and labelled
+    examples, the default is raised until 99% of them fit, as far as the model allows."""
     dropout: BelowOne = automatic(on_init_from="reset")
     """This share of the embeddings and of each layer's outputs is dropped in training. In
-    pretraining it is 0 unless the text is repeated many times."""
+    pretraining it is 0 unless the text is repeated many times. With `init_from`, the default is
+    what that model was trained with."""
 
     def width_multiple(self) -> int:
         """Return the number that an automatic width must be a multiple of."""

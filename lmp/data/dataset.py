@@ -32,6 +32,8 @@ _QUICKLY_SEARCHED_TOKENS = 2**26
 _MOST_SETS = 20
 READING = {"field", "encoding", "document", "separator"}
 """These data settings say how files become documents, so `lmp prepare` takes them too."""
+MEASURED_EXAMPLES = 2000
+"""The lengths of this many examples stand for those of all."""
 _SHOWN_CHARACTERS, _SHOWN_WARNINGS = 160, 5
 # These values only say what happens anyway, so they suit any data.
 _USUAL = {"field": "text", "document": "file"}
@@ -127,6 +129,10 @@ class Dataset(ABC):
 
     def fill_settings(self, draft: Draft[Any], parent: Settings | None) -> None:  # noqa: B027
         """Fill in the settings that follow from the data, for a new run from `parent`."""
+
+    def example_lengths(self, tokenizer: Tokenizer) -> np.ndarray:
+        """Return the context that each of some training examples needs. Running text has none."""
+        return np.zeros(0, int)
 
     def train_tokenizer(self, settings: TokenizerSettings) -> Tokenizer:
         return train_tokenizer(self.train, settings)

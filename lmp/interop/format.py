@@ -98,7 +98,7 @@ class Format(ABC):
                 raise InputError(f"{key} is missing.")
         model = {f"model.{ours}": config[theirs] for ours, theirs in cls.config_keys.items()}
         tokenizer = {"tokenizer.kind": "imported", "tokenizer.vocab_size": config["vocab_size"]}
-        return model | tokenizer | {"model.dropout": 0.0}
+        return {"model.dropout": 0.0} | model | tokenizer
 
     @classmethod
     @abstractmethod

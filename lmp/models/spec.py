@@ -54,6 +54,10 @@ class ModelSpec(Generic[Own]):
         """Return the context length that suits training on this many tokens."""
         return power_of_two(128 * (tokens / 3.3e6) ** (1 / 3), 64, 2048)
 
+    def longest_context(self, model: Own) -> int:
+        """Return the most that the context is raised to, unasked, for long examples."""
+        return 4096
+
     def fill_shape(self, model: Own) -> None:
         """Fill in the model's own automatic settings, now that it has layers, width and context."""
 

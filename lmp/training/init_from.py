@@ -102,6 +102,8 @@ def _new_run_defaults(given: Overrides, task: str, parent: StoredModel) -> Overr
     # The context and learning rates of pretraining do not suit fine-tuning, nor the reverse.
     alike = task == old.task.kind or not (fine_tunes or task_spec(old.task.kind).fine_tunes)
     defaults["train.eval_at_start"] = True
+    # Weights that were trained without dropout do not survive it.
+    defaults["model.dropout"] = old.model.dropout
     if continues := alike and parent.experiment is not None:
         defaults["model.context"] = old.model.context
     if fine_tunes and not given.get("train.keep_optimizer"):
@@ -141,6 +143,14 @@ def _gentle_lrs(kind: str, old: Settings) -> Overrides:
         "optim.lr": rounded(factor * _IMPORTED_LR_TIMES_WIDTH / old.model.width),
         **{f"optim.{role}_lr_scale": scale for role in ("embedding", "head", "vector")},
     }
+
+
+def published_context(parent: StoredModel | None) -> int | None:
+    """Return the longest context of a published decoder. An encoder has `model.positions`."""
+    if parent is None or parent.experiment:
+        return None
+    is_decoder = task_spec(parent.settings.task.kind).architecture == "decoder"
+    return parent.settings.model.context if is_decoder else None
 
 
 def first_weights(parent: StoredModel | None, task: Task) -> tuple[Fetch, set[str]]:

@@ -23,6 +23,7 @@ from lmp.experiment.folder import Experiment
 from lmp.experiment.stored import StoredModel
 from lmp.hardware import devices
 from lmp.settings import Draft, Overrides, Settings, TokenizerSettings, differences, without_none
+from lmp.tasks.context import fitting_context
 from lmp.tasks.sizing import BYTES_PER_TOKEN, DataStats
 from lmp.tasks.spec import open_dataset, sizing_for, task_spec
 from lmp.terminal import log
@@ -63,6 +64,7 @@ def plan_new_run(
         given = merge(given, its_settings)
     given, done, needs_tokenizer = strategy.broadcast((given, done, tokenizer is None))
     seconds, settings = given.get(TIME), draft(given)
+    chooses_context = not {"model.context", "train.branch_from"} & request.given.keys()
     autoconfig.refuse_contradictions(settings)
     _refuse_layout(settings, strategy.layout)
     if not strategy.layout.gpu:
@@ -85,6 +87,9 @@ def plan_new_run(
         tokenizer = dataset.train_tokenizer(wanted) if strategy.is_main else None
     tokenizer = _broadcast_tokenizer(tokenizer, strategy)
     settings.tokenizer.vocab_size = tokenizer.settings.vocab_size
+    if chooses_context and settings.model.context:
+        context = strategy.run_on_main(lambda: _context(settings, dataset, tokenizer, parent))
+        settings.model.context = dataset.settings.model.context = context
     data = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
     if strategy.is_main:
         dataset.warn_of_overlap(data)
@@ -109,6 +114,13 @@ def plan_new_run(
         init_from.warn_of_lr_jump(parent, settings)
     step_seconds = budget.step_seconds if budget else None
     return Plan(settings, tokenizer, dataset, data, stats, parent, step_seconds=step_seconds)
+
+
+def _context(
+    draft: Draft, dataset: Dataset, tokenizer: Tokenizer, parent: StoredModel | None
+) -> int:
+    lengths = dataset.example_lengths(tokenizer)
+    return fitting_context(lengths, draft, init_from.published_context(parent))
 
 
 def _tokenizer_settings(

@@ -45,10 +45,10 @@ def test_a_long_conversation_is_split_and_what_cannot_fit_is_counted(tuned, tmp_
 
     talks = [talk("Who?", "Tom."), talk("Who?", prose(40)), talk(prose(40), "Tom."), *UNEVEN[1:2]]
     said = run("eval", tuned, write_talks(path, talks), "--context=64").stderr
-    assert "Split 1 conversation" in said
+    assert "Split 1 of 4 conversations" in said
     first = f"the context of 64 tokens; the first is {path}, line"
-    assert f"Cut short the reply of 1 exchange, to fit {first} 2" in said
-    assert f"Dropped 1 exchange with no reply in {first} 3" in said
+    assert f"Cut short the reply of 1 of 5 exchanges, to fit {first} 2" in said
+    assert f"Dropped 1 of 5 exchanges with no reply in {first} 3" in said
     assert "No reply is left" in run("eval", tuned, path, "--context=2", status=2).stderr
 
 

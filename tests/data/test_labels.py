@@ -229,7 +229,10 @@ def test_only_the_tasks_own_settings_are_blamed_for_a_cut(tmp_path):
     path = write(tmp_path / "a.csv", table([("text", "label"), *rows]))
     dataset = dataset_of("classify", path, model_context=8)
     prepared = dataset.tokenize(learn(dataset.train[0], "char"))
-    assert prepared.remarks == ["Cut 10 of the examples short, to fit model.context."]
+    assert prepared.remarks == [
+        "Cut 10 of 10 examples short, to fit the context of 8 tokens. "
+        "To keep more, train with --set model.context=64."
+    ]
 
 
 def test_lists_that_the_datasets_library_saved_as_csv(tmp_path):

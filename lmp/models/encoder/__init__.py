@@ -58,6 +58,9 @@ class EncoderSpec(ModelSpec[Own]):
         wanted = power_of_two(64 * (tokens / 2e7) ** 0.5, 64, 128)
         return min(wanted, model.positions or wanted)
 
+    def longest_context(self, model: Own) -> int:
+        return model.positions or _POSITIONS
+
     def fill_shape(self, model: Own) -> None:
         model.fill(
             heads=dividing_heads(model.width, min(64, usual_head_width(model.width))),

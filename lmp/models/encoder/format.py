@@ -58,6 +58,7 @@ class EncoderFormat(Format):
         "embedding_width": "embedding_size",
         "positions": "max_position_embeddings",
         "norm_eps": "layer_norm_eps",
+        "dropout": "hidden_dropout_prob",
     }
     required = {
         "hidden_act": "gelu",
@@ -79,6 +80,8 @@ class EncoderFormat(Format):
         config = {"architectures": [self.stock_class()], **super().config(), "hidden_act": "gelu"}
         if self.family() == "bert":
             del config["embedding_size"]
+        if not self.settings.model.dropout:  # Otherwise transformers would tune it with some.
+            config["attention_probs_dropout_prob"] = 0.0
         pad = special_tokens_of(self.tokenizer).pad
         return config | {"type_vocab_size": SEGMENTS, "pad_token_id": pad}
 
@@ -136,6 +139,7 @@ class EncoderFormat(Format):
     @classmethod
     def overrides(cls, config: dict[str, Any]) -> Overrides:
         assumed = {"layer_norm_eps": 1e-12, "max_position_embeddings": 512, "embedding_size": 128}
+        assumed["hidden_dropout_prob"] = 0.1
         config = assumed | without_none(config)
         if config["model_type"] == "bert":
             config["embedding_size"] = config.get("hidden_size")

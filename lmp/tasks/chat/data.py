@@ -12,7 +12,8 @@ import numpy as np
 
 from lmp.data.cache import Metadata, cached
 from lmp.data.corpus import Corpus, CorpusStats
-from lmp.data.dataset import Dataset, held_out, quoted, set_names
+from lmp.data.dataset import MEASURED_EXAMPLES, Dataset, held_out, quoted, set_names
+from lmp.data.order import picked
 from lmp.data.overlap import shared_share
 from lmp.data.readers import open_source
 from lmp.data.readers.files import FileSource
@@ -24,10 +25,13 @@ from lmp.errors import InputError
 from lmp.interop.chat_template import DEFAULT, ChatTemplate, Message
 from lmp.settings import DataSettings, Draft, Overrides, Settings
 from lmp.tasks.chat import ChatSettings, reading
-from lmp.tasks.chat.sequences import Placed, Sequences, write_sequences
+from lmp.tasks.chat.sequences import Placed, Sequences, whole_lengths, write_sequences
+from lmp.tasks.context import remedy
 from lmp.terminal import log, progress
 
 _FILE = "conversations.jsonl"
+# Raise this whenever `write_sequences` would write or return something else.
+_SEQUENCES_VERSION = 2
 
 
 class _Stored(Source):
@@ -103,11 +107,15 @@ class Conversations(Corpus):
             return write_sequences(reported(), ChatTemplate(source, tokenizer), context, folder)
 
         key = self.stored.folder.name, tokenizer.fingerprint, source, context
-        folder, facts = cached("chats", key, write)
+        folder, facts = cached("chats", (*key, _SEQUENCES_VERSION), write)
+        remarks = [
+            f"{line} {remedy(needed, settings)}" if needed > context else line
+            for line, needed in facts["remarks"]
+        ]
         if not facts["sequences"]:
-            lines = [f"No reply is left of {self.label}.", *facts["remarks"]]
+            lines = [f"No reply is left of {self.label}.", *remarks]
             raise InputError("\n".join([*lines, "Raise model.context, or check the DATA."]))
-        return Sequences.open(folder), [f"{self.label}: {line}" for line in facts["remarks"]]
+        return Sequences.open(folder), [f"{self.label}: {line}" for line in remarks]
 
 
 @dataclass(frozen=True)
@@ -178,6 +186,13 @@ class ChatDataset(Dataset):
         draft.model.fill(chat_template=DEFAULT)
         if parent is None:
             log.warning("This starts from random weights. --init-from a trained model does better.")
+
+    def example_lengths(self, tokenizer: Tokenizer) -> np.ndarray:
+        talks = self.train[0]
+        assert isinstance(talks, Conversations)
+        wanted = set(picked(talks.stats.documents, MEASURED_EXAMPLES).tolist())
+        measured = (placed for number, placed in enumerate(talks.stored) if number in wanted)
+        return whole_lengths(measured, ChatTemplate(template_source(self.settings), tokenizer))
 
     def tokenize(self, tokenizer: Tokenizer) -> ChatData:
         remarks: list[str] = []

@@ -79,6 +79,16 @@ def write_sequences(
     return {"sequences": len(rows), "remarks": fitter.remarks()}
 
 
+def whole_lengths(conversations: Iterable[Placed], template: ChatTemplate) -> np.ndarray:
+    """Return the context that each conversation needs, of those that the template accepts."""
+    lengths = []
+    for batch in _batches(conversations):
+        texts = template.render(conversation for _, conversation in batch)
+        encoded = template.encode(text for text in texts if isinstance(text, str))
+        lengths += [len(_to_last_reply(tokens).ids) - 1 for tokens in encoded]
+    return np.array(lengths)
+
+
 def endings(conversation: Conversation) -> Iterator[Conversation]:
     """Yield a conversation, and then ever less of it, without its oldest exchanges."""
     system = conversation[: conversation[0].role == "system"]
@@ -99,9 +109,13 @@ class _Fitter:
         self._template, self._context = template, context
         self._counts = Counter[str]()
         self._first: dict[str, str] = {}
+        self._totals = Counter[str]()
+        self._longest = Counter[str]()
 
     def fit(self, batch: list[Placed]) -> Iterator[tuple[int, Tokens]]:
         waiting = [(place, _group(whole), whole) for place, whole in batch]
+        self._totals["conversation"] += len(batch)
+        self._totals["exchange"] += sum(len(_exchanges(whole)) for _, whole in batch)
         is_whole = True
         while waiting:
             texts = self._template.render(conversation for _, _, conversation in waiting)
@@ -115,26 +129,30 @@ class _Fitter:
                 parts = _split(conversation, math.ceil((len(tokens.ids) - 1) / self._context))
                 if len(parts) > 1:
                     self._counts["split"] += is_whole
+                    self._longest["split"] = max(self._longest["split"], len(tokens.ids) - 1)
                     waiting += [(place, group, part) for part in parts]
                     continue
                 kept = _to_last_reply(Tokens(*(own[: self._context + 1] for own in tokens)))
                 if len(kept.ids) < max(2, len(tokens.ids)):
-                    self._note("cut" if len(kept.ids) else "dropped", place)
+                    self._note("cut" if len(kept.ids) else "dropped", place, len(tokens.ids) - 1)
                 if len(kept.ids):
                     yield group, kept
             is_whole = False
 
-    def remarks(self) -> list[str]:
+    def remarks(self) -> list[tuple[str, int]]:
+        """Return each remark with the context that would have made it needless, or else 0."""
         context = f"the context of {self._context:,} tokens"
         lines = []
         for kind, (line, unit) in _REMARKS.items():
             if count := self._counts[kind]:
                 first = f"; the first is {self._first[kind]}" if kind in self._first else ""
-                lines.append(f"{line.format(counted(count, unit), context)}{first}.")
+                share = f"{count:,} of {counted(self._totals[unit], unit)}"
+                lines.append((f"{line.format(share, context)}{first}.", self._longest[kind]))
         return lines
 
-    def _note(self, kind: str, place: str) -> None:
+    def _note(self, kind: str, place: str, length: int = 0) -> None:
         self._counts[kind] += 1
+        self._longest[kind] = max(self._longest[kind], length)
         self._first.setdefault(kind, place)
 
 

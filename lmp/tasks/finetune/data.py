@@ -3,12 +3,13 @@
 import ast
 import json
 import re
+import sys
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Self
@@ -18,8 +19,9 @@ import numpy as np
 from lmp.data import encoder_inputs
 from lmp.data.cache import Metadata, cached
 from lmp.data.corpus import Corpus
-from lmp.data.dataset import Dataset, held_out, set_names
+from lmp.data.dataset import MEASURED_EXAMPLES, Dataset, held_out, set_names
 from lmp.data.encoder_inputs import EncoderInput
+from lmp.data.order import picked
 from lmp.data.readers import open_source
 from lmp.data.readers.files import FileSource
 from lmp.data.readers.plain import fragments
@@ -28,6 +30,7 @@ from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
 from lmp.settings import DataSettings, Draft, Settings, TaskSettings
 from lmp.storage import digest
+from lmp.tasks.context import remedy
 from lmp.tasks.finetune import labels_of
 
 _LISTED_LABELS = 20
@@ -152,8 +155,6 @@ class _Items(Source):
 
 class LabelledDataset(Dataset):
     item: type[Item]
-    length_limits = "model.context"
-    """These are the settings that may cut an example short."""
 
     def __init__(self, settings: Settings, scoring: bool = False) -> None:
         super().__init__(settings)
@@ -234,9 +235,27 @@ class LabelledDataset(Dataset):
         names = set_names(self.valid or self.train)
         valid = {name: encode(items) for name, items in zip(names, sets, strict=True)}
         found = encode(train)
-        cut = sum(sequence.cut for _, sequence in chain(found, *valid.values()))
-        remark = f"Cut {cut:,} of the examples short, to fit {self.length_limits}."
-        return LabelledSets(found, valid, [remark] if cut else [])
+        examples = list(chain(found, *valid.values()))
+        cut = [item for item, sequence in examples if sequence.cut]
+        total = len({id(item) for item, _ in examples})
+        return LabelledSets(found, valid, [self.cut_notice(cut, total, tokenizer)] if cut else [])
+
+    def cut_notice(self, cut: list[Item], total: int, tokenizer: Tokenizer) -> str:
+        longest = self._whole_lengths(cut, tokenizer).max()
+        return (
+            f"Cut {len(cut):,} of {total:,} examples short, to fit the context of "
+            f"{self.settings.model.context:,} tokens. {remedy(longest, self.settings)}"
+        )
+
+    def example_lengths(self, tokenizer: Tokenizer) -> np.ndarray:
+        return self._whole_lengths(self._train[0].items, tokenizer)
+
+    def _whole_lengths(self, items: list[Item], tokenizer: Tokenizer) -> np.ndarray:
+        """Return how long some of the examples are if no context limits them."""
+        model = self.settings.model.model_copy(update={"context": sys.maxsize})
+        unlimited = replace(self.settings, model=model)
+        measured = (items[number] for number in picked(len(items), MEASURED_EXAMPLES))
+        return np.array([len(item.sequences(tokenizer, unlimited)[0].ids) for item in measured])
 
     def _sequences(self, items: _Items, tokenizer: Tokenizer) -> list[list[EncoderInput]]:
         """Return the sequences of each example. They are cached, and their labels are not."""

@@ -27,6 +27,7 @@ from lmp.errors import InputError
 from lmp.kernels.plain import within
 from lmp.models.encoder import EncoderSettings
 from lmp.settings import Settings
+from lmp.tasks.context import remedy
 from lmp.tasks.finetune import SpanSettings
 from lmp.tasks.finetune.data import Item, LabelledDataset, parsed
 from lmp.tasks.finetune.task import FineTuned, FineTunedFormat, FineTuningTask, Prediction, Scored
@@ -186,7 +187,18 @@ def _located(
 
 class Questions(LabelledDataset):
     item = Question
-    length_limits = "model.context or task.max_question"
+    settings: Settings[SpanSettings]
+
+    def cut_notice(self, cut: list[Any], total: int, tokenizer: Tokenizer) -> str:
+        """Only questions are cut, since a long passage is read in windows."""
+        half = (self.settings.model.context - 3) // 2
+        most = self.settings.task.max_question
+        longest = max(len(tokenizer.encode(item.question)) for item in cut)
+        if half <= most:
+            advice = remedy(2 * longest + 3, self.settings)
+        else:
+            advice = f"To keep more, train with --set task.max_question={longest}."
+        return f"Cut {len(cut):,} of {total:,} questions to {min(half, most):,} tokens. {advice}"
 
 
 class SpanFinder(FineTuned):

@@ -18,6 +18,7 @@ from lmp.data.tokens import TokenStream, tokenize
 from lmp.data.words import is_unspaced
 from lmp.errors import InputError
 from lmp.settings import Draft, Settings, TokenizerSettings
+from lmp.tasks.context import remedy
 from lmp.tasks.translate import TranslateSettings
 from lmp.tasks.translate.sources import Side, TableSide, open_pairs
 
@@ -142,6 +143,11 @@ class PairDataset(Dataset):
         source, target = (train_tokenizer([corpus], one_side) for corpus in self.train)
         return TwoSidedTokenizer.of(source, target)
 
+    def example_lengths(self, tokenizer: Tokenizer) -> np.ndarray:
+        source, target = self.train
+        sides = tokenize(source, tokenizer.source_side), tokenize(target, tokenizer)
+        return Pairs(sides, np.arange(target.stats.documents)).lengths.max(1)
+
     def tokenize(self, tokenizer: Tokenizer) -> PairSets:
         def encode(source: Corpus, target: Corpus) -> Pairs:
             sides = tokenize(source, tokenizer.source_side), tokenize(target, tokenizer)
@@ -174,12 +180,13 @@ class PairDataset(Dataset):
         least, context = self.settings.task.min_length, self.settings.model.context
         long = (pairs.lengths > context).any(1)
         short = (pairs.lengths <= least).any(1) & ~long
+        advice = remedy(pairs.lengths.max(initial=0), self.settings)
         reasons = {
-            f"longer than model.context ({context} tokens)": long.sum(),
-            f"shorter than task.min_length ({least})": short.sum(),
+            f"longer than model.context ({context:,} tokens). {advice}": long.sum(),
+            f"shorter than task.min_length ({least}).": short.sum(),
         }
         remarks = [
-            f"Dropped {count:,} of {len(pairs):,} pairs, which have a side {reason}."
+            f"Dropped {count:,} of {len(pairs):,} pairs, which have a side {reason}"
             for reason, count in reasons.items()
             if count
         ]
