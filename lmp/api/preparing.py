@@ -5,20 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from lmp import extras
+from lmp.config import effects
 from lmp.config.catalog import draft
 from lmp.config.overrides import flatten, merge, normalise
-from lmp.data.dataset import READING
 from lmp.data.prepared import prepared_tokenizer
 from lmp.data.tokenizers import Tokenizer
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment
 from lmp.preparing import filters, pipeline
-
-_SETTINGS = {
-    *(f"data.{name}" for name in (*READING, "train", "skip_bad")),
-    *(f"tokenizer.{name}" for name in ("kind", "vocab_size", "min_count", "lowercase", "nfkc")),
-    "tokenizer.line_ends",
-}
 
 
 def prepare(
@@ -33,9 +27,8 @@ def prepare(
 ) -> dict[str, Any]:
     """Return what `lmp prepare --json` prints. The `options` are those of a `Request`."""
     given = normalise(merge({"data.train": list(data)}, flatten(settings)))
+    effects.refuse_for_command("prepare", given)
     for key in given:
-        if key not in _SETTINGS:
-            raise InputError(f"{key} has no effect on preparing. Give it to lmp train instead.")
         if tokenizer and key.startswith("tokenizer."):
             raise InputError(f"{key} has no effect with --tokenizer. Leave out one of the two.")
     if not out:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lmp.api.arguments import Data, checked_ids, public, sources
+from lmp.config import effects
 from lmp.config.catalog import draft
 from lmp.config.overrides import flatten, merge, normalise
 from lmp.data import tokens
@@ -14,10 +15,6 @@ from lmp.errors import InputError
 from lmp.experiment.folder import Experiment
 
 _SHOWN_CHARACTERS = 300
-_FOR_TRAINING = (
-    *("tokenizer.source", "tokenizer.separate", "data.valid", "data.weights"),
-    *("data.pair_field", "data.label_field"),
-)
 
 
 class Tokenizer:
@@ -68,9 +65,7 @@ def tokenize(
     also has the start of that many documents, split into tokens.
     """
     given = normalise(merge({"data.train": sources(data)}, flatten(settings or {})))
-    for key in given:
-        if key in _FOR_TRAINING or not key.startswith(("data.", "tokenizer.")):
-            raise InputError(f"{key} has no effect on a tokenizer. Give it to lmp train instead.")
+    effects.refuse_for_command("tokenize", given)
     chosen = draft(given)
     experiment = Experiment(name)
     if not chosen.data.train:

@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import Any
 
 from lmp.config.catalog import all_keys, allowed, declaration, draft, schema_of, takes
+from lmp.config.effects import NEEDS
 from lmp.config.plugins import OPTIMIZERS
 from lmp.settings import Section
 from lmp.tasks import TASKS
@@ -44,11 +45,12 @@ def describe(flags: Mapping[str, str]) -> list[dict[str, Any]]:
             defaults[unset if value in (None, []) else json.dumps(value).strip('"')].append(run)
         usual, *others = sorted(defaults, key=lambda value: -len(defaults[value]))
         exceptions = (f"{value} for {_named(defaults[value], users)}" for value in others)
+        need = f" It needs {NEEDS[key].text}." if key in NEEDS else ""
         entries.append(
             {
                 "key": key,
                 "flag": flags.get(key),
-                "meaning": _meaning(section, name),
+                "meaning": _meaning(section, name) + need,
                 "allowed": allowed(schema),
                 "choices": [
                     c for one in (schema, *schema.get("anyOf", ())) for c in one.get("enum", ())
