@@ -123,6 +123,9 @@ class DataSettings(Section):
     """This is the DATA to train on: files, folders, globs, `hf:NAME` or `builtin:python`."""
     valid: Sources = setting([], on_resume="moved")
     """This is the DATA to validate on. Without it, a part of the training data is held out."""
+    keep_apart: bool = setting(True, automatic=True, if_not_stored=False)
+    """A folder's validation and test splits, and all copies of validation text, are not trained
+    on."""
     weights: list[AboveZero] = setting([], opt_in=True)
     """Batches draw from the training sources in these proportions, one number for each source."""
     field: str | None = setting(opt_in=True, on_resume="moved")

@@ -91,8 +91,6 @@ def plan_new_run(
         context = strategy.run_on_main(lambda: _context(settings, dataset, tokenizer, parent))
         settings.model.context = dataset.settings.model.context = context
     data = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
-    if strategy.is_main:
-        dataset.warn_of_overlap(data)
 
     stats = DataStats.of(data, tokenizer.vocab_size)
     if scale > 1:  # The whole corpus would fill a subword vocabulary, though its sample may not.
