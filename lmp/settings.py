@@ -142,6 +142,8 @@ class DataSettings(Section):
     """In plain text, this string ends a document, and is itself left out."""
     skip_bad: bool = setting(False, on_resume="moved")
     """Files that cannot be read, and bad rows however many, are left out with a warning."""
+    keep_secrets: bool = setting(False, if_not_stored=True)
+    """Private keys, and files such as `prod.env` or `id_rsa`, are read like any other text."""
     max_documents: Positive | None = None
     """Only this many documents or examples of the training data are read."""
     max_bytes: Positive | None = setting(opt_in=True)

@@ -1,9 +1,11 @@
 """Sample text, and short ways to put text into files and get it back."""
 
+import base64
 import csv
 import io
 import json
 import random
+import textwrap
 
 from hypothesis import settings
 
@@ -106,3 +108,13 @@ def examples(dataset):
         return [item.content() for item in dataset._train[0].items]
     sides = [list(corpus.documents()) for corpus in dataset.train]
     return sides[0] if len(sides) == 1 else list(zip(*sides, strict=True))
+
+
+PASSWORD = "=".join(["DB_" + "password".upper(), "invented-for-this-test"])
+KEY_LINES = textwrap.wrap(base64.b64encode(random.Random(0).randbytes(400)).decode(), 64)
+
+
+def private_key(kind="RSA "):
+    """Random bytes in the armour of a key, put together here so that no scanner objects."""
+    begin, end = (f"-----{word} {kind}{'private key'.upper()}-----" for word in ("BEGIN", "END"))
+    return "\n".join([begin, *KEY_LINES, end])

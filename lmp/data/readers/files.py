@@ -21,6 +21,7 @@ from lmp.data.readers.delimited import Delimited
 from lmp.data.readers.documents import NoText, documents
 from lmp.data.readers.json_records import JsonFile
 from lmp.data.readers.listing import TABLES, File, Listing, is_for_prepare
+from lmp.data.readers.secrets import SECRET_FILE, chunks_without_keys
 from lmp.data.readers.source import Fragment, ReadStats, Source, counted
 from lmp.data.readers.table import USUAL_NAMES, Table
 from lmp.errors import InputError
@@ -105,7 +106,19 @@ class FileSource(Source):
         return "tsv" if sum("\t" in line for line in first) > 0.9 * len(first) else None
 
     def lines(self, file: File, stats: ReadStats) -> Iterator[str]:
+        chunks = text_chunks(file, self.settings.encoding, stats)
+        return lines(self._without_keys(file, chunks, stats, keep_lines=True), file)
+
+    def _lines_of_table(self, file: File, stats: ReadStats) -> Iterator[str]:
+        """A table removes private keys cell by cell, so that its rows stay whole."""
         return lines(text_chunks(file, self.settings.encoding, stats), file)
+
+    def _without_keys(
+        self, file: File, chunks: Iterator[str], stats: ReadStats, keep_lines: bool = False
+    ) -> Iterator[str]:
+        if self.settings.keep_secrets:
+            return chunks
+        return chunks_without_keys(chunks, lambda: stats.count_key(file.name), keep_lines)
 
     def table(self, file: File, stats: ReadStats) -> Table:
         data = self.settings
@@ -115,7 +128,7 @@ class FileSource(Source):
         if file.format in ("csv", "tsv"):
             named = list(filter(None, (data.field, data.pair_field, data.label_field)))
             rows = Delimited(
-                partial(self.lines, file), "\t" if file.format == "tsv" else ",", named
+                partial(self._lines_of_table, file), "\t" if file.format == "tsv" else ",", named
             )
             return Table(file.name, "line", rows.records, data, stats)
         values = JsonFile(partial(text_chunks, file, data.encoding), file, data.field or "")
@@ -145,6 +158,7 @@ class FileSource(Source):
     ) -> Iterator[Fragment]:
         unit, separator = self.settings.document, self.settings.separator
         stats.used.add("document")
+        chunks = self._without_keys(file, chunks, stats)
         if separator:
             for section in plain.sections(chunks, separator, stats):
                 yield from plain.documents(
@@ -168,7 +182,10 @@ class LocalSource(FileSource):
     def __init__(
         self, spec: str | Listing, settings: DataSettings, any_suffix: bool = False
     ) -> None:
-        listing = Listing(spec, any_suffix) if isinstance(spec, str) else spec
+        listing = spec
+        if isinstance(listing, str):
+            listing = Listing(listing, any_suffix, keep_secrets=settings.keep_secrets)
+        self._secret_files = [file.name for file in listing.left_out if file.format == SECRET_FILE]
         self.spec, self.settings, self.files = listing.spec, settings, listing.files
         self.size, self._skipped = sum(file.size for file in self.files), listing.skipped
         self.unread_documents = [
@@ -177,10 +194,16 @@ class LocalSource(FileSource):
 
     def content(self) -> Any:
         sums = checksums(self.spec, [file.path for file in self.files])
-        return [file.format for file in self.files], sums, self._skipped, self._other_splits()
+        left_out = self._skipped, self._secret_files
+        return [file.format for file in self.files], sums, left_out, self._other_splits()
 
     def each(self, read: Reader[Item], stats: ReadStats) -> Iterator[Item]:
         stats.skipped += self._skipped
+        if names := self._secret_files:
+            more = " and more" * (len(names) > _NAMED_FILES)
+            stats.warnings.append(
+                f"Files of keys and passwords are left out: {', '.join(names[:_NAMED_FILES])}{more}"
+            )
         if others := self._other_splits():
             stats.warnings.append(
                 f"{self.label} is read as one set, although beside its training files it has "
@@ -221,7 +244,9 @@ class PreparedSource(FileSource):
     """This is the text of some shards in a folder that `lmp prepare` wrote."""
 
     def __init__(self, folder: Path, shards: list[Shard]) -> None:
-        self.spec, self.settings, self._shards = str(folder), DataSettings(field="text"), shards
+        self.spec, self._shards = str(folder), shards
+        # The text must stay as it was prepared, which is what the shards' tokens spell.
+        self.settings = DataSettings(field="text", keep_secrets=True)
 
     @cached_property
     def files(self) -> list[File]:  # type: ignore[override]

@@ -13,6 +13,7 @@ from pathlib import Path
 from wcmatch import glob
 
 from lmp.data.manifest import is_prepared
+from lmp.data.readers.secrets import SECRET_FILE, TO_KEEP, is_secret_name
 from lmp.errors import InputError
 from lmp.storage import cache_root, experiments_root
 
@@ -78,7 +79,13 @@ class File:
 
 
 class Listing:
-    def __init__(self, spec: str, any_suffix: bool = False, for_prepare: bool = False) -> None:
+    def __init__(
+        self,
+        spec: str,
+        any_suffix: bool = False,
+        for_prepare: bool = False,
+        keep_secrets: bool = False,
+    ) -> None:
         """With `any_suffix`, a file given by name may end in a language's code, such as .pt.
 
         With `for_prepare`, the files include documents and archives, and there may be none.
@@ -87,6 +94,7 @@ class Listing:
         self.left_out: list[File] = []
         """These files and folders were skipped. The format of each is the reason."""
         self._for_prepare = for_prepare
+        self._keep_secrets = keep_secrets
         if not spec:
             raise InputError("The path of the data is empty. Give a file, a folder or a glob.")
         # Unlike the functions of pathlib, these tolerate an unknown user or an overlong name.
@@ -96,6 +104,8 @@ class Listing:
             if self.is_one_file:
                 self.files, self.base = [_named_file(path, any_suffix, for_prepare)], path
                 self.spec = self.files[0].path
+                if self._is_secret(path.name):
+                    self._leave_out_named_secret()
             else:
                 self.spec, self.files = self._search(path, spec)
         except OSError as error:
@@ -103,6 +113,19 @@ class Listing:
                 f"Could not read {error.filename or spec}: {error.strerror}. "
                 "Check the path and its permissions."
             ) from error
+
+    def _is_secret(self, name: str) -> bool:
+        return not self._keep_secrets and is_secret_name(name)
+
+    def _leave_out_named_secret(self) -> None:
+        """A file is given by name also when the shell expands a glob."""
+        file = self.files.pop()
+        if not self._for_prepare:
+            raise InputError(
+                f"{file.name} is named as files of keys and passwords are. Leave it out, or give "
+                f"its folder or a quoted glob. If it holds no secret, rename it or {TO_KEEP}."
+            )
+        self.left_out.append(File(file.path, 0, SECRET_FILE))
 
     def _search(self, path: Path, spec: str) -> tuple[str, list[File]]:
         # Whatever exists is taken literally, so a folder may have brackets in its name.
@@ -143,6 +166,8 @@ class Listing:
                 reason = "hidden folder" if is_folder else "hidden file"
             elif self._for_prepare and reason in UNREADABLE and is_for_prepare(place.name):
                 reason = None
+            elif not (reason or is_folder) and self._is_secret(place.name):
+                reason = SECRET_FILE
             if reason:
                 self.skipped[reason] += 1
                 self.left_out.append(File(str(base / relative), 0, reason))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lmp.data.readers.secrets import PRIVATE_KEY
 from lmp.settings import DataSettings
 from lmp.storage import digest
 
@@ -29,6 +30,12 @@ class ReadStats:
     used: set[str] = field(default_factory=set)
     """These data settings have had an effect."""
     warnings: list[str] = field(default_factory=list)
+
+    def count_key(self, name: str) -> None:
+        """Note that a private key was removed from the file `name`."""
+        self.skipped[PRIVATE_KEY] += 1
+        if (warning := f"{name} has a private key, which is left out.") not in self.warnings[-1:]:
+            self.warnings.append(warning)
 
     def remarks(self) -> list[str]:
         names = ", ".join(f'"{name}"' for name in self.fields)

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from lmp.data.readers.secrets import mentions_key, row_without_keys
 from lmp.data.readers.source import ReadStats, counted
 from lmp.errors import InputError
 from lmp.settings import DataSettings
@@ -47,7 +49,7 @@ class Table:
 
     def rows(self, keys: list[str] | None = None) -> Iterator[Record]:
         """Yield the readable rows. At the end, report the bad ones, or refuse if they are many."""
-        count = 0
+        count, drops_keys = 0, not self.settings.keep_secrets
         for number, row in self.read(self.stats, keys):
             if row is None:
                 self.stats.skipped["blank line"] += 1
@@ -55,6 +57,8 @@ class Table:
             count += 1
             if type(row) is BadRow:
                 self.reject(number, row)
+            elif drops_keys and mentions_key(row):
+                yield number, row_without_keys(row, partial(self.stats.count_key, self.name))
             else:
                 yield number, row
         if self._bad > _MOST_BAD_SHARE * count and not self.settings.skip_bad:
