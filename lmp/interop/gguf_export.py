@@ -102,7 +102,6 @@ def _add_special_tokens(
 ) -> None:
     if chat:
         tokenizer = chat.tokenizer
-        writer.add_chat_template(chat.source)
     writer.add_bos_token_id(tokenizer.start_id)
     writer.add_eos_token_id(tokenizer.end_id)
     if tokenizer.other_end_ids:

@@ -16,6 +16,7 @@ from lmp.training.trainer import Trainer, Update
 
 # The trace skips the first steps, which compile and allocate and so are not typical.
 _SCHEDULE = {"wait": 2, "warmup": 1, "active": 5, "repeat": 1}
+FEWEST_TRACED_STEPS = _SCHEDULE["wait"] + _SCHEDULE["warmup"] + 1
 
 
 class Monitor:
@@ -71,25 +72,28 @@ class Monitor:
 
 @contextmanager
 def tracing(path: Path | None) -> Iterator[Callable[[], None]]:
-    """Yield a function to call after each step. Without a path, it does nothing."""
+    """Yield a function to call after each step. Without a path, it does nothing.
+
+    If no trace could be written, this raises, but only once the run has ended and is saved.
+    """
     if path is None:
         yield lambda: None
         return
-    traced = False
+    failure: str | None = f"it ended in fewer than {FEWEST_TRACED_STEPS} steps"
 
     def write(profile: profiler.profile) -> None:
-        nonlocal traced
-        traced = True
+        nonlocal failure
         try:
             with storage.staged(path) as aside:
                 profile.export_chrome_trace(str(aside))
-        except RunError as error:  # a failed trace must not end the run
-            log.warning(f"Could not write a trace to {path}: {error.__cause__}.")
+        except RunError as error:
+            failure = str(error.__cause__)
         else:
+            failure = None
             log.info(f"Wrote a trace of a few steps to {path}. Open it with ui.perfetto.dev.")
 
     schedule = profiler.schedule(**_SCHEDULE)
     with profiler.profile(schedule=schedule, on_trace_ready=write) as profile:
         yield profile.step
-    if not traced:
-        log.warning("No trace was written, since that takes at least four steps.")
+    if failure:
+        raise RunError(f"The run is saved, but no trace of it was written to {path}: {failure}.")

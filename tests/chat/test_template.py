@@ -12,6 +12,7 @@ from lmp.experiment.stored import open_stored
 from lmp.interop import chat_template
 from lmp.interop.chat_template import ChatTemplate, Message
 from tests.chat.support import publish_brackets, publish_chatml, talk
+from tests.interop.support import edit_json
 from tests.support import run
 
 TALKS = [
@@ -109,3 +110,13 @@ def test_a_bad_template_is_refused(chatml, tmp_path, monkeypatch, source, messag
     (folder / "chat_template.jinja").write_text(source)
     assert message in run("chat", folder, stdin="Hi\n", status=2).stderr
     run("generate", folder, "The", "--max-tokens=1")
+
+
+def test_a_template_that_lmp_cannot_use_is_exported_all_the_same(tmp_path):
+    source = publish_brackets(tmp_path / "model")
+    plain = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    edit_json(source / "tokenizer_config.json", chat_template=plain)
+    run("export", source, "--format=hf", "--out", tmp_path / "hf")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").chat_template == plain
+    run("export", source, "--format=gguf", "--out", tmp_path / "model.gguf")
+    assert plain.encode() in (tmp_path / "model.gguf").read_bytes()

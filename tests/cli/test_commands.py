@@ -80,9 +80,9 @@ def test_a_terminal_gets_a_bar_and_then_what_to_type_next(text):
 
 
 def test_a_trace_that_cannot_be_written_does_not_cost_the_run(text):
-    result = run("train", text, "--name=run", *flags(), "--profile", text / "trace.json")
-    assert "Could not write a trace" in result.stderr
-    assert "6 steps" in result.stdout
+    result = run("train", text, "--name=run", *flags(), "--profile", text / "trace.json", status=1)
+    assert "The run is saved, but no trace" in result.stderr
+    assert "already finished" in run("train", "--name=run").stderr
 
 
 @pytest.mark.parametrize("setting", ["data.valid=a.txt", "data.weights=[2]", "model.layers=2"])

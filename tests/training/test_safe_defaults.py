@@ -105,3 +105,9 @@ def test_the_remedy_for_a_short_context_works(tmp_path, task):
     assert re.search(r"\d+ of (7\d|80) .*64 tokens", said)
     remedy = re.search(r"train with (.*)\.\n", said)[1]
     assert "To keep more" not in run(*command, *remedy.split()).stderr
+
+
+def test_text_in_which_nothing_can_be_masked_gets_no_loss_of_zero(text, tmp_path):
+    train(text, "encoder", {"task.kind": "bert", "task.pairs": "none"})
+    (tmp_path / "word.txt").write_text("forgetfulness")
+    assert "cannot be scored" in run("eval", "encoder", tmp_path / "word.txt", status=2).stderr

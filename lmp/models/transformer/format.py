@@ -71,7 +71,7 @@ class DecoderFormat(GgufFormat):
         try:
             return ChatTemplate(source, self.tokenizer) if source else None
         except InputError as error:
-            log.warning(f"{error} The export goes without it.")
+            log.warning(f"{error} The export has it as it is, unchecked.")
             return None
 
     @property
@@ -126,8 +126,8 @@ class DecoderFormat(GgufFormat):
                 "model_max_length": model.context,
                 "model_input_names": ["input_ids", "attention_mask"],
                 # transformers encodes a conversation as one text, with its special tokens in it.
-                "split_special_tokens": not self.chat,
-                **({"chat_template": self.chat.source} if self.chat else {}),
+                "split_special_tokens": not model.chat_template,
+                **({"chat_template": model.chat_template} if model.chat_template else {}),
             },
         }
 
@@ -173,6 +173,8 @@ class DecoderFormat(GgufFormat):
                 "llama.cpp's Qwen2 needs the heads together to be as wide as the model. "
                 "Use --format hf."
             )
+        if model.chat_template:
+            writer.add_chat_template(model.chat_template)
         writer.add_vocab_size(self.tokenizer.vocab_size)
         writer.add_context_length(model.context)
         writer.add_block_count(model.layers)

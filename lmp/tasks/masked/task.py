@@ -29,7 +29,6 @@ from lmp.tasks.counts import Text, tied_table
 from lmp.tasks.masked import MaskedSettings
 from lmp.tasks.masked.data import Masking, Segments
 from lmp.tasks.masked.model import MaskedModel, fill_masks, top_tokens
-from lmp.terminal import log
 
 _COUNTED_TOKENS = 2**20
 
@@ -161,6 +160,11 @@ class MaskedTask(Task[Instance]):
                 Instance(self, segments, number, derive_seed(0, "valid", number), training=False)
                 for number in numbers
             ]
+            if not any(len(instance.sequence.positions) for instance in sets[name]):
+                raise InputError(
+                    f'No word of "{name}" is short enough to be masked, so it cannot be scored. '
+                    "Give more text, or train with --set task.whole_words=false."
+                )
         return sets
 
     def scored(self, names: Iterable[str]) -> list[Instance]:
@@ -171,8 +175,6 @@ class MaskedTask(Task[Instance]):
         masked = Counter[int]()
         for one in (example.sequence for example in examples):
             masked.update(np.asarray(one.targets)[one.ids[one.positions] == self.masking.mask_id])
-        if not masked:
-            log.warning("No token of the validation text is masked, so its scores mean nothing.")
         return {
             "mlm_loss": share(loss, self.counts(examples)["mlm_loss"]),
             "mlm_accuracy": share(hits, masked.total()),
