@@ -15,7 +15,7 @@ INTRODUCTION = """\
 
 Give a setting as `--set optim.lr=0.01`, in a TOML file that `--config` names, or by its flag.
 `lmp settings KEY` prints the same facts in a terminal. A setting that would have no effect on the
-run's task or model is refused.
+run [is refused](training.md#settings).
 
 An *automatic* setting is chosen when a run starts, from the budget, the data or the hardware, and
 is then stored in the run's `config.toml`. [Training](training.md) explains how. Whole numbers may

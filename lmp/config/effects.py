@@ -136,12 +136,12 @@ NEEDS = {
     ),
 }
 
-_READING = ("train", "field", "encoding", "document", "separator", "skip_bad")
+_READING = ("train", "field", "encoding", "document", "separator", "skip_bad", "keep_secrets")
 _LEARNING = ("kind", "vocab_size", "min_count", "lowercase", "nfkc", "line_ends")
 _PREPARING = {*(f"data.{name}" for name in _READING), *(f"tokenizer.{name}" for name in _LEARNING)}
 _COMMANDS = {
     "prepare": _PREPARING,
-    "tokenize": _PREPARING | {"data.max_documents", "data.max_bytes"},
+    "tokenize": _PREPARING | {"data.max_documents", "data.max_bytes", "data.keep_apart"},
 }
 
 
