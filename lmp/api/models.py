@@ -13,7 +13,6 @@ from lmp.api.arguments import Data, Place, checked_ids, model_source, public, so
 from lmp.api.tokenizers import Tokenizer
 from lmp.config.overrides import flatten, normalise
 from lmp.errors import InputError
-from lmp.hardware import host
 from lmp.settings import without_none
 from lmp.tasks import TASKS
 from lmp.tasks.spec import task_spec
@@ -39,10 +38,8 @@ class Model:
 
         self._stored, own_device = stored, torch.device(devices.choose_device(device))
         self._network: Any = stored.build(own_device)
-        self._network.use_kernels(own_device.type == "cpu" and kernels.available("fp32"))
         self._has_chatted = False
         self._source: tuple[str, str | None] = stored.source, None
-        host.keep_freed_memory()
 
     def __repr__(self) -> str:
         settings, stored = self._stored.settings, self._stored
@@ -128,7 +125,8 @@ class Model:
 def load(source: Place, *, checkpoint: str | int | None = None, device: str = "auto") -> Model:
     """Open a run by its name, the folder of a Hugging Face model, or "hf:ORG/MODEL".
 
-    A run's `checkpoint` is "last" (the default), "best", "average" or a step.
+    A run's `checkpoint` is "best", "last", "average" or a step. By default it is the best, or the
+    last of an unfinished run that is still improving.
     """
     device = normalise({"train.device": device})["train.device"]
     kernels.start_build("fp32")
@@ -171,7 +169,7 @@ def score(
     that a translation model has stored. `settings` holds dotted keys of the `data` section, which
     say how to read `data`.
     """
-    from lmp.experiment.stored import for_scoring, scored_data
+    from lmp.experiment.scoring import for_scoring, scored_data
     from lmp.tasks.base import EvalRequest, no_effect
 
     model, shown = _loaded(model), {}

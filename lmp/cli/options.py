@@ -72,7 +72,7 @@ checkpoint = click.option(
     "--checkpoint",
     metavar="C",
     shell_complete=checkpoints,
-    help="last (default), best, average or a step.",
+    help="best (default), last, average or a step.",
 )
 device = click.option(
     "--device", default="auto", metavar="D", help="auto (default), cpu, mps, cuda or cuda:N."

@@ -29,6 +29,7 @@ from lmp.terminal import log, printable
     help="The plot's horizontal axis. Default: steps.",
 )
 @click.option("--log", "log_axes", type=click.Choice(["x", "y", "xy"]), help="Logarithmic axes.")
+@options.plugin
 @options.as_json
 def runs(
     names: tuple[str, ...],

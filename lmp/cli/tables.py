@@ -13,7 +13,7 @@ from os.path import commonprefix
 from typing import Any
 
 from lmp.cli.output import show, show_table
-from lmp.terminal import duration, human, printable
+from lmp.terminal import duration, human, log, printable
 
 FORMATS = ("table", "csv", "markdown", "latex")
 Row = dict[str, Any]
@@ -38,19 +38,30 @@ def show_comparison(rows: list[Row], format: str, named: bool = True) -> None:
     """Print rows of runs or of groups. Unless they are `named`, their settings identify them."""
     if format == "csv":
         return show(_csv(rows), end="")
+    if any(row.get("sampled") for row in rows):
+        log.info("A score with ~ covers only a sample of the validation text, and may be far off.")
+    if _validation_texts(rows):
+        log.info("The runs have different validation texts. Only scores on the same one compare.")
     grouped = "mean" in rows[0]
     names = {"runs" if grouped else "run": [row["name"] for row in rows]} if named else {}
     keys = rows[0]["settings"]
     settings = {key: _abbreviated([row["settings"][key] for row in rows]) for key in keys}
     below = format == "table" and named  # A terminal has no room for them beside the scores.
     states = {} if grouped else {"state": [row["state"] for row in rows]}
-    text = names | ({} if below else settings) | states
+    text = names | ({} if below else settings) | states | _validation_texts(rows)
     columns = text | (_group_figures(rows) if grouped else _run_figures(rows))
     table = [list(columns), *map(list, zip(*columns.values(), strict=True))]
     if format != "table":
         return show({"markdown": _markdown, "latex": _latex}[format](table, len(text)))
     show_table(table, len(text))
     return _show_settings([row["name"] for row in rows], settings) if below and keys else None
+
+
+def _validation_texts(rows: list[Row]) -> Columns:
+    """Number the validation texts, if there are several."""
+    texts = list(dict.fromkeys(row["validation"] for row in rows))
+    numbers = [f"text {texts.index(row['validation']) + 1}" for row in rows]
+    return {"scored on": numbers} if len(texts) > 1 else {}
 
 
 def _cell(value: Any, form: Any) -> str:
@@ -61,17 +72,20 @@ def _run_figures(runs: list[Row]) -> Columns:
     def column(key: str, form: Any) -> list[str]:
         return [_cell(run[key], form) for run in runs]
 
+    def score_column(key: str) -> list[str]:
+        return [_cell(run[key], ("~" * run["sampled"] + "{:.4f}").format) for run in runs]
+
     columns = {
         "steps": [f"{r['step']:,}" + f"/{r['steps']:,}" * (r["step"] != r["steps"]) for r in runs],
         "parameters": column("parameters", human),
         "tokens": column("tokens", human),
         "time": column("seconds", duration),
-        "best loss": column("best_loss", "{:.4f}".format),
-        "bits/byte": column("best_bits_per_byte", "{:.4f}".format),
+        "best loss": score_column("best_loss"),
+        "bits/byte": score_column("best_bits_per_byte"),
         "at step": column("best_step", "{:,}".format),
     }
     if any(run["best_by"] != "loss" for run in runs):
-        scores = zip(runs, column("best_score", "{:.4f}".format), strict=True)
+        scores = zip(runs, score_column("best_score"), strict=True)
         columns["best score"] = [
             own if own == "-" else f"{r['best_by']} {own}" for r, own in scores
         ]

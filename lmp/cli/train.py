@@ -160,11 +160,9 @@ def _cost(result: dict[str, Any]) -> str:
 
 def _final_summary(result: dict[str, Any]) -> str:
     from lmp.config import plugins
-    from lmp.settings import RELIABLE_TOKENS
     from lmp.tasks.spec import task_spec
 
-    name, scores = shlex.quote(result["name"]), result["scores"]
-    best, which, settings = "", "", result["settings"]
+    name, scores, settings = shlex.quote(result["name"]), result["best_scores"], result["settings"]
     spec = task_spec(settings["task"]["kind"])
     prompt = spec.example_prompt(spec.settings(**settings["task"]))
     use = f"chat {name}" if spec.replies else f"generate {name} {prompt}"
@@ -173,22 +171,20 @@ def _final_summary(result: dict[str, Any]) -> str:
     if "bits_per_byte" in scores.keys() - wanted:
         shown.append(f"{scores['bits_per_byte']:.4f} bits per byte")
     unit = "examples" if "examples" in scores else "tokens"
-    plugin = "".join(f" --plugin {shlex.quote(file)}" for file in plugins.files())
-    sampled = 0 < settings["train"]["eval_tokens"] <= scores.get("tokens", 0) < RELIABLE_TOKENS
-    rough = " That is a rough sample; lmp eval scores all the text." if sampled else ""
+    extent = f"{human(scores[unit])} {unit}"
+    if result["sampled"]:
+        extent = f"a sample of {extent}. lmp eval scores all the text"
+    best = ""
     if result["best_step"] != result["step"]:
-        best = (
-            f" The best {settings['train']['best_by']} was {result['best_score']:.4f}, "
-            f"at step {result['best_step']:,}."
-        )
-        which = " --checkpoint best"
+        best = f"The best checkpoint is at step {result['best_step']:,}, and commands use it.\n"
+    plugin = "".join(f" --plugin {shlex.quote(file)}" for file in plugins.files())
     return (
         f"Trained {result['path']}: {result['step']:,} steps, {human(result['tokens'])} tokens, "
         f"{duration(result['seconds'])}.\n"
-        f"Validation {', '.join(shown)}, on {human(scores[unit])} {unit}.{best}{rough}\n"
+        f"{best}Validation {', '.join(shown)}, on {extent}.\n"
         "Next:\n"
-        f"  lmp {use}{which}{plugin}\n"
-        f"  lmp eval {name}{which}{plugin}\n"
+        f"  lmp {use}{plugin}\n"
+        f"  lmp eval {name}{plugin}\n"
         f"  tensorboard --logdir {shlex.quote(result['path'])}"
     )
 

@@ -8,7 +8,7 @@ from textwrap import indent
 from lmp.config.overrides import as_toml
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment
-from lmp.experiment.history import read_metrics
+from lmp.experiment.scores import Scores
 from lmp.experiment.stored import StoredModel
 from lmp.interop.format import Format
 from lmp.tasks.spec import task_spec
@@ -71,20 +71,18 @@ def _base_model(stored: StoredModel) -> str | None:
 def _scores(stored: StoredModel) -> str:
     if not (stored.experiment and stored.checkpoint):
         return ""
-    last = stored.checkpoint.state.step
-    lines = read_metrics(stored.experiment.path)
-    scored = [line for line in lines if "valid/loss" in line and line["step"] <= last]
-    if not scored:
+    is_average = stored.source.endswith(":average")
+    score = Scores(stored.experiment).of(stored.checkpoint, "average" if is_average else "model")
+    if score is None or score.sampled:
         return ""
-    line = scored[-1]
-    which = ", before averaging" if stored.source.endswith(":average") else ""
     rows = [
-        f"| {key.replace('_', ' ').capitalize()} | {line[f'valid/{key}']:.4f} |\n"
-        for key in task_spec(stored.settings.task.kind).metrics
-        if f"valid/{key}" in line
+        f"| {name.replace('_', ' ').capitalize()} | {score.values[name]:.4f} |\n"
+        for name in task_spec(stored.settings.task.kind).metrics
+        if name in score.values
     ]
+    weights = "with the averaged weights" if is_average else f"at step {score.step:,}"
     return (
-        f"\n## Scores\n\nOn validation text, at step {line['step']:,}{which}.\n\n"
+        f"\n## Scores\n\nOn the whole validation text, {weights}.\n\n"
         f"| Score | Value |\n|---|---|\n{''.join(rows)}"
     )
 

@@ -1,6 +1,7 @@
 """Store each checkpoint as one folder of safetensors files and their checksums."""
 
 import re
+import shlex
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 PARTS = ("model", "optimizer", "average", "buffers")
 _STATE = "state.json"
+_QUICKLY_READ_BYTES = 2**25
 
 
 class TrainState(BaseModel, defer_build=True):
@@ -64,6 +66,12 @@ class Checkpoint:
             if not file.is_file() or storage.file_sha256(file) != checkpoint.checksums[part]:
                 raise InputError(f"{file} is missing or damaged: it fails its checksum.")
         return checkpoint
+
+    def check_quickly(self) -> None:
+        """Raise if a file is missing or cut short, or if a small one fails its checksum."""
+        for part in self.checksums:
+            if self.names(part) and self.file(part).stat().st_size <= _QUICKLY_READ_BYTES:
+                self.open(self.path, [part])
 
     def file(self, part: str) -> Path:
         return self.path / f"{part}.safetensors"
@@ -114,28 +122,31 @@ class Checkpoints:
                 log.warning(f"{error} Using the checkpoint before it.")
         return None
 
-    def choose(
-        self, choice: str, parts: Collection[str] = ("model", "buffers")
-    ) -> tuple[Checkpoint, str]:
-        """Return the `last`, `best`, `average` or numbered checkpoint, and its weights' part."""
-        if step := re.fullmatch(r"(?:step-)?([0-9]{1,18})", choice):
-            return self.at(int(step[1]), parts), "model"
-        if choice not in ("last", "best", "average"):
-            raise InputError(f'A checkpoint is last, best, average or a step, not "{choice}".')
-        weights = "average" if choice == "average" else "model"
-        newest = self.newest(() if choice == "best" else {*parts, weights})
-        if newest is None:
+    def last(self, parts: Collection[str]) -> Checkpoint:
+        if not (steps := self.steps()):
             raise InputError(f"{self.path.parent} has no checkpoint yet. Train it further.")
-        if choice == "best":
-            if newest.state.best_step is None:
-                raise InputError(f"{self.path.parent} has no best checkpoint: no validation yet.")
-            return self.at(newest.state.best_step, parts), weights
-        if weights not in newest.checksums:
-            raise InputError(
-                f"{self.path.parent} has no averaged weights. They are kept over the last "
-                "part of a run with --set train.average_ratio=0.1, if the run gets that far."
-            )
-        return newest, weights
+        return self.sound(steps[-1], parts)
+
+    def sound(self, step: int, parts: Collection[str]) -> Checkpoint:
+        """Open a checkpoint. If it is damaged, say which one can be used instead."""
+        try:
+            return self.at(step, parts)
+        except NewerFormat:
+            raise
+        except InputError as error:
+            if step not in self.steps():
+                raise
+            raise InputError(f"{error} {self._remedy(damaged=step)}") from error
+
+    def _remedy(self, damaged: int) -> str:
+        name, steps = self.path.parent.name, self.steps()
+        for step in reversed(steps):
+            with suppress(InputError):
+                if step != damaged and self.at(step, ("model", "buffers")):
+                    remedy = f"Step {step} is sound: give --checkpoint {step}, or {name}:{step}."
+                    again = f" To train the rest again: lmp train --name {shlex.quote(name)}"
+                    return remedy + again * (damaged == steps[-1])
+        return "No intact checkpoint is left. Restore one from a copy."
 
     def save(
         self, state: TrainState, parts: Mapping[str, Tensors], buffers: dict[str, "Tensor"]

@@ -14,6 +14,7 @@ from lmp.experiment.history import History
 Row = dict[str, Any]
 # Runs that differ only in these are repeats of one configuration. Their text is compared itself.
 _INCIDENTAL = {"train.seed", "data.train", "data.valid"}
+_SCORES = {"best_loss", "best_score", "best_bits_per_byte", "mean", "bits_per_byte_mean"}
 
 
 def compare(runs: Sequence[History], group: bool = False, sort: str | None = None) -> list[Row]:
@@ -59,8 +60,8 @@ def flat(row: Row) -> Row:
 
 
 def _summary(run: History) -> Row:
-    (step, tokens, seconds), best = run.position(), run.state
-    line = next((line for line in run.lines if line["step"] == best.best_step), {})
+    step, tokens, seconds = run.position()
+    best, best_by = run.best.values if run.best else {}, run.settings["train.best_by"]
     return {
         "name": run.name,
         "state": run.status,
@@ -69,31 +70,35 @@ def _summary(run: History) -> Row:
         "steps": run.settings["train.steps"],
         "tokens": tokens,
         "seconds": seconds,
-        "best_step": best.best_step,
-        "best_loss": best.best_loss,
-        "best_by": run.settings["train.best_by"],
-        "best_score": best.best_score,
-        "best_bits_per_byte": line.get("valid/bits_per_byte"),
+        "best_step": run.best.step if run.best else None,
+        "best_loss": best.get("loss"),
+        "best_by": best_by,
+        "best_score": best.get(best_by),
+        "best_bits_per_byte": best.get("bits_per_byte"),
+        "sampled": bool(run.best and run.best.sampled),
+        "validation": run.validation,
     }
 
 
 def group_summary(runs: Sequence[History]) -> Row:
-    """Average over the finished runs. The others are only counted."""
+    """Average over the finished runs. If one has only a sample's score, there is no mean."""
     finished = [_summary(run) for run in runs if run.status == "finished"]
-    mean, std = _spread(own["best_score"] for own in finished)
-    bits, bits_std = _spread(own["best_bits_per_byte"] for own in finished)
+    scored = [] if any(row["sampled"] for row in finished) else finished
+    mean, std = _spread(row["best_score"] for row in scored)
+    bits, bits_std = _spread(row["best_bits_per_byte"] for row in scored)
     return {
         "name": group_name(runs),
         "runs": [run.name for run in runs],
         "finished": len(finished),
         "diverged": sum(run.status == "diverged" for run in runs),
         "parameters": next((run.parameters for run in runs if run.parameters), None),
-        "tokens": _spread(own["tokens"] for own in finished)[0],
+        "tokens": _spread(row["tokens"] for row in finished)[0],
         "best_by": runs[0].settings["train.best_by"],
         "mean": mean,
         "std": std,
         "bits_per_byte_mean": bits,
         "bits_per_byte_std": bits_std,
+        "validation": runs[0].validation,
     }
 
 
@@ -105,12 +110,21 @@ def _spread(values: Iterable[float | None]) -> tuple[float | None, float | None]
 
 
 def _sorted(rows: list[Row], sort: str) -> list[Row]:
-    """Sort by a column, downwards if a minus comes before its key. Rows without it go last."""
+    """Sort by a column, downwards if a minus comes before its key. Rows without it go last.
+
+    A score ranks a row only among those with the same validation text, and a sample's never does.
+    """
     key, columns = sort.removeprefix("-"), flat(rows[0])
     if key not in columns:
         raise InputError(
             f'The runs cannot be sorted by "{key}". Choose from: {", ".join(columns)}.'
         )
-    known = [row for row in rows if flat(row)[key] is not None]
-    known.sort(key=lambda row: flat(row)[key], reverse=key != sort)
-    return known + [row for row in rows if flat(row)[key] is None]
+
+    def is_ranked(row: Row) -> bool:
+        return flat(row)[key] is not None and not (key in _SCORES and row.get("sampled"))
+
+    ranked = sorted(filter(is_ranked, rows), key=lambda row: flat(row)[key], reverse=key != sort)
+    if key in _SCORES:
+        texts = [row["validation"] for row in rows]
+        ranked.sort(key=lambda row: texts.index(row["validation"]))
+    return ranked + [row for row in rows if not is_ranked(row)]

@@ -60,6 +60,7 @@ class Manifest(BaseModel, defer_build=True):
     code_edit: str | None = None  # see Network.code_edit
     plugins: dict[str, Record] = {}
     parameters: int | None = None  # which a plug-in's checkpoint mixes with its buffers
+    parent: str | None = None  # the checksum of the weights of the run that this one starts from
 
 
 class Experiment:
@@ -139,6 +140,15 @@ class Experiment:
             if value is None:
                 raise InputError(f"{self._config} was edited: {key} is gone. Put it back.")
         return settings
+
+    def has_other_code(self) -> bool:
+        """Say whether the model's code or a plug-in's is not what the run was started with."""
+        manifest, settings = self.manifest(), self.settings()
+        now = plugins.records(settings)
+        return manifest.code_edit != model_spec(settings).network.code_edit() or any(
+            now[section]["sha256"] != record["sha256"]
+            for section, record in manifest.plugins.items()
+        )
 
     def warn_of_other_code(self, settings: Settings) -> None:
         now = plugins.records(settings)

@@ -1,4 +1,4 @@
-"""Read what runs have recorded, without torch and without disturbing a live run."""
+"""Read what runs have recorded, without disturbing a live run."""
 
 import json
 import math
@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from lmp import storage
-from lmp.errors import InputError, RunError
+from lmp.errors import InputError, NewerFormat, RunError
 from lmp.experiment.checkpoints import Checkpoint, TrainState
-from lmp.experiment.folder import Experiment
+from lmp.experiment.folder import Experiment, Manifest
+from lmp.experiment.scores import Score, Scores
 from lmp.settings import Overrides
 from lmp.tensorfile import open_tensors
 from lmp.terminal import log
@@ -50,21 +51,31 @@ class History:
     parameters: int | None
     inputs: str
     """This is a digest of the run's text and of its plug-ins' code."""
+    validation: str
+    """This is a digest of the validation text. Scores compare only if it is equal."""
+    best: Score | None
 
     @classmethod
     def read(cls, experiment: Experiment) -> "History":
-        checkpoint, manifest = experiment.checkpoints.newest(parts=()), experiment.manifest()
-        state = checkpoint.state if checkpoint else TrainState()
-        status = "diverged" if experiment.divergence.exists() else "stopped"
-        status = "finished" if state.finished else "running" if is_running(experiment) else status
+        """Read a run. Unless it is training, compute its best score if that is missing."""
+        manifest = experiment.manifest()
         # A run is listed without its plug-ins, which alone could check its settings.
         if manifest.plugins:
             settings = experiment.stored_settings() | manifest.settings
         else:
             settings = experiment.settings().select()
-        parameters = manifest.parameters or (_parameters(checkpoint) if checkpoint else None)
-        inputs = storage.digest(manifest.data, manifest.plugins)
-        return cls(experiment.name, status, settings, state, experiment.path, parameters, inputs)
+        status, checkpoint, best = _progress(experiment)
+        return cls(
+            experiment.name,
+            status,
+            settings,
+            checkpoint.state if checkpoint else TrainState(),
+            experiment.path,
+            manifest.parameters or (_parameters(checkpoint) if checkpoint else None),
+            storage.digest(manifest.data, manifest.plugins),
+            _validation_digest(manifest),
+            best,
+        )
 
     @property
     def lines(self) -> list[Line]:
@@ -108,6 +119,29 @@ class History:
                 total, timed = total + (line["step"] - timed) * pace, line["step"]
             seconds[line["step"]] = total + (line["step"] - timed) * pace
         return seconds
+
+
+def _progress(experiment: Experiment) -> tuple[str, Checkpoint | None, Score | None]:
+    """Return a run's status, its last checkpoint and its best score."""
+    running, last, best = is_running(experiment), None, None
+    status = "diverged" if experiment.divergence.exists() else "stopped"
+    try:
+        if experiment.checkpoints.steps():
+            last = experiment.checkpoints.last(())
+            last.check_quickly()
+            status = "finished" if last.state.finished else status
+            best = Scores(experiment, may_compute=status != "diverged" and not running).best(last)
+    except NewerFormat:
+        raise
+    except InputError as error:
+        if not running:  # A live run may have just deleted the checkpoint.
+            log.warning(str(error))
+            status = "damaged"
+    return "running" if running and status != "finished" else status, last, best
+
+
+def _validation_digest(manifest: Manifest) -> str:
+    return storage.digest(manifest.data.get("valid") or manifest.data)[:8]
 
 
 def is_running(experiment: Experiment) -> bool:

@@ -49,16 +49,18 @@ def _is_our_plot(path: Path) -> bool:
 
 def _panels(runs: Sequence[History]) -> dict[str, str]:
     """Return the titles, by tag, of the training loss and the best shared validation metric."""
+    is_sampled = any(run.settings["train.eval_tokens"] for run in runs)
+    validation = "Validation on a sample" if is_sampled else "Validation"
     scored = [run.state.scores for run in runs if run.state.scores]
     if scored and all("bits_per_byte" in scores for scores in scored):
         # Bits per byte compare runs with different tokenizers, which a loss per token cannot.
         return {
             "train/loss": "Training loss (nats per token)",
-            "valid/bits_per_byte": "Validation (bits per byte)",
+            "valid/bits_per_byte": f"{validation} (bits per byte)",
         }
     kinds = {(run.settings["task.kind"], run.settings["train.best_by"]) for run in runs}
     name = kinds.pop()[1] if len(kinds) == 1 else "loss"
-    return {"train/loss": "Training loss", f"valid/{name}": f"Validation ({name})"}
+    return {"train/loss": "Training loss", f"valid/{name}": f"{validation} ({name})"}
 
 
 def _figure(groups: Sequence[Group], against: str, log_axes: str) -> Any:

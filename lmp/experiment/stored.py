@@ -9,24 +9,23 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from lmp import kernels
 from lmp.config.catalog import draft
-from lmp.config.overrides import rules_of
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
 from lmp.experiment.checkpoints import Checkpoint
 from lmp.experiment.folder import Experiment
+from lmp.experiment.scores import Scores
+from lmp.hardware import host
 from lmp.interop.hf_files import open_files
 from lmp.models.base import Network
-from lmp.settings import DataSettings, Overrides, Settings
+from lmp.settings import Settings
 from lmp.tasks.spec import (
     build_model,
-    model_spec,
-    open_dataset,
     outline,
     task_spec,
     tasks_and_models,
@@ -58,7 +57,10 @@ class StoredModel:
 
     def build(self, device: torch.device) -> Network:
         self.require_heads()
-        return build_model(self.settings, self.tokenizer.vocab_size).load(self.fetch).to(device)
+        network = build_model(self.settings, self.tokenizer.vocab_size).load(self.fetch).to(device)
+        network.use_kernels(device.type == "cpu" and kernels.available("fp32"))
+        host.keep_freed_memory()
+        return network
 
     def require_heads(self) -> None:
         needed = outline(self.settings, self.tokenizer.vocab_size).declarations
@@ -81,15 +83,32 @@ def open_stored(source: str, choice: str | None = None) -> StoredModel:
     if not Experiment(name).has_run() and Path(name, "config.json").is_file():
         raise InputError(f'There is no run "{name}". For the folder of that name, write ./{name}')
     experiment = Experiment.existing(name)
-    experiment.warn_of_other_code(settings := experiment.settings())
-    checkpoint, part = experiment.checkpoints.choose(suffix or choice or "last")
-    pinned = f"{name}:{'average' if part == 'average' else checkpoint.state.step}"
+    experiment.warn_of_other_code(experiment.settings())
+    checkpoint, part = Scores(experiment).choose(suffix or choice)
+    if not (suffix or choice):
+        _announce_default(experiment, checkpoint)
+    return open_checkpoint(experiment, checkpoint, part)
+
+
+def _announce_default(experiment: Experiment, checkpoint: Checkpoint) -> None:
+    step, last = checkpoint.state.step, experiment.checkpoints.steps()[-1]
+    if step != last:
+        which = f"its best checkpoint. The last is at step {last:,}"
+    elif checkpoint.state.finished:
+        which = "its last and best checkpoint"
+    else:
+        which = "its last checkpoint. The run is not finished"
+    log.info(f"Using {experiment.name} at step {step:,}, {which}.")
+
+
+def open_checkpoint(experiment: Experiment, checkpoint: Checkpoint, part: str) -> StoredModel:
+    pinned = f"{experiment.name}:{'average' if part == 'average' else checkpoint.state.step}"
     parts = {name: own for own in (part, "buffers") for name in checkpoint.names(own)}
 
     def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
         return checkpoint.tensor(parts.get(name, part), name, shape)
 
-    tokenizer = experiment.load_tokenizer()
+    settings, tokenizer = experiment.settings(), experiment.load_tokenizer()
     return StoredModel(pinned, settings, tokenizer, fetch, parts, experiment, checkpoint)
 
 
@@ -122,58 +141,3 @@ def as_task(stored: StoredModel, kind: str) -> StoredModel:
         raise InputError(f"A model of --task {old.task.kind} cannot be used for {kind}.")
     kept = {k: v for k, v in old.select().items() if k.startswith(("model.", "tokenizer."))}
     return replace(stored, settings=draft(kept | {"task.kind": kind}))
-
-
-def for_scoring(
-    stored: StoredModel, task: str | None, context: int | None, stride: int | None
-) -> StoredModel:
-    """Return a causal model with the task and the context that it is to be scored with.
-
-    A published one defaults to the context of a run that starts from it, so that the two compare,
-    unless the `stride` needs longer windows.
-    """
-    stored = as_task(stored, task or stored.settings.task.kind)
-    settings, own = stored.settings, stored.settings.model.context
-    if context is None:
-        usual = model_spec(settings).imported_context
-        context = own if stored.experiment or (stride or 0) > usual else min(own, usual)
-    elif context < 1:
-        raise InputError(f"The context must be at least 1, not {context}.")
-    elif context > own:
-        log.warning(f"This is longer than the context of {own:,} that the model was trained with.")
-    model = settings.model.model_copy(update={"context": context})
-    return replace(stored, settings=replace(settings, model=model))
-
-
-def scored_data(stored: StoredModel, specs: list[str], given: Overrides) -> Any:
-    """Return the data to score, as the validation part of a data set."""
-    if unusable := [key for key in given if not rules_of(key).on_eval]:
-        raise InputError(
-            f"{min(unusable)} cannot be set for scoring. Give data settings only. "
-            "A search is set by --beam and the penalties' flags."
-        )
-    settings, data = stored.settings, stored.settings.data
-    spec = task_spec(settings.task.kind)
-    if specs:
-        reading = DataSettings(**data.model_dump(include={*spec.dataset.kept_for_scoring}))
-        reading_settings = replace(settings, data=reading).select() | given
-        settings = draft(reading_settings | {"data.train": [], "data.valid": specs})
-        dataset = open_dataset(settings, scoring=True)
-        dataset.report(given)
-        prepared = dataset.tokenize(stored.tokenizer)
-        for remark in prepared.remarks:
-            log.warning(remark)
-        return prepared
-    if given or stored.experiment is None or not (data.train or data.valid):
-        raise InputError(f"Give the DATA to score{', or --text' * spec.continues_prompts}.")
-    # Given validation data is scored even when the training data is gone.
-    part = "valid" if data.valid else "train"
-    if data.valid:
-        settings = replace(settings, data=data.model_copy(update={"train": [], "weights": []}))
-    try:
-        dataset = open_dataset(settings)
-        if dataset.fingerprints()[part] != stored.experiment.manifest().data.get(part):
-            raise InputError(f"{getattr(data, part)[0]} has changed since the run began.")
-    except InputError as error:
-        raise InputError(f"{error} Give the DATA to score instead.") from error
-    return dataset.tokenize(stored.tokenizer)

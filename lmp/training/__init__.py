@@ -24,3 +24,5 @@ class Request:
     replaces: int | None = None
     """The run with this `Experiment.stamp` is deleted, and not resumed. A restart after a crash
     finds another stamp, and so keeps what has been trained since."""
+    sweep_inputs: dict[str, str] | None = None
+    """A run of a sweep must find these inputs, which the sweep found when it planned the run."""

@@ -21,6 +21,8 @@ _SECONDS_TO_REPAY_COMPILING = 300
 _SCORING_SHARE = 0.025
 # A short run scores less text each time, so that its validation curve still has this many points.
 _CURVE_POINTS, _MIN_CURVE_TOKENS = 4, 512
+# Up to about this many passes, repeated text is as good as new text (Muennighoff et al., 2023).
+_HARMLESS_EPOCHS = 4
 
 
 def resolve(draft: Draft, stats: DataStats, layout: Layout = Layout()) -> Settings:  # noqa: B008
@@ -125,16 +127,19 @@ def _fill_intervals(draft: Draft, sizing: Sizing, shape: BatchShape, layout: Lay
     train, stats, steps = draft.train, sizing.stats, draft.train.steps
     tokens = round(steps * shape.tokens)
     allowance = _SCORING_SHARE * tokens / scoring_cost(draft, stats)
-    may_stop = train.patience or train.target is not None
-    wanted_tokens = max(2**17, tokens // 200)
+    may_stop = bool(train.patience or train.target is not None)
+    may_overfit = tokens > _HARMLESS_EPOCHS * stats.train_tokens
+    sample = max(2**17, tokens // 200)
     if task_spec(draft.task.kind).running_text:
         share = int(allowance / _CURVE_POINTS)
-        # Without a curve, or if a score can end the run, the score itself must be reliable.
-        for_curve = share >= _MIN_CURVE_TOKENS and not may_stop
-        wanted_tokens = min(wanted_tokens, share if for_curve else max(share, RELIABLE_TOKENS))
-    train.fill(log_every=min(50, _tidy(steps / 50)), eval_tokens=wanted_tokens)
+        # A score that may end the run, or prefer an earlier checkpoint, must itself be reliable.
+        only_for_curve = share >= _MIN_CURVE_TOKENS and not (may_stop or may_overfit)
+        sample = min(sample, share if only_for_curve else max(share, RELIABLE_TOKENS))
+    train.fill(eval_tokens=sample if sample < stats.valid_tokens else 0)
+    train.fill(log_every=min(50, _tidy(steps / 50)))
     affordable = int(allowance / scored_tokens(draft, stats))
-    evaluations = min(20, max(20 if may_stop else 1, affordable))
+    fewest = 20 if may_stop else _CURVE_POINTS if may_overfit else 1
+    evaluations = min(20, max(fewest, affordable))
     if train.mlperf_log:
         train.fill(eval_every=min(steps, math.ceil(stats.train_tokens / shape.tokens - 1e-9)))
     interval = steps / evaluations  # Rounding it up to a tidy number would lose some of a few.

@@ -3,6 +3,7 @@
 import math
 
 from lmp.distributed.layout import Layout
+from lmp.experiment.scores import curve_is_final
 from lmp.settings import Settings
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import outline, sizing_for
@@ -17,6 +18,7 @@ _PROCESS_SECONDS = 0.8
 # Python and torch take about this much memory before any tensor, and so does CUDA's context.
 _PROCESS_BYTES = 350_000_000
 _COPIED_BYTES_PER_SECOND = 3e9
+_FINAL_SCORING_SHARE = 0.05
 
 
 def estimate(
@@ -53,4 +55,20 @@ def pause_seconds(
     # After a validation come a sample and a checkpoint, which take about equally long.
     validations = math.ceil(train.steps / train.eval_every) * (scoring + 2 * saving)
     validations += train.eval_at_start * scoring
+    validations += final_scoring_tokens(settings, stats, layout) * token_seconds
     return _PROCESS_SECONDS + validations + train.steps // train.save_every * saving + writing
+
+
+def final_scoring_tokens(settings: Settings, stats: DataStats, layout: Layout) -> float:
+    """Return what the run spends at its end on the whole validation text, in training tokens.
+
+    That is 0 if training has scored it all, or if the run is too short to afford it.
+    """
+    train, parameters = settings.train, outline(settings, stats.vocab_size).parameter_count()
+    if curve_is_final(train.eval_tokens, train.precision, parameters) or layout.shards > 1:
+        return 0
+    # One process scores, in fp32.
+    slowdown = layout.processes * (1 if train.precision == "fp32" else 2)
+    tokens = stats.valid_tokens * scoring_cost(settings, stats) * slowdown
+    trained = train.steps * sizing_for(settings, stats).batch_shape().tokens
+    return tokens if tokens <= _FINAL_SCORING_SHARE * trained else 0

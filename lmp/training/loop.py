@@ -50,7 +50,7 @@ def train(
     # This comes before the progress bar, whose time left would count it as part of the first step.
     if settings.eval_at_start and not state.step:
         with host.signals_handled_by(stop):
-            _announce(trainer, scores := trainer.evaluate())
+            _announce(trainer, scores := _evaluate(trainer))
         if logger:
             logger.scalars(0, metrics := {f"valid/{k}": v for k, v in scores.items()})
             callbacks.logged(0, metrics)
@@ -103,7 +103,7 @@ def train(
 
 def _validate(trainer: Trainer, logger: MetricsLogger | None, events: Events) -> dict[str, float]:
     events.scoring()
-    state, scores = trainer.state, trainer.evaluate()
+    state, scores = trainer.state, _evaluate(trainer)
     if not math.isfinite(loss := scores["loss"]):
         raise checkpoint.diverged(state.step, "the validation loss")
     name = trainer.settings.train.best_by
@@ -124,12 +124,19 @@ def _validate(trainer: Trainer, logger: MetricsLogger | None, events: Events) ->
     return {f"valid/{key}": value for key, value in scores.items()}
 
 
+def _evaluate(trainer: Trainer) -> dict[str, float]:
+    """Return the validation scores, with a mark if they may cover only a sample of the text."""
+    return trainer.evaluate() | ({"sampled": 1} if trainer.settings.train.eval_tokens else {})
+
+
 def _announce(trainer: Trainer, scores: dict[str, float]) -> None:
     name = trainer.settings.train.best_by
     other = "" if name == "loss" else f", {name} {scores[name]:.4f}"
     sets = [f"{key[:-5]} {value:.4f}" for key, value in scores.items() if key.endswith("/loss")]
     each = f" ({', '.join(sets)})" if sets else ""
-    log.info(f"Step {trainer.state.step:,}: validation loss {scores['loss']:.4f}{each}{other}")
+    sample = ", on a sample" if "sampled" in scores else ""
+    step, loss = trainer.state.step, scores["loss"]
+    log.info(f"Step {step:,}: validation loss {loss:.4f}{each}{other}{sample}")
 
 
 def _stops_early(settings: Settings, state: TrainState) -> bool:

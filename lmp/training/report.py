@@ -9,6 +9,7 @@ from lmp import kernels
 from lmp.distributed.layout import Layout
 from lmp.experiment.checkpoints import TrainState
 from lmp.experiment.folder import Experiment
+from lmp.experiment.scores import Scores
 from lmp.hardware import devices, gpus
 from lmp.settings import Overrides, Settings, without_none
 from lmp.tasks.spec import best_metric, outline, task_spec
@@ -88,6 +89,20 @@ def summary(
         **state.model_dump(include={"best_step", "best_loss", "best_score"}),
         "target_reached": target_reached(settings, state),
         "settings": settings.tables(),
+    }
+
+
+def best_scores(experiment: Experiment, settings: Settings, may_compute: bool) -> dict[str, Any]:
+    """Return what a summary says of the checkpoint that the commands use."""
+    best = Scores(experiment, may_compute).best(experiment.checkpoints.last(()))
+    if best is None:
+        return {}
+    return {
+        "best_step": best.step,
+        "best_loss": best.values["loss"],
+        "best_score": best.values[settings.train.best_by],
+        "best_scores": best.values,
+        "sampled": best.sampled,
     }
 
 

@@ -34,6 +34,7 @@ from lmp.training.plan import (
 )
 from lmp.training.recovery import proposing_retries
 from lmp.training.speed import Speed
+from lmp.training.sweep_inputs import inputs_of, refuse_changes
 from lmp.training.trackers import Feed
 from lmp.training.trainer import Trainer
 
@@ -57,11 +58,17 @@ def run(own: Request, strategy: Strategy, callbacks: Callbacks | None = None) ->
         else:
             plan = plan_new_run(request, places, experiment, strategy)
 
+        if request.sweep_inputs:
+            refuse_changes([request.sweep_inputs, inputs_of(manifest_of(plan, request))])
         if request.dry_run:
             return _dry_run(plan, request, experiment, strategy)
         state = _train(plan, request, experiment, strategy, callbacks or Callbacks())
         vocab_size = plan.tokenizer.vocab_size
-        return report.summary(experiment, plan.settings, vocab_size, state, plan.step_tokens)
+        result = report.summary(experiment, plan.settings, vocab_size, state, plan.step_tokens)
+        scoring = cost.final_scoring_tokens(plan.settings, plan.stats, strategy.layout)
+        may_compute = state.finished and (request.sweep_inputs is not None or scoring > 0)
+        best = partial(report.best_scores, experiment, plan.settings, may_compute)
+        return result | strategy.run_on_main(best)
 
 
 def _dry_run(
@@ -123,6 +130,7 @@ def _finished(
     log.info(f'The run "{experiment.name}" is already finished.')
     vocab_size, state = experiment.load_tokenizer().vocab_size, newest.state
     result = report.summary(experiment, settings, vocab_size, state, state.tokens / state.step)
+    result |= report.best_scores(experiment, settings, may_compute=request.sweep_inputs is not None)
     return result | cost.NOTHING if request.dry_run else result
 
 
@@ -171,7 +179,12 @@ def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
         return
     if not experiment.tokenizer.exists():
         save_tokenizer(plan.tokenizer, experiment.tokenizer)
-    manifest = Manifest(
+    experiment.describe(settings, manifest_of(plan, request))
+
+
+def manifest_of(plan: Plan, request: Request) -> Manifest:
+    settings, parent = plan.settings, plan.parent and plan.parent.checkpoint
+    return Manifest(
         command=sys.argv,
         request=request.given,
         settings=settings.defining(),
@@ -182,5 +195,5 @@ def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
         code_edit=model_spec(settings).network.code_edit(),
         plugins=plugins.records(settings),
         parameters=outline(settings, plan.tokenizer.vocab_size).parameter_count(),
+        parent=parent.checksums["model"] if parent else None,
     )
-    experiment.describe(settings, manifest)

@@ -138,4 +138,5 @@ def _serve(work: Callable[[], str], name: str, environment: dict[str, str], pipe
 def _train(request: Request, threads: int) -> str:
     torch.set_num_threads(threads)
     result = retrying(lambda own: run(own, Strategy()), request)
-    return f"{result['settings']['train']['best_by']} {result['best_score']:.4f}"
+    sample = ", on a sample" if result["sampled"] else ""
+    return f"{result['settings']['train']['best_by']} {result['best_score']:.4f}{sample}"

@@ -18,13 +18,15 @@ from lmp.distributed.layout import Layout
 from lmp.distributed.strategy import Strategy
 from lmp.errors import InputError
 from lmp.experiment.comparison import Row, group_summary
-from lmp.experiment.folder import Experiment
+from lmp.experiment.folder import Experiment, Manifest
 from lmp.experiment.history import SWEEP_FORMAT, History
 from lmp.hardware import devices
 from lmp.settings import Overrides, differences, without_none
 from lmp.terminal import log
 from lmp.training import Request, cost, report, side_by_side
 from lmp.training.plan import Plan, plan_new_run
+from lmp.training.run import manifest_of
+from lmp.training.sweep_inputs import inputs_of, refuse_changes
 
 
 class Sweep(BaseModel, defer_build=True):
@@ -75,12 +77,21 @@ def run(
                 )
         with devices.threads(sweep.threads):  # --time must measure what one run gets.
             planned, run_bytes = _plan(sweep, request, folder)
+        begun = [] if again else [Experiment(name) for name in earlier]
+        manifests = [*(run.manifest() for run in begun if run.has_run()), *planned]
+        refuse_changes(inputs_of(manifest, sweep.varied) for manifest in manifests)
         if request.dry_run:
             return [{"settings": combination, "runs": [*names]} for combination, names in groups]
 
         requests = [
-            Request(name, given | {"train.seed": seed}, request.began, tracker=request.tracker)
-            for given, (_, names) in zip(planned, groups, strict=True)
+            Request(
+                name,
+                manifest.request | {"train.seed": seed},
+                request.began,
+                tracker=request.tracker,
+                sweep_inputs=inputs_of(manifest),
+            )
+            for manifest, (_, names) in zip(planned, groups, strict=True)
             for name, seed in names.items()
         ]
         sweep.runs = list(dict.fromkeys([*sweep.runs, *(own.name for own in requests)]))
@@ -126,8 +137,8 @@ def _continued(folder: Experiment, given: Overrides, varied: Grid, seeds: int | 
     return sweep
 
 
-def _plan(sweep: Sweep, request: Request, folder: Experiment) -> tuple[list[Overrides], float]:
-    """Return the overrides of each combination, and the most memory that one of them needs.
+def _plan(sweep: Sweep, request: Request, folder: Experiment) -> tuple[list[Manifest], float]:
+    """Return the manifest of each combination, and the most memory that one of them needs.
 
     Planning each one prepares its data, and refuses a bad one before any run starts.
     """
@@ -145,8 +156,9 @@ def _plan(sweep: Sweep, request: Request, folder: Experiment) -> tuple[list[Over
             # What follows from the shape is chosen without the other varied settings, so that a
             # learning rate cannot change the weight decay.
             chosen = _choices(plan(held, given, grid.shaping(combination)))
-            planned.append(merge(chosen, given, combination))
-            own = plan(planned[-1])
+            overrides = merge(chosen, given, combination)
+            own = plan(overrides)
+        planned.append(manifest_of(own, replace(request, given=overrides)))
         if not found:
             log.info(f"The first of {len(sweep.combinations) * sweep.seeds:,} runs:")
             report.announce(own, given, Layout())

@@ -34,7 +34,7 @@ def names(*arguments):
 def test_seeds_are_grouped_into_a_mean_and_a_spread():
     groups = {row["name"]: row for row in run_json("runs", "--group")}
     assert groups.keys() == {ODD, "huge", "low", "nan"}
-    low, scores = groups["low"], [min(values(name, "valid/loss")) for name in SEEDS]
+    low, scores = groups["low"], [run_json("eval", name)["loss"] for name in SEEDS]
     assert (low["mean"], low["std"]) == (statistics.mean(scores), statistics.stdev(scores))
     assert (low["runs"], low["settings"]["optim.lr"]) == (SEEDS, 0.01)
     assert low["parameters"] == run_json("train", "--name", SEEDS[0])["parameters"]

@@ -7,7 +7,7 @@ import pytest
 
 from lmp.config import grid
 from tests.distributed.support import is_gone, wait_until
-from tests.support import flags, folder, run, run_json, snapshot, spawn, values, weight_bytes
+from tests.support import flags, folder, run, run_json, snapshot, spawn, weight_bytes
 
 pytestmark = pytest.mark.usefixtures("exp")
 
@@ -31,7 +31,7 @@ def test_a_sweep_averages_ordinary_runs_and_a_diverged_one_is_a_result(text, tmp
     wild, good = rows = run_json(*sweep)
     assert (wild["settings"], wild["mean"], wild["diverged"]) == ({"optim.lr": 1e30}, None, 2)
     assert good["runs"] == ["s-lr0.01-seed5", "s-lr0.01-seed6"]
-    scores = [min(values(name, "valid/loss")) for name in good["runs"]]
+    scores = [run_json("eval", name)["loss"] for name in good["runs"]]
     assert (good["mean"], good["std"]) == (statistics.mean(scores), statistics.stdev(scores))
     assert differing(*wild["runs"], *good["runs"]) == {"optim.lr", "train.seed"}
     run("verify", good["runs"][0])

@@ -261,3 +261,13 @@ print(json.dumps(lmp.check({str(text)!r}, settings={{"model.kind": "example"}}))
     )
     found = {check["name"]: check["ok"] for check in json.loads(output)}
     assert found == {"overfit": True, "resume": True, "accumulation": True, "ddp": True}, output
+
+
+def test_a_sweep_refuses_a_plugin_that_has_changed(text, examples, tmp_path, forget):
+    (file := tmp_path / "model.py").write_text((examples / "own_model.py").read_text())
+    sweep = "sweep", text, "--name=s", "--plugin", file, *flags({"model.kind": "example"})
+    run(*sweep, "--seeds=1")
+    forget()
+    file.write_text(file.read_text() + "\nEDITED = True\n")
+    assert "the plug-in for model.kind example changed" in run(*sweep, "--seeds=2", status=2).stderr
+    assert not folder("s-seed1").exists()

@@ -1,0 +1,88 @@
+"""Find the settings and the data that a stored model is scored with."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lmp import kernels
+from lmp.config.catalog import draft
+from lmp.config.overrides import rules_of
+from lmp.errors import InputError
+from lmp.experiment.checkpoints import Checkpoint
+from lmp.experiment.folder import Experiment
+from lmp.experiment.stored import StoredModel, as_task, open_checkpoint
+from lmp.hardware import devices
+from lmp.settings import DataSettings, Overrides
+from lmp.tasks.base import EvalRequest
+from lmp.tasks.spec import model_spec, open_dataset, task_spec
+from lmp.terminal import log
+
+
+def validation_scores(experiment: Experiment, checkpoint: Checkpoint, part: str) -> dict[str, Any]:
+    """Return what `lmp eval` gives for a checkpoint, on the run's own device if it is here."""
+    kernels.start_build("fp32")
+    if experiment.has_other_code():
+        raise InputError("The code of its model or plug-in has changed since it was trained.")
+    stored = open_checkpoint(experiment, checkpoint, part)
+    settings = stored.settings
+    data = scored_data(stored, [], {})
+    device = settings.train.device if devices.is_present(settings.train.device) else "auto"
+    network = stored.build(torch.device(devices.choose_device(device)))
+    task = task_spec(settings.task.kind).task(settings, stored.tokenizer, None, network)
+    return task.score(EvalRequest([], {}, lambda: data))
+
+
+def for_scoring(
+    stored: StoredModel, task: str | None, context: int | None, stride: int | None
+) -> StoredModel:
+    """Return a causal model with the task and the context that it is to be scored with.
+
+    A published one defaults to the context of a run that starts from it, so that the two compare,
+    unless the `stride` needs longer windows.
+    """
+    stored = as_task(stored, task or stored.settings.task.kind)
+    settings, own = stored.settings, stored.settings.model.context
+    if context is None:
+        usual = model_spec(settings).imported_context
+        context = own if stored.experiment or (stride or 0) > usual else min(own, usual)
+    elif context < 1:
+        raise InputError(f"The context must be at least 1, not {context}.")
+    elif context > own:
+        log.warning(f"This is longer than the context of {own:,} that the model was trained with.")
+    model = settings.model.model_copy(update={"context": context})
+    return replace(stored, settings=replace(settings, model=model))
+
+
+def scored_data(stored: StoredModel, specs: list[str], given: Overrides) -> Any:
+    """Return the data to score, as the validation part of a data set."""
+    if unusable := [key for key in given if not rules_of(key).on_eval]:
+        raise InputError(
+            f"{min(unusable)} cannot be set for scoring. Give data settings only. "
+            "A search is set by --beam and the penalties' flags."
+        )
+    settings, data = stored.settings, stored.settings.data
+    spec = task_spec(settings.task.kind)
+    if specs:
+        reading = DataSettings(**data.model_dump(include={*spec.dataset.kept_for_scoring}))
+        reading_settings = replace(settings, data=reading).select() | given
+        settings = draft(reading_settings | {"data.train": [], "data.valid": specs})
+        dataset = open_dataset(settings, scoring=True)
+        dataset.report(given)
+        prepared = dataset.tokenize(stored.tokenizer)
+        for remark in prepared.remarks:
+            log.warning(remark)
+        return prepared
+    if given or stored.experiment is None or not (data.train or data.valid):
+        raise InputError(f"Give the DATA to score{', or --text' * spec.continues_prompts}.")
+    # Given validation data is scored even when the training data is gone.
+    part = "valid" if data.valid else "train"
+    if data.valid:
+        settings = replace(settings, data=data.model_copy(update={"train": [], "weights": []}))
+    try:
+        dataset = open_dataset(settings)
+        if dataset.fingerprints()[part] != stored.experiment.manifest().data.get(part):
+            raise InputError(f"{getattr(data, part)[0]} has changed since the run began.")
+    except InputError as error:
+        raise InputError(f"{error} Give the DATA to score instead.") from error
+    return dataset.tokenize(stored.tokenizer)
