@@ -14,7 +14,7 @@ from importlib import import_module
 from queue import SimpleQueue
 from typing import Any
 
-from lmp import storage
+from lmp import sharing, storage
 from lmp.experiment.checkpoints import TrainState
 from lmp.experiment.folder import Experiment
 from lmp.experiment.history import Line, read_metrics
@@ -24,6 +24,20 @@ from lmp.terminal import log
 FORMAT = 1
 _PROJECT = "lmp"
 _PARTING_SECONDS = 60
+# By default, wandb also sends the command line, paths, the host's name, git's state and the output.
+_NOTHING_PERSONAL: dict[str, Any] = {
+    "console": "off",
+    "host": "",
+    "program": "lmp",
+    "docker": "",
+    "disable_git": True,
+    "disable_code": True,
+    "save_code": False,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+}
 
 
 class Wandb:
@@ -38,7 +52,7 @@ class Wandb:
             resume="allow",
             reinit="create_new",
             config=settings,
-            settings=wandb.Settings(console="off", login_timeout=1),
+            settings=wandb.Settings(login_timeout=1, **_NOTHING_PERSONAL),
         )
 
     def send(self, step: int, values: Line) -> None:
@@ -120,7 +134,7 @@ class Feed:
 
     def _send_all(self) -> None:
         with _only_warning():
-            settings = without_none(self._settings.select())
+            settings = sharing.settings(without_none(self._settings.select()))
             tracker = self._client(self._experiment.name, settings, self._stored["id"])
             self._store(id=tracker.id)
             while line := self._queue.get():

@@ -63,12 +63,12 @@ class _Handler(BaseHTTPRequestHandler):
                 {"files": [f | {"uploadMode": "regular", "shouldIgnore": False} for f in files]}
             )
         if commit := re.match("/api/models/(.+)/commit/", self.path):
-            sent = [
-                line["value"]
-                for line in map(json.loads, body.splitlines())
-                if line["key"] == "file"
-            ]
-            hub.repositories[commit[1]] |= {f["path"]: base64.b64decode(f["content"]) for f in sent}
+            files = hub.repositories[commit[1]]
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del files[line["value"]["path"]]
             return self._json(
                 {"commitUrl": f"{hub.url}/{commit[1]}/commit/{COMMIT}", "commitOid": COMMIT}
             )
