@@ -1,16 +1,18 @@
 """Read a sweep's grid, name its runs, and say which automatic settings follow from a varied one."""
 
 import math
+import os
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from itertools import product
 from typing import Any
 
+from lmp import sharing
 from lmp.config.overrides import from_assignments, normalise
 from lmp.errors import InputError
 from lmp.settings import Overrides
-from lmp.storage import digest
+from lmp.storage import digest, experiments_root
 
 Grid = dict[str, list[Any]]
 """A grid maps each varied setting to its values."""
@@ -65,12 +67,23 @@ def combinations(grid: Grid, seeds: int) -> list[Overrides]:
 
 
 def run_name(sweep: str, combination: Overrides, seed: int) -> str:
-    """Return a name such as optimizers-muon-lr0.01-seed0, which holds if the grid grows."""
+    """Return a name such as optimizers-muon-lr0.01-seed0, which holds if the grid grows.
+
+    A name is shared, so it has no folders in it, unless an earlier release stored the run so.
+    """
+    with_folders = _spell(sweep, combination, combination, seed)
+    if os.path.exists(experiments_root() / with_folders):  # noqa: PTH110 (It may be too long.)
+        return with_folders
+    return _spell(sweep, combination, sharing.settings(combination), seed)
+
+
+def _spell(sweep: str, combination: Overrides, shown: Overrides, seed: int) -> str:
     words = [sweep]
     for key, value in combination.items():
-        word = ("" if key.endswith(".kind") else key.partition(".")[2]) + str(value)
+        word = ("" if key.endswith(".kind") else key.partition(".")[2]) + str(shown[key])
         safe = re.sub(r"[^\w.+-]+", "_", word).strip("_")[-40:].lower()
-        words.append(safe if safe == word.lower() else f"{safe}_{digest(value)[:6]}")
+        is_whole = safe == word.lower() and shown[key] == value
+        words.append(safe if is_whole else f"{safe}_{digest(value)[:6]}")
     return "-".join([*words, f"seed{seed}"])
 
 

@@ -248,6 +248,20 @@ def test_a_model_is_pushed_privately_and_names_its_base(hub, text, tmp_path):
 
 
 @pytest.mark.usefixtures("logged_in")
+def test_a_push_leaves_this_model_and_the_files_that_are_no_models(hub, tmp_path):
+    stale = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja", "tokenizer.model"]
+    stale += ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "old[1].gguf"]
+    stale += ["pytorch_model.bin", "adapter_config.json", "special_tokens_map.json"]
+    stale += ["generator/config.json", "generator/model.safetensors", "onnx/model.onnx"]
+    others = ["LICENSE", ".gitattributes", "results.json", "figures/loss.png", "v1/config.json"]
+    hub.repositories["org/old"] = dict.fromkeys([*stale, *others, "config.json"], b"earlier")
+    hub.private.add("org/old")
+    assert "chat_template.jinja" in push("./base", "org/old", "--out=kept")
+    expected = files_in(tmp_path / "kept") | dict.fromkeys(others, b"earlier")
+    assert hub.repositories["org/old"] == expected
+
+
+@pytest.mark.usefixtures("logged_in")
 def test_nothing_becomes_public_or_a_stray_folder_unless_asked(hub, tmp_path, monkeypatch):
     before = dict(hub.repositories)
     assert "exists and is public" in push("./base", "org/base", status=2)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import struct
 import sys
 
@@ -147,6 +148,33 @@ def test_a_tracker_gets_each_value_once_across_a_resume(
     assert "tracker failed" not in run("train", "--name", "run").stderr
     assert weight_bytes("run") == plain
     assert_all_sent(read(tmp_path))
+
+
+@pytest.mark.parametrize("tracker", ["wandb", "mlflow"])
+def test_a_tracker_gets_nothing_personal(text, offline, tmp_path, monkeypatch, tracker):
+    monkeypatch.setattr(socket, "gethostname", lambda: "alices-laptop")
+    monkeypatch.setattr(sys, "argv", ["/home/alice/bin/lmp", "train", "--alices-flag"])
+    for variable in ("USER", "LOGNAME", "USERNAME"):
+        monkeypatch.setenv(variable, "alice")
+    story = tmp_path / "alices-client" / "story.txt"
+    story.parent.mkdir()
+    story.write_bytes(text.read_bytes())
+    assert "tracker failed" not in train(story, "run", {}, "--tracker", tracker).stderr
+
+    if tracker == "wandb":
+        sys.modules["wandb"].teardown()
+        files = [
+            *tmp_path.glob("wandb/offline-*/*.wandb"),
+            *tmp_path.glob("wandb/offline-*/files/*"),
+        ]
+    else:
+        files = [path for path in (tmp_path / "mlruns").rglob("*") if path.is_file()]
+    sent = b"".join(path.read_bytes() for path in files)
+    assert b"story.txt" in sent
+    assert b"alice" not in sent
+    if tracker == "wandb":  # MLflow's local store notes its own place.
+        assert str(tmp_path).encode() not in sent
+        assert sys.executable.encode() not in sent
 
 
 def test_a_failed_tracker_ends_nothing_and_catches_up_later(text, plain, offline, tmp_path):
