@@ -1,44 +1,42 @@
-"""Today's code against what each release offered and left on users' disks.
+"""Today's code against what each release left on users' disks, and what its docs show.
 
-To guard another release, add its commit to RELEASES.
+These tests reach `lmp` only through its commands and its documented Python names.
 """
 
-import os
+import shutil
 
 import pytest
-import torch
-from filelock import FileLock
 
-from tests.release.support import Release
-
-RELEASES = [
-    "9857f72",
-]
+from tests.release.support import RELEASES, Release
 
 
-@pytest.fixture(scope="session", params=RELEASES)
-def release(request, tmp_path_factory, shared_cache):
-    """The record of a release, which the first worker to need it makes for all of them."""
-    base = tmp_path_factory.getbasetemp()
-    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    release = Release(request.param, shared / f"release-{request.param}")
-    with FileLock(shared / f"release-{request.param}.lock"):
-        release.record_once()
+@pytest.fixture(scope="session")
+def recorded(request, tmp_path_factory, shared_cache):
+    """A function that returns a release, with all that it has stored."""
+    cache = getattr(request.config, "cache", None)
+    root = cache.mkdir("releases") if cache else tmp_path_factory.mktemp("releases")
+    found = {}
+
+    def release(commit):
+        if commit not in found:
+            found[commit] = Release.recorded(commit, root / commit)
+        return found[commit]
+
     return release
 
 
-@pytest.fixture(autouse=True)
-def one_thread():
-    """The count of threads decides the rounding, and the release has run with one."""
-    before = torch.get_num_threads()
-    if before > 1:
-        torch.set_num_threads(1)
-    yield
-    if before > 1:
-        torch.set_num_threads(before)
-
-
-@pytest.fixture(autouse=True)
-def beside_the_data(release, exp, monkeypatch):
-    """The release's commands name their data by relative paths."""
+@pytest.fixture(params=RELEASES)
+def release(request, recorded, exp, monkeypatch):
+    """The working folder is the release's, since its commands name their data by relative paths."""
+    release = recorded(request.param)
     monkeypatch.chdir(release.folder)
+    return release
+
+
+@pytest.fixture
+def project(recorded, exp, tmp_path, monkeypatch):
+    """The newest release, in a working folder with the files that the docs' examples name."""
+    release = recorded(RELEASES[-1])
+    shutil.copytree(release.folder / "project", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return release

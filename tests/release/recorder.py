@@ -1,7 +1,6 @@
 """A program that has a release carry out plan.json, and writes what it found to record.json.
 
-It runs with the release's `lmp`, so it uses only the commands and the public names, and neither
-`tests.support` nor anything else that needs today's code.
+It runs with the release's `lmp`, so it imports nothing that needs today's code.
 """
 
 import json
@@ -10,21 +9,23 @@ import re
 import signal
 import sys
 from contextlib import contextmanager
-from itertools import zip_longest
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from typing import Literal, get_args, get_origin
+from unittest import mock
 
 from click.testing import CliRunner
 
 import lmp
-from lmp.cli import lmp as commands
-from tests.release import surface
+from lmp.cli import lmp as group
 
 SAMPLE = "The naïve cat  sees\tﬁve ships 🎉\nOld Tom"
-DRY_RUN = ["--name", "new", "--dry-run"]
+LAST = ["--checkpoint", "last", "--device", "cpu"]
 
 
 def invoke(*arguments, stdin=None):
-    return CliRunner().invoke(commands, list(map(str, arguments)), stdin, catch_exceptions=False)
+    sys.argv = ["lmp", *arguments]  # A run stores its command line.
+    return CliRunner().invoke(group, list(arguments), stdin, catch_exceptions=False)
 
 
 def attempt(*arguments, stdin=None):
@@ -47,118 +48,115 @@ def assignments(settings):
 
 class Interrupter(logging.Handler):
     def emit(self, record):
-        if re.search(r"validation loss", record.getMessage(), re.IGNORECASE):
+        message = record.getMessage()
+        if re.search(r"validation loss", message, re.IGNORECASE) and self.is_under_way(message):
             signal.raise_signal(signal.SIGINT)
+
+    @staticmethod
+    def is_under_way(message):
+        return not re.search(r"step 0\b", message, re.IGNORECASE)
+
+
+def stop_at_first_validation(command):
+    """Return the name of the run that the command began."""
+    before = {*Path("exp").iterdir()}
+    interrupter = Interrupter()
+    logging.getLogger("lmp").addHandler(interrupter)
+    done = invoke(*command)
+    logging.getLogger("lmp").removeHandler(interrupter)
+    assert done.exit_code == 128 + signal.SIGINT, f"{command} was not stopped.\n{done.stderr}"
+    (name,) = (path.name for path in {*Path("exp").iterdir()} - before)
+    return name
 
 
 @contextmanager
-def interrupted_at_first_validation():
-    logging.getLogger("lmp").addHandler(handler := Interrupter())
-    yield
-    logging.getLogger("lmp").removeHandler(handler)
+def stand_in_for_wandb():
+    client = mock.MagicMock(__spec__=ModuleSpec("wandb", None))
+    sys.modules["wandb"] = client
+    yield client
+    del sys.modules["wandb"]
 
 
 def record_tokenizer(name, options):
-    made = ask("tokenize", "data/prose.txt", "--name", name, "--show", "1", *options)
-    encoded = ask("tokenize", "--name", name, "--encode", stdin=SAMPLE)
-    decoded = ask("tokenize", "--name", name, "--decode", stdin=json.dumps(encoded["result"]))
-    return {"made": made, "used": [encoded, decoded]}
+    made = ask("tokenize", "data/prose.txt", "--name", name, *options)
+    ids = ask("tokenize", "--name", name, "--encode", stdin=SAMPLE)["result"]
+    decoded = ask("tokenize", "--name", name, "--decode", stdin=json.dumps(ids))["result"]
+    return {"command": made["command"], "text": SAMPLE, "ids": ids, "decoded": decoded}
 
 
 def record_run(name, plan):
-    """Make the unbroken run `name`, and the same run without a name, which is stopped."""
-    command = ["train", *plan["data"], *assignments(plan["settings"])]
-    trained = ask(*command, "--name", name)
-    before = {*Path("exp").iterdir()}
-    with interrupted_at_first_validation():
-        result = invoke(*command)
-    assert result.exit_code == 128 + signal.SIGINT, f"{name} was not stopped.\n{result.stderr}"
-    (stopped,) = (path.name for path in {*Path("exp").iterdir()} - before)
+    """Make the finished run `name`, and the same run without a name, which is stopped."""
+    plugin = plan["plugin"]
+    command = ["train", *plan["data"], *assignments(plan["settings"]), *plugin]
+    trained = ask(*command, "--name", name)["result"]
+    stopped = stop_at_first_validation(command)
     model = lmp.load(stopped, device="cpu")
     ids = model.encode(SAMPLE)
+    answers = [ask("eval", stopped, *LAST, *more, *plugin) for more in plan["eval"]]
+    answers.append(ask("generate", stopped, *LAST, *plan["generate"], *plugin))
+    if "train.average_ratio" in plan["settings"]:
+        answers.append(ask("eval", name, "--checkpoint", "average", "--device", "cpu"))
     return {
         "command": command,
+        "plugin": plugin,
         "stopped": stopped,
         "parents": plan["parents"],
-        "trained": trained["result"],
-        "finished": ask(*command, "--name", name),
+        "settings": trained["settings"],
         "listed": ask("runs", name, stopped),
-        "planned": ask("train", "--name", stopped, "--dry-run"),
         "loaded": {"step": model.step, "text": SAMPLE, "ids": ids, "decoded": model.decode(ids)},
-        "eval": [ask("eval", stopped, "--device", "cpu", *own) for own in plan["eval"]],
-        "generate": [ask("generate", stopped, "--device", "cpu", *own) for own in plan["generate"]],
-        "exported": record_exports(name),
+        "answers": answers,
+        "final": ask("eval", name, *LAST, *plugin),
+        "exports": record_exports(name, plan),
     }
 
 
-def record_exports(name):
-    """Return the result for each format that the release does not refuse."""
-    found = {
-        kind: attempt("export", name, "--format", kind, "--out", f"exports/{name}.{kind}")
+def record_exports(name, plan):
+    """Return the formats that the release writes, and what its model for transformers answers."""
+    formats = [
+        kind
         for kind in ("hf", "gguf")
+        if "result" in attempt("export", name, "--format", kind, "--out", f"exports/{name}.{kind}")
+    ]
+    asked = attempt("generate", f"./exports/{name}.hf", "--device", "cpu", *plan["generate"])
+    return {"formats": formats, "answer": asked if "result" in asked else None}
+
+
+def record_sweep(plan):
+    command = [*plan["sweep"], *assignments(plan["common"])]
+    swept = ask(*command)
+    names = [name for row in swept["result"] for name in row["runs"]]
+    return {"swept": swept, "scores": {name: ask("eval", name, *LAST) for name in names}}
+
+
+def record_tracked_run(plan):
+    command = ["train", "data/prose.txt", "--name", "tracked", *assignments(plan["common"])]
+    with stand_in_for_wandb() as wandb:
+        stop_at_first_validation([*command, "--tracker", "wandb"])
+    sent = [call.kwargs["step"] for call in wandb.init.return_value.log.call_args_list]
+    return {"id": wandb.init.call_args.kwargs["id"], "sent": sent}
+
+
+def settings():
+    """Map each setting's key to its choices, which are empty if its value is free."""
+    if "settings" in group.commands:
+        return {row["key"]: row["choices"] or [] for row in ask("settings")["result"]}
+
+    # The release 9857f72 has no such command. This is the only look inside a release.
+    from lmp.config.schema import Settings
+
+    return {
+        f"{section}.{key}": _choices(field.annotation)
+        for section, table in Settings.model_fields.items()
+        for key, field in table.annotation.model_fields.items()
     }
-    return {kind: asked["result"] for kind, asked in found.items() if "result" in asked}
 
 
-def record_settings(runs, choices, plan):
-    """Return the dry runs that the release accepts, for one run of each task and model."""
-    stored = {name: surface.dotted(own["trained"]["settings"]) for name, own in runs.items()}
-    anywhere = {key: [value] for own in stored.values() for key, value in own.items()}
-    apart = {key for combination in plan["combinations"] for key in combination} - {*plan["values"]}
-    found, seen = {}, set()
-    for name, own in stored.items():
-        if (kinds := (own["task.kind"], own["model.kind"])) in seen:
-            continue
-        seen.add(kinds)
-        # Reproducing the run shows that the values it has stored are accepted.
-        unset = {key: anywhere[key] for key in anywhere.keys() - own.keys() - apart}
-        offers = unset | plan["values"] | {key: some for key, some in choices.items() if some}
-        offers["data.valid"] = [own["data.train"]]
-        columns = [
-            [(key, value) for value in values if value != own.get(key)]
-            for key, values in sorted(offers.items())
-            # A run stores all the settings of its own task and model, and no others.
-            if key in own.keys() - {"task.kind", "model.kind"}
-            or not key.startswith(("task.", "model."))
-        ]
-        found[name] = [
-            asked
-            for row in zip_longest(*columns)
-            for asked in accepted_parts(name, dict(filter(None, row)))
-        ]
-        combined = [offer(name, combination) for combination in plan["combinations"]]
-        found[name] += [asked for asked in combined if "result" in asked]
-    return found
-
-
-def accepted_parts(name, settings):
-    """Offer many settings at once, to save time. If they are refused, offer them in two parts."""
-    asked = offer(name, settings)
-    if "result" in asked:
-        return [asked]
-    if len(settings) == 1:
-        return []
-    keys = list(settings)
-    blamed = [key for key in keys if key in asked["refusal"]][:1] or keys[: len(keys) // 2]
-    parts = blamed, [key for key in keys if key not in blamed]
-    return [a for part in parts for a in accepted_parts(name, {key: settings[key] for key in part})]
-
-
-def offer(name, settings):
-    """Attempt a dry run of `name` with `settings` changed."""
-    given = [word.replace("<run>", name) for word in assignments(settings)]
-    asked = attempt("train", "--config", f"exp/{name}/config.toml", *DRY_RUN, *given)
-    return asked | {"given": settings}
-
-
-def record_recipe(name):
-    """Return a dry run of the recipe on the first data that suits it."""
-    small = assignments({"model.context": 16, "train.steps": "1M", "train.device": "cpu"})
-    for data in (["data/prose.txt"], ["data/pairs.de", "data/pairs.en"]):
-        asked = attempt("train", *data, "--recipe", name, *DRY_RUN, *small)
-        if "result" in asked:
-            return asked
-    raise AssertionError(f"The recipe {name} takes none of the data.\n{asked['refusal']}")
+def _choices(annotation):
+    if annotation is bool:
+        return [True, False]
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in _choices(part)]
 
 
 def knows(choices, settings):
@@ -173,26 +171,30 @@ def main(code):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # An export is checked with transformers if that is installed, and importing it is slow.
     sys.modules["transformers"] = None
-    plan, choices = json.loads(Path("plan.json").read_bytes()), surface.settings()
+    plan = json.loads(Path("plan.json").read_bytes())
     record = {
-        "settings": choices,
-        "tokenizers": {
-            name: record_tokenizer(name, own) for name, own in plan["tokenizers"].items()
-        },
-        "runs": {
-            name: record_run(name, own)
-            for name, own in plan["runs"].items()
-            if knows(choices, own["settings"])
-        },
-        "verified": ask("verify", "causal", "--all"),
-        "commands": surface.commands(),
-        "python": surface.python(),
-        "exit_status": lmp.LmpError.exit_status,
-        "recipes": {name: record_recipe(name) for name in surface.recipes()},
-        "by_recipe": ask("train", *plan["by_recipe"]),
-        "unnamed": [ask("train", *own, "--dry-run") for own in plan["unnamed"]],
+        "settings": settings(),
+        "help": {name: invoke(name, "--help").stdout for name in group.commands},
+        "tokenizers": {name: record_tokenizer(name, o) for name, o in plan["tokenizers"].items()},
+        "by_recipe": ask(*plan["by_recipe"]),
     }
-    record["accepted"] = record_settings(record["runs"], choices, plan)
+    if "prepare" in group.commands:
+        record["prepared"] = ask(*plan["prepare"], "--out", "corpus")
+    else:
+        del plan["runs"][plan["needs_prepare"]]
+    record["runs"] = {
+        name: record_run(name, run)
+        for name, run in plan["runs"].items()
+        if knows(record["settings"], run["settings"])
+    }
+    if "prepare" in group.commands:
+        record["prepared_score"] = ask("eval", "causal", "corpus", *LAST)
+    if "sweep" in group.commands:
+        record["sweep"] = record_sweep(plan)
+    if "--tracker" in record["help"]["train"]:
+        record["tracked"] = record_tracked_run(plan)
+    if "--plugin" in record["help"]["train"]:
+        record["runs"] |= {name: record_run(name, run) for name, run in plan["plugin_runs"].items()}
     Path("record.json").write_text(json.dumps(record))
 
 

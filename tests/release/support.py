@@ -1,109 +1,147 @@
-"""Running a release's own code, and comparing today's results with its record."""
+"""Have a release's own code store what plan.py asks for, and compare today's results with it."""
 
+import hashlib
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
-from functools import cached_property
+from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
-from tests.release import plan
+from lmp.cli import lmp
+from tests.release import documents, inputs, plan
+from tests.support import folder, run, run_json
 
-CHECKOUT = Path(__file__).parents[2]
+COMMANDS = lmp
+RELEASES = ["9857f72", "ecb6274"]
+ROUNDING = 1e-3
+# Dropout may draw other masks after a change of version, and four steps follow the stop.
+OTHER_MASKS = 0.1
 
 
+@dataclass(frozen=True)
 class Release:
-    """A folder with a release's code, the data that it read, and all that it wrote."""
+    """A folder with a release's code, the data that it read, and all that it wrote.
 
-    def __init__(self, commit, folder):
-        self.commit, self.folder = commit, folder
-        self.code, self.exp, self.cache = folder / "code", folder / "exp", folder / "cache"
+    Tests only read it. `record` is what recorder.py has found.
+    """
 
-    @cached_property
-    def record(self):
-        """This is what `recorder.py` has found."""
-        return json.loads((self.folder / "record.json").read_bytes())
+    commit: str
+    folder: Path
+    record: dict
 
-    def record_once(self):
-        if (self.folder / "record.json").exists():
-            return
-        shutil.rmtree(self.folder, ignore_errors=True)
-        extract(self.commit, self.code)
-        (self.folder / "plan.json").write_text(json.dumps(plan.prepare(self.folder)))
-        # Only the kernels are shared. Shared tokens would hide a change in today's tokenizers.
-        kernels = Path(os.environ["LMP_CACHE_DIR"], "kernels")
-        kernels.mkdir(exist_ok=True)
-        self.cache.mkdir()
-        (self.cache / "kernels").symlink_to(kernels)
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join([str(self.code), str(CHECKOUT)]),
-            "LMP_EXP_DIR": str(self.exp),
-            "LMP_CACHE_DIR": str(self.cache),
-            "OMP_NUM_THREADS": "1",
-            "MKL_NUM_THREADS": "1",
-        }
-        command = [sys.executable, "-m", "tests.release.recorder", self.code]
-        done = subprocess.run(
-            command, cwd=self.folder, env=environment, capture_output=True, text=True
-        )
-        if done.returncode:
-            pytest.fail(f"The release {self.commit} failed:\n{done.stderr}", pytrace=False)
+    @classmethod
+    def recorded(cls, commit, folder):
+        """A record serves later test runs too, until the files that make it change."""
+        if not (documents.CHECKOUT / ".git").exists():
+            pytest.skip("This is not a git checkout, so the releases' code is not at hand.")
+        if not documents.archive(commit):
+            pytest.fail(f"git lacks {commit}. In a shallow clone, run git fetch --unshallow.")
+        stamp = folder / "made-from.txt"
+        with FileLock(folder.with_suffix(".lock")):
+            if not stamp.exists() or stamp.read_text() != _makings(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+                _record(commit, folder)
+                stamp.write_text(_makings(folder))
+        return cls(commit, folder, json.loads((folder / "record.json").read_bytes()))
 
-    def copy_runs(self, names, exp):
-        for name in names:
-            shutil.copytree(self.exp / name, exp / name)
+    def part(self, key):
+        if key not in self.record:
+            pytest.skip("This release could not store such a thing.")
+        return self.record[key]
+
+    def copy_run(self, name, new_name=None):
+        shutil.copytree(self.folder / "exp" / name, folder(new_name or name))
+
+    def old_run(self, name):
+        """Copy a finished run, its stopped twin and their parents, and return their record."""
+        if name not in self.record["runs"]:
+            pytest.skip("This release could not make such a run.")
+        old = self.record["runs"][name] | {"name": name}
+        for needed in (name, old["stopped"], *old["parents"]):
+            self.copy_run(needed)
+        return old
+
+    def assert_same_answer(self, asked, varying=(), rounding=ROUNDING):
+        """Today's result has the documented keys of the release's, with the same values.
+
+        The keys in `varying` need only be there.
+        """
+        today = json.loads(run(*asked["command"], "--json", stdin=asked["stdin"]).stdout)
+        promised = _documented(asked["result"], documents.words(self.commit), varying)
+        found = list(_differences(promised, today, rounding, "result"))
+        assert not found, "\n".join([f"lmp {' '.join(asked['command'])}", *found])
+
+    def assert_ends_like(self, old, name):
+        """The run `name` has seen the batches of the finished run, and scores as that did."""
+        rounding = OTHER_MASKS if old["settings"]["model"]["dropout"] else ROUNDING
+        released = losses(self.folder / "exp" / old["name"])
+        assert len(released) >= plan.STEPS // 2
+        assert losses(folder(name)) == pytest.approx(released, rel=rounding)
+        command = ["eval", name, *old["final"]["command"][2:]]
+        today = run_json(*command)["loss"]
+        assert today == pytest.approx(old["final"]["result"]["loss"], rel=rounding)
 
 
-def extract(commit, folder):
-    """Write the package as it was at `commit` into `folder`."""
+def losses(run_folder):
+    lines = map(json.loads, (run_folder / "metrics.jsonl").read_text().splitlines())
+    return {line["step"]: line["train/loss"] for line in lines if "train/loss" in line}
 
-    def git(*arguments):
-        return subprocess.run(["git", "-C", CHECKOUT, *arguments], capture_output=True)
 
-    if not (CHECKOUT / ".git").exists():
-        pytest.skip("This is not a git checkout, so the releases' code is not at hand.")
-    folder.mkdir(parents=True)
-    archive = folder.with_suffix(".zip")
-    done = git("archive", "--output", archive, commit, "lmp")
+def _makings(folder):
+    sources = [Path(__file__).with_name(name).read_text() for name in ("recorder.py", "inputs.py")]
+    makings = [str(folder), version("torch"), plan.as_json(), sources]
+    return hashlib.sha256(json.dumps(makings).encode()).hexdigest()
+
+
+def _record(commit, folder):
+    code = folder / "code"
+    documents.archive(commit).extractall(code)
+    inputs.write_inputs(folder)
+    (folder / "plan.json").write_text(json.dumps(plan.as_json()))
+    environment = os.environ | {
+        "PYTHONPATH": str(code),
+        "LMP_EXP_DIR": str(folder / "exp"),
+        "LMP_CACHE_DIR": str(folder / "cache"),
+        "OMP_NUM_THREADS": "1",
+    }
+    # With -P, Python does not look for modules beside the recorder.
+    command = [sys.executable, "-P", Path(__file__).with_name("recorder.py"), code]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode:
-        pytest.fail(
-            f"git cannot give the release {commit}: {done.stderr.decode().strip()}\n"
-            "If this is a shallow clone, run git fetch --unshallow.",
-            pytrace=False,
-        )
-    shutil.unpack_archive(archive, folder)
+        pytest.fail(f"The release {commit} failed:\n{done.stderr}", pytrace=False)
 
 
-def changes(released, today, place="result"):
+def _documented(result, words, varying):
+    if isinstance(result, list):
+        return [_documented(row, words, varying) for row in result]
+    promised = {key: ... if key in varying else result[key] for key in result if key in words}
+    assert promised, f"The docs show none of {list(result)}."
+    return promised
+
+
+def _differences(released, today, rounding, place):
     """Yield a line for each value that is gone or differs. An object may have gained keys."""
     if isinstance(released, dict) and isinstance(today, dict):
         for key, value in released.items():
             if key in today:
-                yield from changes(value, today[key], f"{place}.{key}")
+                yield from _differences(value, today[key], rounding, f"{place}.{key}")
             else:
                 yield f"{place}.{key} is gone"
-    elif _lists_objects(released) and _lists_objects(today) and len(released) == len(today):
-        for index, pair in enumerate(zip(released, today, strict=True)):
-            yield from changes(*pair, f"{place}[{index}]")
-    elif released is not ... and released != today:
+    elif isinstance(released, list) and isinstance(today, list) and len(released) == len(today):
+        for index, (old, new) in enumerate(zip(released, today, strict=True)):
+            yield from _differences(old, new, rounding, f"{place}[{index}]")
+    elif released is not ... and not _is_close(released, today, rounding):
         yield f"{place} was {released!r}, and is {today!r}"
 
 
-def _lists_objects(value):
-    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
-
-
-def assert_kept(released, today, varying=(), place="result"):
-    """Today's result says all that the release's did. The `varying` keys need only be there."""
-    __tracebackhide__ = True
-    if lines := list(changes(_blanked(released, varying), today, place)):
-        pytest.fail("\n".join(lines))
-
-
-def _blanked(value, keys):
-    if isinstance(value, dict):
-        return {key: ... if key in keys else _blanked(own, keys) for key, own in value.items()}
-    return [_blanked(item, keys) for item in value] if isinstance(value, list) else value
+def _is_close(released, today, rounding):
+    if isinstance(released, float) and isinstance(today, int | float):
+        return math.isclose(released, today, rel_tol=rounding, abs_tol=1e-6)
+    return released == today

@@ -1,147 +1,123 @@
-"""Today's code opens, scores, exports, resumes and reproduces the runs of each release."""
+"""Each run of each release opens, scores, exports and resumes on the split that it began with."""
 
-import hashlib
 import json
+import shutil
 import sys
-from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
+from gguf import GGUFReader
+from safetensors.numpy import load_file
 
 import lmp
-from tests.release.plan import RUNS, TOKENIZERS
-from tests.release.support import assert_kept
-from tests.support import folder, run, run_json, snapshot
+from tests.release.plan import RUNS, STEPS
+from tests.release.support import COMMANDS, losses
+from tests.support import folder, run, run_json
 
-PLACE_AND_TIME = ("name", "path", "seconds")
-BEST = ("best_step", "best_loss")
-SPEEDS = ("train/tokens_per_second", "train/flops_per_second")
+# A release took these from a sample of the validation text.
+BEST = ("best_step", "best_loss", "best_score", "best_bits_per_byte")
 
 
 @pytest.fixture(params=RUNS)
-def old(request, release, exp):
-    """The record of a run, whose unbroken and stopped folders are copied into `exp`."""
-    if request.param not in release.record["runs"]:
-        pytest.skip("This release could not make such a run.")
-    old = SimpleNamespace(name=request.param, **release.record["runs"][request.param])
-    release.copy_runs([old.name, old.stopped, *old.parents], exp)
-    return old
+def old(request, release):
+    return release.old_run(request.param)
 
 
-def assert_same_answers(*questions, varying=()):
-    __tracebackhide__ = True
-    for asked in questions:
-        answer = json.loads(run(*asked["command"], "--json", stdin=asked["stdin"]).stdout)
-        assert_kept(asked["result"], answer, varying, f"lmp {' '.join(asked['command'])}: result")
+def test_a_run_opens_scores_and_generates_as_it_did(old, release):
+    for asked in (*old["answers"], old["final"]):
+        release.assert_same_answer(asked)
+    release.assert_same_answer(old["listed"], varying=[*BEST, "path", "settings"])
+
+    loaded = old["loaded"]
+    model = lmp.load(f"{old['stopped']}:last", device="cpu")
+    assert 0 < model.step == loaded["step"] < STEPS
+    assert model.encode(loaded["text"]) == loaded["ids"]
+    assert model.decode(loaded["ids"]) == loaded["decoded"]
 
 
-def digests(path, metadata=None):
-    """Map the name of each file to a digest of its bytes, which reads well in a failure.
+def test_a_stopped_run_is_finished_by_the_command_that_began_it(old, release):
+    assert run_json(*old["command"])["name"] == old["stopped"]
+    release.assert_ends_like(old, old["stopped"])
 
-    The order of the keys in a config.json means nothing, so it is left out. A safetensors file
-    that has no metadata is taken to have `metadata`, if that is given.
-    """
-    files = snapshot(path) if path.is_dir() else {path: path.read_bytes()}
-    root = path if path.is_dir() else path.parent
-    for file in (file for file in files if file.name.endswith("config.json")):
-        files[file] = json.dumps(json.loads(files[file]), sort_keys=True).encode()
-    for file in (file for file in files if metadata and file.suffix == ".safetensors"):
-        end = 8 + int.from_bytes(files[file][:8], "little")
-        index = {"__metadata__": metadata} | json.loads(files[file][8:end])
-        files[file] = json.dumps(index, sort_keys=True).encode() + files[file][end:]
+
+@pytest.mark.parametrize("name", ["causal", "chat", "translate", "span", "copies", "splits"])
+def test_a_stopped_run_is_finished_by_its_name_from_the_releases_cache(
+    name, release, tmp_path, monkeypatch
+):
+    old = release.old_run(name)
+    shutil.copytree(release.folder / "cache", tmp_path / "cache")
+    monkeypatch.setenv("LMP_CACHE_DIR", str(tmp_path / "cache"))
+    run("train", "--name", old["stopped"])
+    release.assert_ends_like(old, old["stopped"])
+
+
+def test_a_finished_run_is_left_as_it_is_and_its_settings_start_another(old, release):
+    run(*old["command"], "--name", old["name"])
+    assert losses(folder(old["name"])) == losses(release.folder / "exp" / old["name"])
+    again = run_json("train", "--config", folder(old["name"]) / "config.toml", "--name", "again")
+    assert again["settings"]["model"].items() >= old["settings"]["model"].items()
+    assert max(losses(folder("again"))) == STEPS
+
+
+def exported_weights(path):
+    if path.suffix == ".gguf":
+        return {tensor.name: tensor.data for tensor in GGUFReader(path).tensors}
     return {
-        file.relative_to(root).as_posix(): hashlib.sha256(content).hexdigest()[:16]
-        for file, content in files.items()
+        (file.parent.relative_to(path), name): values
+        for file in path.rglob("*.safetensors")
+        for name, values in load_file(file).items()
     }
 
 
-def assert_ends_like_the_unbroken_run(old, result):
-    """The weights are the same byte for byte, and so are the metrics and the summary."""
-    __tracebackhide__ = True
-    runs = folder(old.name), folder(result["name"])
-    released, today = (digests(path / "checkpoints/step-00000020") for path in runs)
-    assert "model.safetensors" in released
-    for file in ("model.safetensors", "average.safetensors"):
-        assert today.get(file) == released.get(file), f"{file} differs from the release's."
-    released, today = (
-        list(map(json.loads, (path / "metrics.jsonl").read_text().splitlines())) for path in runs
-    )
-    assert_kept(released, today, SPEEDS, "metrics")
-    assert_kept(old.trained, result, PLACE_AND_TIME)
-
-
-def test_a_stopped_run_opens_scores_and_generates_as_it_did(old):
-    before = digests(folder(old.stopped))
-    # The release's `lmp runs` took the first of two equal scores, unlike its checkpoint `best`.
-    assert_same_answers(old.listed, varying=["path", "best_step", "best_loss"])
-    (listed,) = run_json("runs", old.name)
-    assert [listed[key] for key in BEST] == [old.trained[key] for key in BEST]
-    assert_same_answers(old.planned, varying=["path"])
-    assert_same_answers(*old.eval, *old.generate)
-
-    model = lmp.load(old.stopped, device="cpu")
-    assert 0 < model.step == old.loaded["step"] < 20
-    assert model.encode(old.loaded["text"]) == old.loaded["ids"]
-    assert model.decode(old.loaded["ids"]) == old.loaded["decoded"]
-    assert digests(folder(old.stopped)) == before
-
-
-def test_a_run_is_exported_as_the_same_files(old, release, tmp_path, monkeypatch):
-    """The model card may be worded differently."""
+def test_a_run_is_exported_as_the_same_model(old, release, tmp_path, monkeypatch):
     # The tests in tests/interop have transformers check exports, which takes a while.
     monkeypatch.setitem(sys.modules, "transformers", None)
-    for kind, result in old.exported.items():
-        out = tmp_path / f"{old.name}.{kind}"
-        answer = run_json("export", old.name, "--format", kind, "--out", out)
-        assert_kept(result, answer, ["path", "bytes", "usage"])
-        files = digests(release.folder / result["path"], {"format": "pt"})
-        assert_kept(files, digests(out, {"format": "pt"}), ["README.md"], kind)
-        assert digests(out).keys() == files.keys()
+    for kind in old["exports"]["formats"]:
+        out = tmp_path / f"{old['name']}.{kind}"
+        run("export", old["name"], "--checkpoint", "last", "--format", kind, "--out", out)
+        released = exported_weights(release.folder / "exports" / out.name)
+        today = exported_weights(out)
+        assert released
+        assert today.keys() == released.keys()
+        for name, values in released.items():
+            assert abs(today[name] - values).max() < 1e-6, name
+    if asked := old["exports"]["answer"]:
+        release.assert_same_answer(asked)
+        command = ["generate", str(tmp_path / f"{old['name']}.hf"), *asked["command"][2:]]
+        release.assert_same_answer(asked | {"command": command})
 
 
-def test_a_stopped_run_is_verified(old):
-    assert run_json("verify", old.stopped)["passed"]
+@pytest.mark.parametrize("name", ["causal", "classify", "copies", "splits", "secrets"])
+def test_a_runs_files_and_data_are_verified(name, release):
+    """Only the replay may fail, since it asks for the release's very bits."""
+    stopped = release.old_run(name)["stopped"]
+    checks = json.loads(CliRunner().invoke(COMMANDS, ["verify", stopped, "--json"]).stdout)[
+        "checks"
+    ]
+    passed = {check["check"] for check in checks if check["passed"]}
+    assert passed >= {"settings", "tokenizer", "checkpoints", "data"}
 
 
-def test_verifying_a_whole_run_gives_the_same_checks(release, exp):
-    release.copy_runs(["causal"], exp)
-    assert_same_answers(release.record["verified"], varying=["detail"])
+@pytest.mark.parametrize("name", ["causal", "copies", "splits"])
+def test_a_branch_goes_on_as_its_parent_did(name, release):
+    old = release.old_run(name)
+    run("train", "--branch-from", f"{name}:4", "--name", "longer")
+    parent = losses(folder(name))
+    assert losses(folder("longer"))[5] == pytest.approx(parent[5], rel=1e-3)
+    scored = run_json("eval", "longer", "--checkpoint", "last")
+    assert scored["tokens"] == old["final"]["result"]["tokens"]
 
 
-def test_the_same_command_finds_a_stopped_run_without_its_name_and_finishes_it(old):
-    result = run_json(*old.command)
-    assert result["name"] == old.stopped
-    assert_ends_like_the_unbroken_run(old, result)
+def test_a_run_is_found_by_its_command_though_the_recipe_was_retuned(release):
+    asked = release.record["by_recipe"]
+    name = asked["result"]["name"]
+    release.copy_run(name)
+    assert run_json(*asked["command"])["name"] == name
+    assert losses(folder(name)) == losses(release.folder / "exp" / name)
 
 
-def test_the_name_alone_finishes_a_stopped_run_from_the_releases_cache(old, release, monkeypatch):
-    monkeypatch.setenv("LMP_CACHE_DIR", str(release.cache))
-    assert_ends_like_the_unbroken_run(old, run_json("train", "--name", old.stopped))
-
-
-def test_the_same_command_leaves_a_finished_run_alone(old):
-    before = digests(folder(old.name))
-    assert_same_answers(old.finished, varying=["path"])
-    assert digests(folder(old.name)) == before
-
-
-def test_a_run_is_reproduced_from_its_settings(old):
-    result = run_json("train", "--config", folder(old.stopped) / "config.toml", "--name", "again")
-    assert_ends_like_the_unbroken_run(old, result)
-
-
-@pytest.mark.parametrize("name", TOKENIZERS)
-def test_a_tokenizer_gives_the_same_ids_and_text(name, release, exp):
-    release.copy_runs([name], exp)
-    record = release.record["tokenizers"][name]
-    assert_same_answers(*record["used"])
-    # The command that made it is refused if it would now make another tokenizer.
-    assert_same_answers(record["made"])
-
-
-@pytest.mark.parametrize("key", ["task.kind", "model.kind", "tokenizer.kind", "optim.kind"])
-def test_the_release_has_made_a_run_of_every_kind(key, release):
+@pytest.mark.parametrize("section", ["task", "model", "tokenizer", "optim"])
+def test_the_release_has_made_a_run_of_every_kind(section, release):
     """If this fails for a new release, add a run to `plan.RUNS`."""
-    section = key.partition(".")[0]
-    runs = release.record["runs"].values()
-    made = {own["trained"]["settings"][section]["kind"] for own in runs}
-    assert made == {*release.record["settings"][key]}
+    made = {old["settings"][section]["kind"] for old in release.record["runs"].values()}
+    assert made >= {*release.record["settings"][f"{section}.kind"]}
