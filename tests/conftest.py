@@ -99,3 +99,17 @@ def compiled():
     if reason and "No such file" in reason:
         pytest.skip(f"no C++ compiler: {reason}")
     assert reason is None
+
+
+@pytest.fixture
+def sweeps_here(monkeypatch):
+    """Train a sweep's runs in this process, which is quicker than starting one for each."""
+    from lmp.distributed.strategy import Strategy
+    from lmp.training.run import run
+
+    def train(requests, *_):
+        for request in requests:
+            run(request, Strategy())
+
+    monkeypatch.setattr("lmp.distributed.workers.preload", lambda _: None)
+    monkeypatch.setattr("lmp.training.side_by_side.train", train)
