@@ -86,9 +86,8 @@ def prepare(path: Path, vocab_size: int | None) -> Preparation:
     dataset = open_dataset(draft({"data.train": [str(path)]}))
     tokenizer = train_tokenizer(dataset.train, TokenizerSettings(vocab_size=vocab_size))
     learned = time.perf_counter()
-    streams = dataset.tokenize(tokenizer)
+    dataset.tokenize(tokenizer)
     tokenized = time.perf_counter()
-    dataset.warn_of_overlap(streams)
     seconds = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,11 +14,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from lmp.data.copies import CopyFinder
 from lmp.data.corpus import Corpus
-from lmp.data.manifest import prepared_folder
-from lmp.data.order import picked
-from lmp.data.overlap import shared_share
 from lmp.data.prepared import PreparedCorpus
+from lmp.data.readers import open_source
+from lmp.data.readers.files import FileSource, PreparedSource
+from lmp.data.sources import Opener, Sources
 from lmp.data.tokenizers import train_tokenizer
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.data.tokens import TokenStream, tokenize, tokenize_holding_out
@@ -26,8 +27,6 @@ from lmp.errors import InputError
 from lmp.settings import DataSettings, Draft, Overrides, Settings, TokenizerSettings, differences
 from lmp.terminal import log
 
-_OVERLAP_WARNING_THRESHOLD = 0.25
-_QUICKLY_SEARCHED_TOKENS = 2**26
 # More arguments than this are the files of one set, from a glob that the shell expanded.
 _MOST_SETS = 20
 READING = {"field", "encoding", "document", "separator"}
@@ -71,22 +70,21 @@ class Dataset(ABC):
     kept_for_scoring: tuple[str, ...] = ("field", "pair_field", "label_field")
     """Other data is scored with the run's values of these data settings."""
 
-    def __init__(self, settings: Settings, scoring: bool = False) -> None:
+    def __init__(
+        self, settings: Settings, scoring: bool = False, opener: Opener = open_source
+    ) -> None:
         """With `scoring`, all of `data.valid` is one set, and there is nothing to train on."""
         if not (settings.data.train or settings.data.valid):
             raise InputError("There is no text to train on. Give DATA: a file, a folder or a glob.")
         self.settings = settings
+        self.sources = Sources(settings.data, opener)
 
-    @abstractmethod
     def locations(self) -> dict[str, list[str]]:
         """Return the settings that find the same data from any working directory."""
+        return self.sources.locations
 
     @abstractmethod
     def tokenize(self, tokenizer: Tokenizer) -> Prepared: ...
-
-    @abstractmethod
-    def overlaps(self, prepared: Any) -> Mapping[str, float]:
-        """Return the fraction of each validation set that is also in the training data."""
 
     def describe(self) -> list[str]:
         return [corpus.describe() for corpus in self.train + self.valid]
@@ -112,6 +110,8 @@ class Dataset(ABC):
                     f"data.{name} has no effect on this data, since it is for {needed}. "
                     "Leave it out, or check the DATA."
                 )
+        for line in self.sources.notices:
+            log.info(line)
         for line in self.describe():
             log.info(f"Read {line}")
         log.info(f"Example: {self.example()}")
@@ -137,14 +137,6 @@ class Dataset(ABC):
     def train_tokenizer(self, settings: TokenizerSettings) -> Tokenizer:
         return train_tokenizer(self.train, settings)
 
-    def warn_of_overlap(self, prepared: Prepared) -> None:
-        for name, share in self.overlaps(prepared).items():
-            if share >= _OVERLAP_WARNING_THRESHOLD:
-                log.warning(
-                    f'The validation text "{name}" is also in the training text, wholly or in '
-                    "part, so its score will look better than it is."
-                )
-
 
 def quoted(text: str) -> str:
     """Return the start of `text` in quotes, on one line."""
@@ -160,11 +152,6 @@ def set_names(corpora: list[Corpus]) -> list[str]:
         name = re.sub(r"[^\w-]+", "_", stem).strip("_") or "text"
         names.append(f"{name}.{len(names) + 1}" if name in names else name)
     return names
-
-
-def held_out(count: int, share: float) -> np.ndarray:
-    """Return the indices of the examples to validate on, no more than a stable score needs."""
-    return picked(count, min(2000, max(1, round(share * count))))
 
 
 @dataclass(frozen=True)
@@ -195,55 +182,47 @@ class TextDataset(Dataset):
 
     def __init__(self, settings: Settings, scoring: bool = False) -> None:
         super().__init__(settings)
-        data = settings.data
+        data, train, valid = settings.data, self.sources.train, self.sources.valid
         if scoring:
-            self.train, self.valid = [], [_open(data.valid, data)]
+            self.train, self.valid = [], [_open(valid, data)]
         else:
-            groups = [[spec] for spec in data.train] if data.weights else [data.train]
-            self.train = [_open(specs, data) for specs in groups if specs]
+            groups = [[source] for source in train] if data.weights else [train]
+            self.train = [_open(sources, data) for sources in groups if sources]
             # The validation split of a large corpus on the Hub can be a long download by itself.
             by_bytes = data.model_copy(update={"max_documents": None})
-            self.valid = [_open([spec], by_bytes, spec.startswith("hf:")) for spec in data.valid]
-
-    def locations(self) -> dict[str, list[str]]:
-        return {
-            "data.train": [spec for corpus in self.train for spec in corpus.specs],
-            "data.valid": [spec for corpus in self.valid for spec in corpus.specs],
-        }
+            self.valid = [_open([one], by_bytes, one.spec.startswith("hf:")) for one in valid]
 
     def tokenize(self, tokenizer: Tokenizer) -> Streams:
+        keep_apart = self.settings.data.keep_apart
         if self.valid:
-            train = [_whole(corpus, tokenizer) for corpus in self.train]
+            train = [_whole(corpus, tokenizer, not keep_apart) for corpus in self.train]
             valid = [_whole(corpus, tokenizer) for corpus in self.valid]
         else:
             pairs = [_split(corpus, tokenizer) for corpus in self.train]
             train, valid = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        remarks = []
+        if keep_apart and not self._is_vouched_for():
+            finder = CopyFinder(valid)
+            for number, corpus in enumerate(self.train):
+                train[number], found = finder.remove_from(train[number], corpus.label)
+                remarks += found
         named = dict(zip(set_names(self.valid or self.train), valid, strict=True))
-        return Streams(train, named, apart=partial(self._apart, tokenizer))
+        return Streams(train, named, remarks, partial(self._apart, tokenizer))
+
+    def _is_vouched_for(self) -> bool:
+        only, *others = self.train + self.valid
+        return not others and isinstance(only, PreparedCorpus) and only.vouches_for_split
 
     def _apart(self, tokenizer: Tokenizer) -> dict[str, TokenStream]:
         data, corpora = self.settings.data, []
         is_limited = data.max_bytes or data.max_documents
         if len(self.valid) < len(data.valid) <= _MOST_SETS and not is_limited:
-            for spec in data.valid:
+            for source in self.sources.valid:
                 with suppress(InputError):  # They were read together, so this one is only empty.
-                    if (corpus := _open([spec], data)).stats.documents:
+                    if (corpus := _open([source], data)).stats.documents:
                         corpora.append(corpus)
         streams = (_whole(corpus, tokenizer) for corpus in corpora)
         return dict(zip(set_names(corpora), streams, strict=True))
-
-    def overlaps(self, prepared: Streams) -> dict[str, float]:
-        # A run on prepared text starts at once, so it searches only a small corpus, for --valid.
-        searched = [
-            stream
-            for corpus, stream in zip(self.train, prepared.train, strict=True)
-            if not isinstance(corpus, PreparedCorpus)
-            or (self.valid and stream.tokens < _QUICKLY_SEARCHED_TOKENS)
-        ]
-        return {
-            name: sum(shared_share(valid, train) for train in searched)
-            for name, valid in prepared.valid.items()
-        }
 
     def report(self, given: Overrides) -> None:
         super().report(given)
@@ -259,16 +238,16 @@ class TextDataset(Dataset):
                 )
 
 
-def _open(specs: list[str], data: DataSettings, limited: bool = True) -> Corpus:
-    folders = [folder for spec in specs if (folder := prepared_folder(spec))]
-    if len(folders) < len(specs) or (limited and (data.max_bytes or data.max_documents)):
-        return Corpus(specs, data, limited)
+def _open(sources: Sequence[FileSource], data: DataSettings, limited: bool = True) -> Corpus:
+    folders = [Path(source.spec) for source in sources if isinstance(source, PreparedSource)]
+    if len(folders) < len(sources) or (limited and (data.max_bytes or data.max_documents)):
+        return Corpus(sources, data, limited)
     return PreparedCorpus(folders, data)
 
 
-def _whole(corpus: Corpus, tokenizer: Tokenizer) -> TokenStream:
+def _whole(corpus: Corpus, tokenizer: Tokenizer, with_held_out: bool = True) -> TokenStream:
     if isinstance(corpus, PreparedCorpus):
-        return corpus.whole(tokenizer)
+        return corpus.whole(tokenizer, with_held_out)
     return tokenize(corpus, tokenizer)
 
 

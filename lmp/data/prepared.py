@@ -1,6 +1,5 @@
 """Train from the folders that `lmp prepare` wrote, in place and without reading them first."""
 
-from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
@@ -13,6 +12,7 @@ import numpy as np
 from lmp import storage
 from lmp.data.cache import is_checking_everything
 from lmp.data.corpus import Corpus, CorpusStats
+from lmp.data.joined import JoinedIds, JoinedStream
 from lmp.data.manifest import TOKENIZER, Manifest, Shard, prepared_folder
 from lmp.data.passages import held_out_size
 from lmp.data.readers.files import PreparedSource
@@ -22,7 +22,7 @@ from lmp.errors import InputError
 from lmp.settings import DataSettings
 from lmp.terminal import log
 
-_SAMPLED_EXCERPTS = 16
+_QUICKLY_SEARCHED_TOKENS = 2**24
 Placed = tuple[Path, Shard]
 
 
@@ -64,11 +64,24 @@ class PreparedCorpus(Corpus):
             used_settings=[],
         )
 
-    def whole(self, tokenizer: Tokenizer) -> TokenStream:
-        """Return all the documents as one stream."""
+    @property
+    def vouches_for_split(self) -> bool:
+        """Say whether a run starts at once, and trusts `lmp prepare` to have dropped the copies of
+        the validation shards."""
+        (_, manifest), *others = self._found
+        is_large = sum(shard.tokens for shard in manifest.shards) > _QUICKLY_SEARCHED_TOKENS
+        holds_out = any(shard.is_held_out for shard in manifest.shards)
+        return is_large and holds_out and manifest.clean != "none" and not others
+
+    def whole(self, tokenizer: Tokenizer, with_held_out: bool = True) -> TokenStream:
+        """Return the documents as one stream."""
+
+        def is_wanted(shard: Shard) -> bool:
+            return with_held_out or not shard.is_held_out
+
         if self._needs_text(tokenizer):
-            return tokenize(self._text(lambda shard: True), tokenizer)
-        return ShardedStream.of(self._shards, tokenizer)
+            return tokenize(self._text(is_wanted), tokenizer)
+        return ShardedStream.of([one for one in self._shards if is_wanted(one[1])], tokenizer)
 
     def split(self, tokenizer: Tokenizer) -> tuple[TokenStream, TokenStream]:
         """Return the training and the validation stream."""
@@ -98,48 +111,8 @@ class PreparedCorpus(Corpus):
 
 
 @dataclass(frozen=True, eq=False)
-class JoinedIds:
-    """This presents the ids of many shards as one array, and opens a shard only to read from it.
-
-    As in numpy, a slice is a view. One that lies within a shard is an ordinary array.
-    """
-
-    part: Callable[[int], np.ndarray]
-    edges: list[int]
-    span: range
-
-    def __len__(self) -> int:
-        return len(self.span)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, np.ndarray):
-            return np.array([self[place] for place in index])
-        found = self.span[index]
-        if isinstance(found, int):
-            return self._from(found)[0]
-        if self._shard(found.start) < self._shard(found.stop - 1):
-            return replace(self, span=found)
-        return self._from(found.start)[: len(found)]
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        parts, at = [], self.span.start
-        while at < self.span.stop:
-            parts.append(self._from(at)[: self.span.stop - at])
-            at += len(parts[-1])
-        return np.concatenate(parts).astype(dtype or parts[0].dtype, copy=False)
-
-    def _from(self, place: int) -> np.ndarray:
-        """Return the ids from `place` to the end of its shard."""
-        number = self._shard(place)
-        return self.part(number)[place - self.edges[number] :]
-
-    def _shard(self, place: int) -> int:
-        return bisect(self.edges, place, hi=len(self.edges) - 1) - 1
-
-
-@dataclass(frozen=True, eq=False)
-class ShardedStream(TokenStream):
-    """This is a stream that is made of shards. Its `path` is no file, and only names it."""
+class ShardedStream(JoinedStream):
+    """This is a stream that is made of shards."""
 
     shards: list[Placed]
     start_id: int
@@ -179,13 +152,9 @@ class ShardedStream(TokenStream):
         edges = np.stack((ends - lengths, ends), 1).clip(1, len(self.ids))
         return edges[edges[:, 0] < edges[:, 1]]
 
-    def sample(self, count: int) -> np.ndarray:
-        """Return a few excerpts, since a stride would open every shard."""
-        length = max(1, min(count, len(self.ids)) // _SAMPLED_EXCERPTS)
-        return np.concatenate(self.excerpts(_SAMPLED_EXCERPTS, length))
-
-    def read(self, start: int, count: int) -> np.ndarray:
-        return np.asarray(self.ids[start : start + count])
+    @property
+    def identity(self) -> list[object]:
+        return [*super().identity, self.span.start, self.span.stop]
 
     def hold_out_end(self, tokenizer: Tokenizer) -> tuple[TokenStream, TokenStream]:
         """Split a corpus that has too few documents to hold out whole ones."""

@@ -52,13 +52,18 @@ class TokenStream:
         """Return the number of tokens to predict, which is all but the first."""
         return len(self.ids) - 1
 
+    @property
+    def identity(self) -> list[object]:
+        """Return a key for the cache that only streams with the same ids share."""
+        return [*self.path.parts[-2:]]
+
     @cached_property
     def documents(self) -> np.ndarray:
         """Return where each document's own tokens begin and end, as [documents, 2]."""
 
         def index(folder: Path) -> Metadata:
             ids, parts = self.ids, range(0, len(self.ids), _SCANNED_TOKENS)
-            found = [at + np.flatnonzero(ids[at : at + _SCANNED_TOKENS] == ids[0]) for at in parts]
+            found = [at + np.flatnonzero(self.read(at, _SCANNED_TOKENS) == ids[0]) for at in parts]
             starts = np.concatenate(found)
             # One token may both end a document and start the next. Held-out text may lack its end.
             closed = ids[-1] == self.end_id
@@ -66,7 +71,7 @@ class TokenStream:
             np.save(folder / "edges.npy", np.stack((starts + 1, ends), 1)[starts < len(ids) - 1])
             return {}
 
-        folder, _ = cached("documents", self.path.parts[-2:], index)
+        folder, _ = cached("documents", self.identity, index)
         return np.asarray(np.load(folder / "edges.npy", mmap_mode="r"))
 
     def read(self, start: int, count: int) -> np.ndarray:

@@ -26,7 +26,8 @@ def tuned(talks, text, shared_cache):
     tuning = (
         "--task=chat --init-from=base --steps=120 --set=train.precision=fp32 --set=optim.lr=0.02"
     )
-    run("train", talks, "--valid", talks, "--name=tuned", *tuning.split())
+    valid = "--valid", talks, "--set=data.keep_apart=false"
+    run("train", talks, *valid, "--name=tuned", *tuning.split())
     return "tuned"
 
 

@@ -33,7 +33,8 @@ def test_the_loss_is_that_of_transformers_on_each_conversation_alone(chatml, tmp
     assert (scores["loss"], scores["tokens"]) == (pytest.approx(total / count, abs=1e-4), count)
     assert scores["bytes"] == sum(len(m["content"].encode()) for own in UNEVEN for m in own[1::2])
 
-    tune(chatml, "one-batch", path, "--valid", path, "--steps=1", "--set=train.batch_size=9")
+    valid = "--valid", path, "--set=data.keep_apart=false"
+    tune(chatml, "one-batch", path, *valid, "--steps=1", "--set=train.batch_size=9")
     assert values("one-batch", "train/loss") == [pytest.approx(total / count, abs=1e-4)]
     assert metrics("one-batch", "valid/loss")[0] == (0, pytest.approx(total / count, abs=1e-4))
 
@@ -61,7 +62,8 @@ def test_a_conversation_that_the_template_refuses_is_named(tmp_path):
 def test_plain_text_is_mixed_in_and_scored_apart(tuned, talks, text, monkeypatch):
     windows, examples = [], ChatTask.examples
     monkeypatch.setattr(ChatTask, "examples", lambda *a: windows.extend(o := examples(*a)) or o)
-    valid = "--valid", talks, "--valid", text, "--set=train.batch_tokens=256"
+    valid = "--valid", talks, "--valid", text, "--set=data.keep_apart=false"
+    valid += ("--set=train.batch_tokens=256",)
     said = tune(
         "base", "mixed", talks, text, *valid, "--epochs=2", "--set=task.text_share=0.4"
     ).stderr
@@ -96,7 +98,7 @@ def test_further_pretraining_keeps_the_template(chatml, text, tmp_path):
 
 def test_eval_tells_its_context_and_shows_each_set(text, tmp_path, chatml):
     (other := tmp_path / "other.txt").write_text(prose(20, seed=5), encoding="utf-8")
-    train(text, "two-sets", None, "--valid", text, "--valid", other)
+    train(text, "two-sets", {"data.keep_apart": False}, "--valid", text, "--valid", other)
     scores = run_json("eval", "two-sets")
     assert scores["context"] == 16
     assert scores["sets"]["other"].items() <= run_json("eval", "two-sets", other).items()

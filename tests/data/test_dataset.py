@@ -1,6 +1,4 @@
-"""Holding out, mixing, and the warning about validation text that is also training text."""
-
-import random
+"""Holding out and mixing."""
 
 import pytest
 from hypothesis import given
@@ -8,12 +6,11 @@ from hypothesis import strategies as st
 
 from lmp.data import passages
 from lmp.errors import InputError
-from tests.data.support import json_lines, learn, prose, quick, text_dataset, write
+from tests.data.support import json_lines, prose, quick, text_dataset, write
 
 LINES = [prose(10, seed).replace("\n", " ") for seed in range(300)]
 CHAPTERS = [prose(800, seed) for seed in range(12)]
 BOOK = prose(10_000)
-LICENCE = prose(200, seed=-100)
 
 
 def dataset_of(folder, train, valid=None):
@@ -69,41 +66,6 @@ def test_weights_keep_sources_apart_and_each_is_validated(tmp_path, tokenizers):
 
 def test_caps_spare_the_validation_text(tmp_path):
     spec = str(write(tmp_path / "a.jsonl", json_lines(LINES)))
-    dataset = text_dataset(train=[spec], valid=[spec], max_documents=3)
+    other = str(write(tmp_path / "b.jsonl", json_lines(LINES)))
+    dataset = text_dataset(train=[spec], valid=[other], max_documents=3)
     assert (dataset.train[0].stats.documents, dataset.valid[0].stats.documents) == (3, 300)
-
-
-def warns(dataset, tokenizer, caplog):
-    dataset.warn_of_overlap(dataset.tokenize(tokenizer))
-    return "also in the training text" in caplog.text
-
-
-OVERLAPPING = {
-    "the same": (CHAPTERS, CHAPTERS),
-    "the same few words": (["a few words"], ["a few words"]),
-    "some documents": (CHAPTERS[:8], CHAPTERS[6:10]),
-    "shuffled lines": (LINES, random.Random(0).sample(LINES, 40)),
-    "the end of a book": ([BOOK], [BOOK[-5003:]]),
-    "a passage of a book": ([BOOK], [BOOK[1001:1400]]),
-    "held out of copies": (CHAPTERS[:3] * 8, None),
-}
-APART = {
-    "other documents": (CHAPTERS[:8], CHAPTERS[8:]),
-    "other lines": (LINES[:250], LINES[250:]),
-    "the rest of a book": ([BOOK[:-5000]], [BOOK[-5000:]]),
-    "names within names": (["annabel", "joanna", "isabella"], ["anna", "bella", "ann"]),
-    "a licence header": ([LICENCE + t for t in LINES[:20]], [LICENCE + t for t in LINES[20:30]]),
-    "held out": ([LICENCE + text for text in CHAPTERS], None),
-}
-
-
-@pytest.mark.parametrize("kind", ["bpe", "char"])
-@pytest.mark.parametrize("case", [*OVERLAPPING, *APART])
-def test_overlap_warning(tmp_path, tokenizers, caplog, case, kind):
-    dataset = dataset_of(tmp_path, *(OVERLAPPING | APART)[case])
-    assert warns(dataset, tokenizers[kind], caplog) == (case in OVERLAPPING)
-
-
-def test_the_standard_library_does_not_overlap_itself(caplog):
-    dataset = text_dataset(train=["builtin:python"])
-    assert not warns(dataset, learn(dataset.train[0], "char"), caplog)

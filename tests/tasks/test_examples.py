@@ -167,7 +167,7 @@ def test_the_data_must_have_the_form_that_was_asked_for(opened, paired, text, me
 
 def test_labels_that_take_turns_are_all_held_out_and_all_trained_on(opened):
     rows = "".join(f"text {n},{n % 10}\n" for n in range(1000))
-    train, (valid,) = opened("classify", {"x.csv": "text,label\n" + rows})._split()
+    train, (valid,), _ = opened("classify", {"x.csv": "text,label\n" + rows})._split()
     assert [len({item.label for item in part}) for part in (train, valid)] == [10, 10]
 
 

@@ -32,6 +32,7 @@ def test_texts_are_labelled_and_the_head_is_kept_only_for_its_own_labels(data, t
         "--name",
         "other",
         *still,
+        "--set=data.keep_apart=false",
         "--valid",
         tmp_path / "other.csv",
     )

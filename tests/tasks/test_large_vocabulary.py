@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lmp.config.catalog import draft
-from lmp.data.dataset import held_out
+from lmp.data.order import picked
 from lmp.data.tokens import TokenStream
 from lmp.errors import InputError
 from lmp.tasks.counts import Candidates, Text, bigram_tables, tied_table
@@ -158,7 +158,7 @@ def test_a_translators_table_starts_from_its_training_pairs_alone(tmp_path):
     frozen |= {"tokenizer.kind": "char", "model.context": 64}
 
     def table(name, changed=(), counts=True):
-        found = pairs(400)
+        found = list(dict.fromkeys(pairs(1000)))[:400]
         for number in changed:  # Reversing a text changes its neighbours and not its alphabet.
             found[number] = tuple(side[::-1] for side in found[number])
         paths = write_pairs(tmp_path, found, name)
@@ -166,7 +166,7 @@ def test_a_translators_table_starts_from_its_training_pairs_alone(tmp_path):
         run("train", *paths, "--name", name, *flags(given))
         return weights(name)["embedding"]
 
-    held = set(held_out(400, 0.05).tolist())
+    held = set(picked(400, 20).tolist())
     counted = table("counted")
     assert torch.equal(table("held", held), counted)
     assert not torch.equal(table("trained", {*range(50)} - held), counted)

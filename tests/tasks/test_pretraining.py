@@ -63,6 +63,7 @@ def test_one_word_lines_give_finite_losses_even_without_a_target(tmp_path, task,
     settings = (
         {"task.kind": "electra"} if task == "electra" else {"task.kind": "bert", "task.pairs": task}
     )
+    settings |= {"data.keep_apart": False}
     train(
         tmp_path / "words.txt",
         "run",
@@ -75,7 +76,7 @@ def test_one_word_lines_give_finite_losses_even_without_a_target(tmp_path, task,
 
 
 def test_one_short_document_is_too_small_for_pairs(tmp_path):
-    (tmp_path / "short.txt").write_text("One line. And another. " * 2)
+    (tmp_path / "short.txt").write_text("One line. And another. A third. And the last. ")
     error = train(tmp_path / "short.txt", "run", {"task.kind": "bert"}, status=2).stderr
     assert "short.txt is too small for sentence pairs" in error
     assert not folder("run").exists()

@@ -123,13 +123,12 @@ def test_an_epoch_trains_on_every_kept_pair_once(data, batching):
     settings = {"train.steps": None, "train.batch_size": None, "train.batch_tokens": 128}
     settings |= {"task.batching": batching, "tokenizer.kind": "whitespace", "model.context": 5}
     valid = [f"--valid={data / name}" for name in ("pairs.de", "pairs.en")]
-    settings |= {"task.min_length": 2}
+    settings |= {"task.min_length": 2, "data.keep_apart": False}
     result = train_case(data, "translate", "run", settings, *valid, "--epochs", 1, "--json")
     lengths = [len(target.split()) for _, target in pairs(400)]
     assert json.loads(result.stdout)["tokens"] == sum(n + 1 for n in lengths if 2 <= n <= 4)
     assert f"Dropped {lengths.count(5)} of 400 pairs, which have a side longer" in result.stderr
     assert f"Dropped {lengths.count(1)} of 400 pairs, which have a side shorter" in result.stderr
-    assert "also in the training text" in result.stderr
     assert 0 <= min(values("run", "train/padding")) <= max(values("run", "train/padding")) < 0.4
 
 

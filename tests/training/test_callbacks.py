@@ -196,7 +196,13 @@ def test_a_missing_client_is_named_before_training(text, monkeypatch):
 def test_mlflow_gets_step_0_and_any_name_of_a_validation_set(text, offline, tmp_path):
     (odd := tmp_path / "copy (1).txt").write_text("Another text, to validate on. " * 9)
     sets = "--valid", text, "--valid", odd
-    done = train(text, "run", {"train.eval_at_start": True}, *sets, "--tracker=mlflow")
+    done = train(
+        text,
+        "run",
+        {"data.keep_apart": False, "train.eval_at_start": True},
+        *sets,
+        "--tracker=mlflow",
+    )
     assert "tracker failed" not in done.stderr
     found = in_mlflow(tmp_path)
     assert found["valid/loss"] == metrics("run", "valid/loss")

@@ -177,10 +177,6 @@ def test_less_than_one_context_trains(tmp_path):
     assert kept_steps("long")[-1] == 6
 
 
-def test_validating_on_the_training_text_warns(text):
-    assert "also in the training text" in train(text, "run", None, "--valid", text).stderr
-
-
 @pytest.mark.parametrize(
     "file", ["multilingual/zh.txt", "multilingual/ru.txt", "emoji/emoji-test.txt"]
 )

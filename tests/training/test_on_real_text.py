@@ -10,6 +10,7 @@ import re, sys, lmp
 text, name, tokens = sys.argv[1:]
 shape = {"tokenizer.vocab_size": 4096, "model.layers": 1, "model.width": 32, "model.context": 64}
 budget = {"train.steps": 1, "train.batch_size": 8, "train.eval_tokens": tokens}
+budget |= {"data.keep_apart": False}
 lmp.train(text, valid=text, name=name, settings=shape | budget | {"train.device": "cpu"})
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """

@@ -54,6 +54,7 @@ def test_every_optimizer_overfits_a_line(tmp_path, kind):
     (tmp_path / "line.txt").write_text("abcdefghijklmno")
     lr = {"optim.lr": 0.02} if "adam" in kind else {}
     settings = {"optim.kind": kind, "train.steps": 60, "optim.weight_decay": 0.0, **lr}
+    settings |= {"data.keep_apart": False}
     train(tmp_path / "line.txt", "run", settings, "--valid", tmp_path / "line.txt")
     assert values("run", "train/loss")[0] == pytest.approx(math.log(261), abs=0.05)
     assert values("run", "train/loss")[-1] < 0.1

@@ -1,17 +1,18 @@
 """Read a source file by file, each in its own format, and report all the bad ones at once."""
 
+import copy
 import json
 import os
 import re
 import sysconfig
 import tokenize
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from lmp.data.cache import checksums
 from lmp.data.manifest import Shard
@@ -33,8 +34,6 @@ Reader = Callable[[File, ReadStats], Iterable[Item]]
 _NAMED_FILES = 50
 _END_OF_TEXT = "<|endoftext|>"
 _JSON_RECORD = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
-_HELD_OUT = re.compile(r"(?<![a-z])(val(id|idation)?|dev|test[ab]?)(?![a-z])|^readme\.md$")
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
 
 
@@ -195,7 +194,7 @@ class LocalSource(FileSource):
     def content(self) -> Any:
         sums = checksums(self.spec, [file.path for file in self.files])
         left_out = self._skipped, self._secret_files
-        return [file.format for file in self.files], sums, left_out, self._other_splits()
+        return [file.format for file in self.files], sums, left_out
 
     def each(self, read: Reader[Item], stats: ReadStats) -> Iterator[Item]:
         stats.skipped += self._skipped
@@ -204,19 +203,15 @@ class LocalSource(FileSource):
             stats.warnings.append(
                 f"Files of keys and passwords are left out: {', '.join(names[:_NAMED_FILES])}{more}"
             )
-        if others := self._other_splits():
-            stats.warnings.append(
-                f"{self.label} is read as one set, although beside its training files it has "
-                f"{', '.join(others[:5])}{' and more' * (len(others) > 5)}. To keep them apart, "
-                "give only the training files as DATA, and the validation files with --valid."
-            )
         return super().each(read, stats)
 
-    def _other_splits(self) -> list[str]:
-        root = os.path.commonpath([file.path for file in self.files])
-        names = [file.path[len(root) + 1 :] for file in self.files]
-        others = [name for name in names if _HELD_OUT.search(name.lower())]
-        return others if any(_TRAINING.search(name.lower()) for name in names) else []
+    def part(self, files: list[File], split: str = "") -> Self:
+        """Return a source of only these `files`. One for a `split` gets a name of its own."""
+        part = copy.copy(self)
+        part.files, part.size = files, sum(file.size for file in files)
+        if split:
+            part.spec, part._skipped = f"{self.spec} ({split})", Counter()
+        return part
 
 
 class PythonSource(FileSource):

@@ -75,5 +75,5 @@ class Source(ABC):
 
     def fingerprint(self) -> str:
         """Return a hash that is equal only for equal documents, wherever the data is kept."""
-        reading = self.settings.model_dump(exclude={"train", "valid", "weights"})
+        reading = self.settings.model_dump(exclude={"train", "valid", "weights", "keep_apart"})
         return digest(READER_VERSION, reading, self.content())

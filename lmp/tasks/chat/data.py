@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from lmp.data.cache import Metadata, cached
+from lmp.data.copies import CopyFinder
 from lmp.data.corpus import Corpus, CorpusStats
-from lmp.data.dataset import MEASURED_EXAMPLES, Dataset, held_out, quoted, set_names
+from lmp.data.dataset import MEASURED_EXAMPLES, Dataset, quoted, set_names
+from lmp.data.holdout import hold_out, without_copies
 from lmp.data.order import picked
-from lmp.data.overlap import shared_share
 from lmp.data.readers import open_source
-from lmp.data.readers.files import FileSource
+from lmp.data.readers.files import FileSource, LocalSource
 from lmp.data.readers.plain import fragments
 from lmp.data.readers.source import Fragment, ReadStats, Source, counted
 from lmp.data.tokenizers.base import Tokenizer
@@ -25,13 +26,15 @@ from lmp.errors import InputError
 from lmp.interop.chat_template import DEFAULT, ChatTemplate, Message
 from lmp.settings import DataSettings, Draft, Overrides, Settings
 from lmp.tasks.chat import ChatSettings, reading
+from lmp.tasks.chat.openings import groups_of, opening_keys, openings_of
 from lmp.tasks.chat.sequences import Placed, Sequences, whole_lengths, write_sequences
 from lmp.tasks.context import remedy
 from lmp.terminal import log, progress
 
 _FILE = "conversations.jsonl"
 # Raise this whenever `write_sequences` would write or return something else.
-_SEQUENCES_VERSION = 2
+_SEQUENCES_VERSION = 3
+_HELD_OUT_SHARE = 0.05
 
 
 class _Stored(Source):
@@ -93,6 +96,14 @@ class Conversations(Corpus):
         facts = counted(self.stats.documents, "conversation"), *self.stats.remarks
         return f"{self.label}: {'; '.join(facts)}"
 
+    def openings(self) -> np.ndarray:
+        def compute(folder: Path) -> Metadata:
+            np.save(folder / "openings.npy", openings_of(talk for _, talk in self.stored))
+            return {}
+
+        folder, _ = cached("openings", self.stored.content(), compute)
+        return np.load(folder / "openings.npy")
+
     def tokenize(self, tokenizer: Tokenizer, settings: Settings) -> tuple[Sequences, list[str]]:
         """Return the sequences, and remarks on what was split, cut or dropped."""
         source, context = template_source(settings), settings.model.context
@@ -144,12 +155,7 @@ class ChatDataset(Dataset):
 
     def __init__(self, settings: Settings, scoring: bool = False) -> None:
         super().__init__(settings)
-        data = settings.data
-        train, valid = ([open_source(s, data) for s in specs] for specs in (data.train, data.valid))
-        self._locations = {
-            "data.train": [source.spec for source in train],
-            "data.valid": [source.spec for source in valid],
-        }
+        data, train, valid = settings.data, self.sources.train, self.sources.valid
         texts = [source for source in train if reading.is_plain_text(source)]
         if texts == train != []:
             raise InputError(
@@ -160,9 +166,6 @@ class ChatDataset(Dataset):
         self.train = [_open(own, data) for own in (talks, texts) if own]
         unlimited = data if scoring else data.model_copy(update={"max_documents": None})
         self.valid = [_open([source], unlimited) for source in valid]
-
-    def locations(self) -> dict[str, list[str]]:
-        return self._locations
 
     def describe(self) -> list[str]:
         return [
@@ -188,8 +191,7 @@ class ChatDataset(Dataset):
             log.warning("This starts from random weights. --init-from a trained model does better.")
 
     def example_lengths(self, tokenizer: Tokenizer) -> np.ndarray:
-        talks = self.train[0]
-        assert isinstance(talks, Conversations)
+        talks = self._talks
         wanted = set(picked(talks.stats.documents, MEASURED_EXAMPLES).tolist())
         measured = (placed for number, placed in enumerate(talks.stored) if number in wanted)
         return whole_lengths(measured, ChatTemplate(template_source(self.settings), tokenizer))
@@ -206,8 +208,19 @@ class ChatDataset(Dataset):
 
         train, text, *_ = *map(encode, self.train), None, None
         valid = [*map(encode, self.valid)]
-        if not valid:
-            train, *valid = self._hold_out(train)
+        corpora, keep_apart = self.valid, self.settings.data.keep_apart
+        scored_talks = [corpus for corpus in corpora if isinstance(corpus, Conversations)]
+        scored_texts = [stream for stream in valid if isinstance(stream, TokenStream)]
+        if not (scored_talks or self.settings.data.valid):
+            train, held_out, found = self._hold_out(train)
+            corpora, valid = [self.train[0], *corpora], [held_out, *valid]
+            remarks += found
+        elif keep_apart and train and scored_talks:
+            train, found = self._without_copies(train, scored_talks)
+            remarks += found
+        if keep_apart and text and scored_texts:
+            text, found = CopyFinder(scored_texts).remove_from(text, self.train[1].label)
+            remarks += found
         lengths = train.lengths if train else np.zeros(0, int)
         if text:
             # Windows of text are as long as conversations, so that they need no more padding.
@@ -215,29 +228,35 @@ class ChatDataset(Dataset):
             count = max(1, round(len(lengths) * share / (1 - share)))
             like = np.sort(lengths)[(2 * np.arange(count) + 1) * len(lengths) // (2 * count)]
             lengths = np.append(lengths, like.clip(max=text.tokens))
-        names = set_names(self.valid or self.train[:1])
+        names = set_names(corpora)
         return ChatData(
             train, text, lengths[:, None], dict(zip(names, valid, strict=True)), remarks
         )
 
-    def overlaps(self, prepared: ChatData) -> dict[str, float]:
-        train, text = prepared.train, prepared.text
-        return {
-            name: float(np.isin(own.groups, train.groups if train else []).mean())
-            if isinstance(own, Sequences)
-            else (shared_share(own, text) if text else 0.0)
-            for name, own in prepared.valid.items()
-        }
+    @property
+    def _talks(self) -> Conversations:
+        assert isinstance(self.train[0], Conversations)
+        return self.train[0]
 
-    def _hold_out(self, sequences: Sequences) -> tuple[Sequences, Sequences]:
-        groups = np.unique(sequences.groups)
-        if len(groups) < 2:
-            raise InputError(
-                f"{self.train[0].label} has only one conversation, so none can be held out for "
-                "validation. Give more, or --valid."
-            )
-        held = np.isin(sequences.groups, groups[held_out(len(groups), 0.05)])
-        return sequences.where(~held), sequences.where(held)
+    def _hold_out(self, sequences: Sequences) -> tuple[Sequences, Sequences, list[str]]:
+        numbers = np.unique(sequences.conversations)
+        openings = self._talks.openings()[numbers]
+        keys, groups = None, openings["exact"]
+        if self.settings.data.keep_apart:
+            (keys,) = opening_keys([openings])
+            groups = groups_of(openings, keys)
+        division = hold_out(groups, keys, _HELD_OUT_SHARE, self._talks.label, "conversation")
+        train = sequences.of_conversations(numbers[division.train])
+        return train, sequences.of_conversations(numbers[division.valid]), division.remarks
+
+    def _without_copies(
+        self, sequences: Sequences, scored: list[Conversations]
+    ) -> tuple[Sequences, list[str]]:
+        numbers = np.unique(sequences.conversations)
+        openings = [self._talks.openings()[numbers], *(talks.openings() for talks in scored)]
+        keys, *valid_keys = opening_keys(openings)
+        division = without_copies(keys, valid_keys, self._talks.label)
+        return sequences.of_conversations(numbers[division.train]), division.remarks
 
 
 def template_source(settings: Settings[Any, Any]) -> str:
@@ -248,4 +267,12 @@ def _open(sources: list[FileSource], data: DataSettings) -> Corpus:
     if not reading.is_plain_text(sources[0]):
         return Conversations(sources, data)
     plain = data.model_copy(update=dict.fromkeys(("field", "pair_field", "max_documents")))
-    return Corpus([open_source(source.spec, plain) for source in sources], plain)
+    return Corpus([_reopened(source, plain) for source in sources], plain)
+
+
+def _reopened(source: FileSource, data: DataSettings) -> FileSource:
+    if not isinstance(source, LocalSource):
+        return open_source(source.spec, data)
+    same_files = source.part(source.files)
+    same_files.settings = data
+    return same_files

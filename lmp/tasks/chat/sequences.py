@@ -14,7 +14,6 @@ from lmp.data.cache import Metadata
 from lmp.data.readers.source import counted
 from lmp.errors import InputError
 from lmp.interop.chat_template import ChatTemplate, Conversation, Tokens
-from lmp.storage import digest
 from lmp.tasks.causal.scoring import Window
 
 Placed = tuple[str, Conversation]
@@ -34,8 +33,8 @@ class Sequences:
     ids: np.ndarray
     in_reply: np.ndarray
     rows: np.ndarray
-    """Each sequence has its start in `ids`, its number of inputs, and a hash of the first exchange
-    of its conversation, by which those that open alike are held out together."""
+    """Each sequence has its start in `ids`, its number of inputs, and the number of its
+    conversation."""
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -48,15 +47,15 @@ class Sequences:
         return self.rows[:, 1]
 
     @property
-    def groups(self) -> np.ndarray:
+    def conversations(self) -> np.ndarray:
         return self.rows[:, 2]
 
     @property
     def tokens(self) -> int:
         return int(self.lengths.sum())
 
-    def where(self, wanted: np.ndarray) -> Self:
-        return replace(self, rows=self.rows[wanted])
+    def of_conversations(self, numbers: np.ndarray) -> Self:
+        return replace(self, rows=self.rows[np.isin(self.conversations, numbers)])
 
     def window(self, number: int) -> Window:
         start, length, _ = self.rows[number].tolist()
@@ -70,10 +69,10 @@ def write_sequences(
     rows, start, fitter = [], 0, _Fitter(template, context)
     with (folder / "ids.bin").open("wb") as ids, (folder / "in_reply.bin").open("wb") as in_reply:
         for batch in _batches(conversations):
-            for group, tokens in fitter.fit(batch):
+            for number, tokens in fitter.fit(batch):
                 ids.write(tokens.ids.astype("<u4").data)
                 in_reply.write(tokens.in_reply.data)
-                rows.append((start, len(tokens.ids) - 1, group))
+                rows.append((start, len(tokens.ids) - 1, number))
                 start += len(tokens.ids)
     np.save(folder / "rows.npy", np.array(rows, np.int64))
     return {"sequences": len(rows), "remarks": fitter.remarks()}
@@ -92,10 +91,10 @@ def whole_lengths(conversations: Iterable[Placed], template: ChatTemplate) -> np
 def endings(conversation: Conversation) -> Iterator[Conversation]:
     """Yield a conversation, and then ever less of it, without its oldest exchanges."""
     system = conversation[: conversation[0].role == "system"]
-    return (system + conversation[start:] for start in _exchanges(conversation))
+    return (system + conversation[start:] for start in exchange_starts(conversation))
 
 
-def _exchanges(conversation: Conversation) -> list[int]:
+def exchange_starts(conversation: Conversation) -> list[int]:
     """Return where each exchange begins: after the system turn, and at the turn after a reply."""
     pairs = enumerate(pairwise(turn.role for turn in conversation), 1)
     later = [number for number, roles in pairs if roles == ("assistant", "user")]
@@ -113,15 +112,16 @@ class _Fitter:
         self._longest = Counter[str]()
 
     def fit(self, batch: list[Placed]) -> Iterator[tuple[int, Tokens]]:
-        waiting = [(place, _group(whole), whole) for place, whole in batch]
+        numbered = enumerate(batch, self._totals["conversation"])
+        waiting = [(place, number, whole) for number, (place, whole) in numbered]
         self._totals["conversation"] += len(batch)
-        self._totals["exchange"] += sum(len(_exchanges(whole)) for _, whole in batch)
+        self._totals["exchange"] += sum(len(exchange_starts(whole)) for _, whole in batch)
         is_whole = True
         while waiting:
             texts = self._template.render(conversation for _, _, conversation in waiting)
             encoded = iter(self._template.encode(text for text in texts if isinstance(text, str)))
             current, waiting = waiting, []
-            for (place, group, conversation), text in zip(current, texts, strict=True):
+            for (place, number, conversation), text in zip(current, texts, strict=True):
                 if isinstance(text, InputError):
                     self._note("refused", f"{place}. {text}".rstrip("."))
                     continue
@@ -130,13 +130,13 @@ class _Fitter:
                 if len(parts) > 1:
                     self._counts["split"] += is_whole
                     self._longest["split"] = max(self._longest["split"], len(tokens.ids) - 1)
-                    waiting += [(place, group, part) for part in parts]
+                    waiting += [(place, number, part) for part in parts]
                     continue
                 kept = _to_last_reply(Tokens(*(own[: self._context + 1] for own in tokens)))
                 if len(kept.ids) < max(2, len(tokens.ids)):
                     self._note("cut" if len(kept.ids) else "dropped", place, len(tokens.ids) - 1)
                 if len(kept.ids):
-                    yield group, kept
+                    yield number, kept
             is_whole = False
 
     def remarks(self) -> list[tuple[str, int]]:
@@ -158,7 +158,7 @@ class _Fitter:
 
 def _split(conversation: Conversation, parts: int) -> list[Conversation]:
     """Split a conversation into up to this many, each with the system turn."""
-    starts = _exchanges(conversation)
+    starts = exchange_starts(conversation)
     edges = sorted({starts[len(starts) * part // parts] for part in range(parts)})
     system = conversation[: starts[0]]
     return [system + conversation[a:b] for a, b in pairwise([*edges, len(conversation)])]
@@ -167,10 +167,6 @@ def _split(conversation: Conversation, parts: int) -> list[Conversation]:
 def _to_last_reply(tokens: Tokens) -> Tokens:
     length = len(np.trim_zeros(tokens.in_reply, "b"))
     return Tokens(tokens.ids[:length], tokens.in_reply[:length])
-
-
-def _group(conversation: Conversation) -> int:
-    return int(digest(conversation[: [*_exchanges(conversation), None][1]])[:15], 16)
 
 
 def _batches(conversations: Iterable[Placed]) -> Iterator[list[Placed]]:

@@ -19,10 +19,10 @@ import numpy as np
 from lmp.data import encoder_inputs
 from lmp.data.cache import Metadata, cached
 from lmp.data.corpus import Corpus
-from lmp.data.dataset import MEASURED_EXAMPLES, Dataset, held_out, set_names
+from lmp.data.dataset import MEASURED_EXAMPLES, Dataset, set_names
 from lmp.data.encoder_inputs import EncoderInput
+from lmp.data.holdout import hold_out, key_of, numbered, without_copies
 from lmp.data.order import picked
-from lmp.data.readers import open_source
 from lmp.data.readers.files import FileSource
 from lmp.data.readers.plain import fragments
 from lmp.data.readers.source import Fragment, ReadStats, Source
@@ -33,6 +33,7 @@ from lmp.storage import digest
 from lmp.tasks.context import remedy
 from lmp.tasks.finetune import labels_of
 
+_HELD_OUT_SHARE = 0.1
 _LISTED_LABELS = 20
 # Ratings such as 3.5 stars are classes. More fractional labels than this suggest regression.
 _MOST_GRADES = 20
@@ -124,12 +125,11 @@ class _Items(Source):
     def __init__(
         self,
         kind: type[Item],
-        specs: Sequence[str],
+        sources: Sequence[FileSource],
         data: DataSettings,
         task: TaskSettings,
         scored: bool,
     ) -> None:
-        sources = [open_source(spec, data) for spec in specs]
         self.settings, self.stats = data, ReadStats()
         self.spec, self.specs = sources[0].spec, [source.spec for source in sources]
         found = (item for s in sources for item in kind.read(s, task, self.stats, scored))
@@ -147,6 +147,10 @@ class _Items(Source):
         for text in dict.fromkeys(text for item in self.items for text in item.texts()):
             yield from fragments(text, True)
 
+    def keys(self) -> np.ndarray:
+        """Return a key for each example that its copies share, whatever their labels."""
+        return np.array([key_of(*item.texts()) for item in self.items])
+
     def describe(self) -> str:
         count = f"{len(self.items):,} example{'s' * (len(self.items) != 1)}"
         more = f" and {len(self.specs) - 1} more" if len(self.specs) > 1 else ""
@@ -159,24 +163,19 @@ class LabelledDataset(Dataset):
     def __init__(self, settings: Settings, scoring: bool = False) -> None:
         super().__init__(settings)
         data, task = settings.data, settings.task.model_copy()
-        self._train = [_Items(self.item, data.train, data, task, False)] if data.train else []
-        self._implied = self.item.implied(self._train[0].items) if data.train else {}
+        train, valid = self.sources.train, self.sources.valid
+        self._train = [_Items(self.item, train, data, task, False)] if train else []
+        self._implied = self.item.implied(self._train[0].items) if train else {}
         task.fill(**self._implied)
-        sets = [data.valid] if scoring else [[spec] for spec in data.valid]
+        sets = [valid] if scoring else [[source] for source in valid]
         reading = data if scoring else data.model_copy(update={"max_documents": None})
-        self._valid = [_Items(self.item, specs, reading, task, True) for specs in sets]
+        self._valid = [_Items(self.item, sources, reading, task, True) for sources in sets]
         self.train = [Corpus([items], data, limited=False) for items in self._train]
         self.valid = [Corpus([items], data, limited=False) for items in self._valid]
         self._check_labels(labels_of(task))
         for items in self._train + self._valid:
             for item in items.items:
                 item.check(task)
-
-    def locations(self) -> dict[str, list[str]]:
-        return {
-            "data.train": [spec for items in self._train for spec in items.specs],
-            "data.valid": [spec for items in self._valid for spec in items.specs],
-        }
 
     def describe(self) -> list[str]:
         lines = [items.describe() for items in self._train + self._valid]
@@ -231,14 +230,15 @@ class LabelledDataset(Dataset):
             for items in self._train + self._valid
             for item, own in zip(items.items, self._sequences(items, tokenizer), strict=True)
         }
-        train, sets = self._split()
+        train, sets, remarks = self._split()
         names = set_names(self.valid or self.train)
         valid = {name: encode(items) for name, items in zip(names, sets, strict=True)}
         found = encode(train)
         examples = list(chain(found, *valid.values()))
         cut = [item for item, sequence in examples if sequence.cut]
         total = len({id(item) for item, _ in examples})
-        return LabelledSets(found, valid, [self.cut_notice(cut, total, tokenizer)] if cut else [])
+        remarks += [self.cut_notice(cut, total, tokenizer)] if cut else []
+        return LabelledSets(found, valid, remarks)
 
     def cut_notice(self, cut: list[Item], total: int, tokenizer: Tokenizer) -> str:
         longest = self._whole_lengths(cut, tokenizer).max()
@@ -277,27 +277,22 @@ class LabelledDataset(Dataset):
                 sequence.targets = list(islice(labels, len(sequence.positions)))
         return groups
 
-    def overlaps(self, prepared: LabelledSets) -> dict[str, float]:
-        seen = {item.texts() for item, _ in prepared.train}
-        return {
-            name: sum(item.texts() in seen for item, _ in labelled) / len(labelled)
-            for name, labelled in prepared.valid.items()
-        }
-
-    def _split(self) -> tuple[list[Item], list[list[Item]]]:
-        """Return the training and validation examples. A group is held out as a whole."""
-        train = self._train[0].items if self._train else []
-        if self._valid:
-            return train, [items.items for items in self._valid]
-        groups = list(dict.fromkeys(item.group() for item in train))
-        if len(groups) < 2:
-            raise InputError(
-                f"{self._train[0].label} has one text or article, so none can be held out for "
-                "validation. Give more, or --valid."
-            )
-        held = {groups[number] for number in held_out(len(groups), 0.1)}
-        valid = [item for item in train if item.group() in held]
-        return [item for item in train if item.group() not in held], [valid]
+    def _split(self) -> tuple[list[Item], list[list[Item]], list[str]]:
+        """Return the training examples, those of each validation set, and remarks on copies."""
+        valid = [given.items for given in self._valid]
+        if not self._train:
+            return [], valid, []
+        (source,) = self._train
+        keys = source.keys() if self.settings.data.keep_apart else None
+        if not valid:
+            groups = numbered(item.group() for item in source.items)
+            division = hold_out(groups, keys, _HELD_OUT_SHARE, source.label, "text or article")
+            valid = [[source.items[number] for number in division.valid]]
+        elif keys is not None:
+            division = without_copies(keys, [given.keys() for given in self._valid], source.label)
+        else:
+            return source.items, valid, []
+        return [source.items[number] for number in division.train], valid, division.remarks
 
     def _check_labels(self, labels: list[str]) -> None:
         if not labels:

@@ -10,8 +10,9 @@ import numpy as np
 
 from lmp.data.cache import Metadata, cached
 from lmp.data.corpus import Corpus
-from lmp.data.dataset import Dataset, held_out, quoted, set_names
-from lmp.data.overlap import shared_share
+from lmp.data.dataset import Dataset, quoted, set_names
+from lmp.data.holdout import hold_out, key_of, numbered, without_copies
+from lmp.data.sources import Sources
 from lmp.data.tokenizers import Tokenizer, train_tokenizer
 from lmp.data.tokenizers.two_sided import TwoSidedTokenizer
 from lmp.data.tokens import TokenStream, tokenize
@@ -20,11 +21,12 @@ from lmp.errors import InputError
 from lmp.settings import Draft, Settings, TokenizerSettings
 from lmp.tasks.context import remedy
 from lmp.tasks.translate import TranslateSettings
-from lmp.tasks.translate.sources import Side, TableSide, open_pairs
+from lmp.tasks.translate.sources import Side, TableSide, open_side, paired
 
 Pair = tuple[np.ndarray, np.ndarray]
 """These are the ids of a source and of its target, without control tokens."""
 _COUNTED_TOKENS = 2**22
+_HELD_OUT_SHARE = 0.05
 
 
 @dataclass(frozen=True, eq=False)  # It is hashed by identity, as a key of the cache of tables.
@@ -87,15 +89,15 @@ class PairDataset(Dataset):
     settings: Settings[TranslateSettings]
 
     def __init__(self, settings: Settings, scoring: bool = False) -> None:
-        super().__init__(settings)
+        super().__init__(settings, opener=open_side)
         data, self._columns = settings.data, {}
         # Every table is read by the first one's column names, so that none has its sides swapped.
-        tables = [side for side, _ in open_pairs(data.train, data) if isinstance(side, TableSide)]
+        tables = [side for side, _ in paired(self.sources.train) if isinstance(side, TableSide)]
         if tables:
             self._columns = dict(zip(("field", "pair_field"), tables[0].columns(), strict=True))
             data = data.model_copy(update=self._columns)
-        train, valid = open_pairs(data.train, data), open_pairs(data.valid, data)
-        self._sides = {"data.train": train, "data.valid": valid}
+            self.sources = Sources(data, open_side)
+        train, valid = paired(self.sources.train), paired(self.sources.valid)
 
         def corpora(sides: list[tuple[Side, Side]], limited: bool) -> list[Corpus]:
             return [Corpus(side, data, limited) for side in zip(*sides, strict=True)]
@@ -103,12 +105,6 @@ class PairDataset(Dataset):
         self.train = corpora(train, limited=True)
         sets = [valid] if scoring else [[sides] for sides in valid]
         self.valid = [corpus for sides in sets for corpus in corpora(sides, limited=scoring)]
-
-    def locations(self) -> dict[str, list[str]]:
-        return {
-            key: [spec for source, target in sets for spec in source.specs_with(target)]
-            for key, sets in self._sides.items()
-        }
 
     def describe(self) -> list[str]:
         corpora, lines = self.train + self.valid, []
@@ -160,21 +156,20 @@ class PairDataset(Dataset):
         }
         if not self.train:
             return PairSets(Pairs((), np.arange(0)), valid, [])
-        train = encode(*self.train)
+        train, copies = encode(*self.train), []
+        label = self.train[0].label
+        keys = _keys(self.train[0]) if self.settings.data.keep_apart else None
         if not valid:
-            if len(train) < 2:
-                raise InputError(f"{self.train[0].label} has one pair. Give more, or --valid.")
-            held = held_out(len(train), 0.05)
+            groups = train.numbers if keys is None else numbered(keys.tolist())
+            kept, held, copies = hold_out(groups, keys, _HELD_OUT_SHARE, label, "pair")
             references = _documents_at(self.train[1], held)
             valid = {set_names(self.train)[0]: Pairs(train.sides, held, references)}
-            train = Pairs(train.sides, np.delete(train.numbers, held))
+            train = Pairs(train.sides, kept)
+        elif keys is not None:
+            kept, _, copies = without_copies(keys, [_keys(source) for source in sources], label)
+            train = Pairs(train.sides, kept)
         train, remarks = self._within_limits(train)
-        return PairSets(train, valid, remarks)
-
-    def overlaps(self, prepared: PairSets) -> dict[str, float]:
-        sources = prepared.train.sides[0]
-        given = prepared.valid.items() if self.valid else ()
-        return {name: shared_share(pairs.sides[0], sources) for name, pairs in given}
+        return PairSets(train, valid, copies + remarks)
 
     def _within_limits(self, pairs: Pairs) -> tuple[Pairs, list[str]]:
         least, context = self.settings.task.min_length, self.settings.model.context
@@ -193,6 +188,17 @@ class PairDataset(Dataset):
         if (long | short).all():
             raise InputError(" ".join([*remarks, "None is left to train on. Widen the limits."]))
         return Pairs(pairs.sides, pairs.numbers[~(long | short)]), remarks
+
+
+def _keys(sources: Corpus) -> np.ndarray:
+    """Return a key for each pair, which those with the same source share."""
+
+    def compute(folder: Path) -> Metadata:
+        np.save(folder / "keys.npy", np.fromiter(map(key_of, sources.documents()), np.int64))
+        return {}
+
+    folder, _ = cached("keys", sources.stats.text_sha256, compute)
+    return np.load(folder / "keys.npy")
 
 
 def _documents_at(corpus: Corpus, numbers: np.ndarray) -> list[str]:

@@ -36,10 +36,6 @@ class Side(Source):
     def pairs(self, stats: ReadStats) -> Iterator[Sequence[str]]:
         raise NotImplementedError
 
-    def specs_with(self, target: "Side") -> list[str]:
-        """Return the specs that reopen both sides."""
-        return [self.spec, target.spec]
-
     def read(self, stats: ReadStats) -> Iterator[Fragment]:
         for pair in self.pairs(stats):
             if all(texts := [text.strip() for text in pair]):
@@ -95,9 +91,6 @@ class TableSide(Side):
         sides = next(self._table.each_table(lambda table: [_sides(table)], ReadStats()))
         return [column.name for column in sides]
 
-    def specs_with(self, target: Side) -> list[str]:
-        return [self.spec]
-
     def content(self) -> Any:
         return "columns", self.number, self._table.content()
 
@@ -131,14 +124,18 @@ def _sides(table: Table) -> list[Column]:
     return [source, columns.choose("pair_field", "target text", [targets, others])]
 
 
-def open_pairs(specs: Sequence[str], settings: DataSettings) -> list[tuple[Side, Side]]:
-    """Open each set's two sides. A table holds both, and other files alternate source, target."""
+def open_side(spec: str, settings: DataSettings) -> FileSource:
+    """Open some DATA, whose files may have the code of a language for a suffix."""
+    is_local = not spec.startswith(("hf:", "builtin:"))
+    return LocalSource(spec, settings, True) if is_local else open_source(spec, settings)
+
+
+def paired(sources: Sequence[FileSource]) -> list[tuple[Side, Side]]:
+    """Return each set's two sides. A table holds both, and other files alternate source, target."""
     sides: list[tuple[Side, Side]] = []
     waiting: list[FileSource] = []
-    for spec in specs:
-        is_local = not spec.startswith(("hf:", "builtin:"))
-        source = LocalSource(spec, settings, True) if is_local else open_source(spec, settings)
-        if not is_local or _is_table(source):
+    for source in sources:
+        if not isinstance(source, LocalSource) or _is_table(source):
             if waiting:
                 break
             sides.append((TableSide(source, 0), TableSide(source, 1)))
