@@ -119,14 +119,14 @@ class Section(BaseModel):
 class DataSettings(Section):
     usual_rules = {"on_eval": True}
 
-    train: Sources = setting([], on_resume="moved")
+    train: Sources = setting([], on_resume="moved", on_eval=False)
     """This is the DATA to train on: files, folders, globs, `hf:NAME` or `builtin:python`."""
-    valid: Sources = setting([], on_resume="moved")
+    valid: Sources = setting([], on_resume="moved", on_eval=False)
     """This is the DATA to validate on. Without it, a part of the training data is held out."""
     keep_apart: bool = setting(True, automatic=True, if_not_stored=False)
     """A folder's validation and test splits, and all copies of validation text, are not trained
     on."""
-    weights: list[AboveZero] = setting([], opt_in=True)
+    weights: list[AboveZero] = setting([], opt_in=True, on_eval=False)
     """Batches draw from the training sources in these proportions, one number for each source."""
     field: str | None = setting(opt_in=True, on_resume="moved")
     """This column holds the text, a translation's source, the words to tag or the passage."""
@@ -176,7 +176,7 @@ class TokenizerSettings(Section):
     """All text is lower-cased before it is encoded."""
     nfkc: bool = False
     """All text is normalised with Unicode NFKC before it is encoded."""
-    line_ends: bool = False
+    line_ends: bool = setting(False, only_with=("tokenizer.kind", "whitespace"))
     """The `whitespace` tokenizer treats each line end as a word."""
     separate: bool = setting(False, opt_in=True)
     """The source and the target language each get a vocabulary of `vocab_size` tokens."""

@@ -1,7 +1,7 @@
 """Start or resume a run, in this process or in several, or a sweep of many runs."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lmp import extras, kernels
 from lmp.api.arguments import Data, Place, public, sources
-from lmp.config import grid, plugins
+from lmp.config import effects, grid, plugins
 from lmp.config.catalog import TIME, as_when_stored, draft, is_complete
 from lmp.config.overrides import (
     earlier_recipes,
@@ -107,7 +107,8 @@ def sweep(
     """Start or resume a sweep, and return what `lmp sweep --json` prints."""
     from lmp.distributed import workers
 
-    varied, request = grid.parse(vary), _request(profile=None, **arguments)
+    varied = grid.parse(vary)
+    request = _request(profile=None, varied=varied, **arguments)
     if Rank.from_environment():
         raise InputError("A sweep starts its own processes. Run it without torchrun or srun.")
     if sys.platform != "win32" and not request.dry_run:
@@ -131,6 +132,7 @@ def _request(
     assume: Mapping[str, Any] | None = None,
     replace: bool = False,
     tracker: str | None = None,
+    varied: Collection[str] = (),
 ) -> Request:
     began = monotonic()
     flags = {"data.train": sources(data) or None, "data.valid": sources(valid) or None}
@@ -159,7 +161,10 @@ def _request(
     if tracker:
         extras.require(tracker, "This tracker")
     replaced = experiment.stamp() if replace else None
-    return Request(experiment.name, given, began, dry_run, trace, assumed, tracker, replaced)
+    demanded = effects.demanded(own, flatten(settings or {}), varied)
+    return Request(
+        experiment.name, given, began, dry_run, trace, assumed, tracker, replaced, demanded=demanded
+    )
 
 
 def _check_new_run(request: Request, name: str | None) -> None:

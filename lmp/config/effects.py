@@ -117,6 +117,9 @@ NEEDS = {
         ("train.init_from", "train.branch_from"),
         only_if_true=True,
     ),
+    "train.keep_optimizer": Need(
+        "--init-from", lambda run: run.settings.train.init_from, only_if_true=True
+    ),
     "train.compile": Need(
         "a C++ compiler, or on a GPU Triton and gcc",
         lambda run: run.settings.train.compile,

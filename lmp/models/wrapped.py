@@ -98,9 +98,12 @@ def _probe(module_class: Any, settings: ModelSettings) -> tuple[bool, str | None
 def _sees_too_much(module: nn.Module, length: int) -> bool:
     """Change everything in a batch but the start of one sequence, and watch its outputs."""
     outputs, start = [], (length + 1) // 2
-    for other in (0, 1):
+    for other in (0, 0, 1):
         ids = torch.full((2, length), other)
         ids[1, :start] = 0
         torch.default_generator.manual_seed(0)  # A module may draw noise even in eval mode.
         outputs.append(module(ids)[1, :start].float())
-    return bool((outputs[0] - outputs[1]).abs().max() > 1e-4 * outputs[0].abs().max())
+    first, repeated, changed = outputs
+    tolerance = 1e-4 * first.abs().max()
+    is_repeatable = (first - repeated).abs().max() <= tolerance
+    return bool(is_repeatable and (first - changed).abs().max() > tolerance)

@@ -52,9 +52,6 @@ class ExampleSizing(Sizing):
             )
         if task.batching == "buckets":
             task.fill(buckets=20, bucket_widths="exponential")
-        elif bucketed:
-            key = "bucket_widths" if task.bucket_widths else "buckets"
-            raise InputError(f"task.{key} has no effect on task.batching={task.batching}.")
         if task.batching in ("shards", "random"):
             train.fill(batch_size=max(1, round(tokens / self.sequence_tokens())))
         elif not train.batch_size:

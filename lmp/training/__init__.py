@@ -1,6 +1,6 @@
 """Internal: turn a request into a finished run. Start at run.py, loop.py and trainer.py."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lmp.settings import Overrides
@@ -26,3 +26,5 @@ class Request:
     finds another stamp, and so keeps what has been trained since."""
     sweep_inputs: dict[str, str] | None = None
     """A run of a sweep must find these inputs, which the sweep found when it planned the run."""
+    demanded: Overrides = field(default_factory=dict)
+    """These of the `given` settings must have an effect on a new run."""

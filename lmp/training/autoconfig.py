@@ -73,8 +73,6 @@ def refuse_contradictions(draft: Draft) -> None:
             f"The warmup ({schedule.warmup_steps} steps) must be shorter than the run "
             f"({train.steps} steps). Lower schedule.warmup_steps, or raise the budget."
         )
-    if train.keep_optimizer and not train.init_from:
-        raise InputError("train.keep_optimizer keeps the optimizer of --init-from. Give that too.")
     for name, lr in (("min_lr", schedule.min_lr), ("start_lr", schedule.start_lr or 0)):
         if lr > (draft.optim.lr or math.inf):
             raise InputError(f"schedule.{name} ({lr}) must be at most optim.lr ({draft.optim.lr}).")

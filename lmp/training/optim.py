@@ -31,8 +31,6 @@ _ITERATIONS = 5
 _STACK_ELEMENTS = 2**25
 # Weight decay reads a whole table, so sparse updates apply that of several steps at once.
 _TABLE_DECAY_INTERVAL = 4
-# These schedules have no end point that `min_lr` could set.
-WITHOUT_MIN_LR = ("constant", "linear", "inverse-sqrt", "multistep")
 
 
 def orthogonalize(stack: Tensor, dtype: torch.dtype, kernels: bool = False) -> Tensor:

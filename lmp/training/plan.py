@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from lmp.config import effects
 from lmp.config.catalog import TIME, draft
 from lmp.config.overrides import merge, rules_of
 from lmp.data.dataset import Dataset, Prepared, text_differences
@@ -65,6 +66,7 @@ def plan_new_run(
     given, done, needs_tokenizer = strategy.broadcast((given, done, tokenizer is None))
     seconds, settings = given.get(TIME), draft(given)
     chooses_context = not {"model.context", "train.branch_from"} & request.given.keys()
+    effects.refuse_idle(request.demanded, [effects.Run(settings)])
     autoconfig.refuse_contradictions(settings)
     _refuse_layout(settings, strategy.layout)
     if not strategy.layout.gpu:
@@ -103,6 +105,7 @@ def plan_new_run(
         build = partial(Trainer, tokenizer=tokenizer, data=data, strategy=strategy)
         settings = budget.fill(settings, stats, done, build)
     settings = strategy.run_on_main(lambda: autoconfig.resolve(settings, stats, strategy.layout))
+    effects.refuse_idle(request.demanded, [effects.Run(settings, stats.vocab_size)])
     if settings.train.steps <= done:
         raise InputError(
             f"The branch starts at step {done:,}, and its budget counts from step 0. "

@@ -15,7 +15,6 @@ from lmp.settings import Overrides, Settings, without_none
 from lmp.tasks.spec import best_metric, outline, task_spec
 from lmp.terminal import human, log
 from lmp.training.assumptions import Assumptions
-from lmp.training.optim import WITHOUT_MIN_LR
 from lmp.training.plan import Plan
 
 _TOO_MANY_EPOCHS = 100
@@ -64,8 +63,6 @@ def announce(plan: Plan, given: Overrides, layout: Layout) -> None:
         log.warning(
             "This starts from random weights. --init-from a pretrained encoder does better."
         )
-    if schedule.min_lr and schedule.kind in WITHOUT_MIN_LR:
-        log.warning(f"schedule.min_lr has no effect on the {schedule.kind} schedule.")
 
 
 def conditions(settings: Settings, layout: Layout) -> Overrides:

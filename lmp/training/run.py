@@ -4,6 +4,7 @@ import sys
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from lmp.terminal import log
 from lmp.training import Request, checkpoint, cost, loop, report
 from lmp.training.callbacks import Callbacks
 from lmp.training.mlperf import Events
-from lmp.training.monitor import tracing
+from lmp.training.monitor import FEWEST_TRACED_STEPS, tracing
 from lmp.training.plan import (
     Plan,
     continued_settings,
@@ -52,12 +53,16 @@ def run(own: Request, strategy: Strategy, callbacks: Callbacks | None = None) ->
         if settings and newest and newest.state.finished:
             return strategy.run_on_main(lambda: _finished(request, experiment, settings, newest))
         if settings:
+            if not strategy.layout.gpu:  # Another device is chosen only if none was asked for.
+                devices.choose_device(request.given.get("train.device", "auto"))
             plan = plan_resumed_run(settings, newest, places, experiment, strategy)
         elif request.replaces:
             plan = _plan_replacement(request, places, experiment, strategy)
         else:
             plan = plan_new_run(request, places, experiment, strategy)
 
+        if not settings and (leak := outline(plan.settings, plan.stats.vocab_size).warning):
+            raise InputError(leak)
         if request.sweep_inputs:
             refuse_changes([request.sweep_inputs, inputs_of(manifest_of(plan, request))])
         if request.dry_run:
@@ -118,6 +123,7 @@ def _plan_replacement(
 def _finished(
     request: Request, experiment: Experiment, settings: Settings, newest: Checkpoint
 ) -> dict[str, Any]:
+    _trace_file(request, steps_left=0, resumes=True)
     if _places(request.given):
         with experiment.explaining_corrected_reading():
             refuse_changed_text(open_dataset(settings), settings, experiment)
@@ -139,8 +145,10 @@ def _train(
 ) -> TrainState:
     trainer = Trainer(plan.settings, plan.tokenizer, plan.data, strategy)
     checkpoint.load(trainer, plan.checkpoint, plan.parent)
+    steps_left = plan.settings.train.steps - trainer.state.step
+    trace = strategy.run_on_main(lambda: _trace_file(request, steps_left, bool(plan.checkpoint)))
+    trace = trace if strategy.is_main else None
     strategy.run_on_main(lambda: _write_folder(plan, request, experiment))
-    trace = request.trace if strategy.is_main else None
     feed = Feed(experiment, plan.settings, trainer.state)
     with experiment.logging(strategy.rank), tracing(trace) as after_step, closing(feed):
         report.announce(plan, request.given, strategy.layout)
@@ -165,6 +173,18 @@ def _train(
     if callbacks.error:
         raise callbacks.error
     return trainer.state
+
+
+def _trace_file(request: Request, steps_left: int, resumes: bool) -> Path | None:
+    """Return where to write a trace. A repeated command may have written its trace already."""
+    if request.trace is None or steps_left >= FEWEST_TRACED_STEPS:
+        return request.trace
+    if resumes and request.trace.exists():
+        return None
+    raise InputError(
+        f"--profile needs {FEWEST_TRACED_STEPS} steps, and this run has {steps_left} left. "
+        "Leave it out, or trace a longer run."
+    )
 
 
 def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pydantic import BaseModel
 
 from lmp import storage, terminal
-from lmp.config import grid
+from lmp.config import effects, grid
 from lmp.config.catalog import TIME
 from lmp.config.grid import Grid
 from lmp.config.overrides import merge, rules_of
@@ -144,13 +144,15 @@ def _plan(sweep: Sweep, request: Request, folder: Experiment) -> tuple[list[Mani
     """
 
     def plan(*sources: Overrides) -> Plan:
-        return plan_new_run(replace(request, given=merge(*sources)), {}, folder, Strategy())
+        one_run = replace(request, given=merge(*sources), demanded={})
+        return plan_new_run(one_run, {}, folder, Strategy())
 
-    if not sweep.held:
+    if is_new := not sweep.held:
         sweep.held = _choices(plan(sweep.given, grid.shaping(sweep.combinations[0])))
     given = {key: value for key, value in sweep.given.items() if key != TIME}
     held = {k: v for k, v in sweep.held.items() if not grid.follows(k, sweep.varied)}
     planned, found, run_bytes = [], list[Overrides](), 0.0
+    runs = []
     for combination in sweep.combinations:
         with terminal.quiet():
             # What follows from the shape is chosen without the other varied settings, so that a
@@ -163,8 +165,14 @@ def _plan(sweep: Sweep, request: Request, folder: Experiment) -> tuple[list[Mani
             log.info(f"The first of {len(sweep.combinations) * sweep.seeds:,} runs:")
             report.announce(own, given, Layout())
         found.append(_choices(own))
+        runs.append(effects.Run(own.settings, own.stats.vocab_size))
         needed = cost.estimate(own.settings, own.stats, Layout(), 0, 0)["peak_memory_bytes"]
         run_bytes = max(run_bytes, needed)
+    if is_new:
+        effects.refuse_idle(request.demanded, runs)
+        for key, values in sweep.varied.items():
+            for value in values:
+                effects.refuse_idle({key: value}, runs)
     _announce_followers(found, sweep.varied)
     return planned, run_bytes
 

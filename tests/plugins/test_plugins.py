@@ -201,9 +201,10 @@ class Peeking(Bigram):
 
 
 @pytest.mark.parametrize("module", [Bigram, Peeking, Leaky])
-def test_a_module_that_sees_what_it_should_predict_gets_a_warning(text, module):
+def test_a_module_that_sees_what_it_should_predict_is_refused(text, module):
     plugin.register("mine")(module)
-    assert ("too good to be true" in train(text, "run", MINE).stderr) == (module is not Bigram)
+    said = train(text, "run", MINE, status=0 if module is Bigram else 2).stderr
+    assert ("too good to be true" in said) == (module is not Bigram)
     (check,) = checks.run(TINY | MINE | {"data.train": [str(text)]}, ["overfit"])
     assert ("too good to be true" in check["detail"]) == (module is not Bigram)
 
