@@ -3,7 +3,17 @@ import math
 import pytest
 import torch
 
-from tests.support import kept_steps, metrics, prose, run, run_json, train, values, weights
+from tests.support import (
+    interrupted_at,
+    kept_steps,
+    metrics,
+    prose,
+    run,
+    run_json,
+    train,
+    values,
+    weights,
+)
 
 pytestmark = pytest.mark.usefixtures("exp")
 
@@ -104,10 +114,13 @@ def test_compiled_training_is_used_without_the_compiler(text, monkeypatch):
     assert values("eager", "valid/loss")[-1] == pytest.approx(loss, rel=1e-3)
 
 
-def test_without_a_compiler_the_run_is_eager(text, monkeypatch):
+def test_without_a_compiler_a_new_run_is_refused_and_a_stored_one_is_eager(text, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "C++ compiler" in train(text, "run", {"train.compile": True}, status=2).stderr
+    with interrupted_at(2):
+        train(text, "run", status=130)
     assert "No compiler" in train(text, "run", {"train.compile": True}).stderr
-    assert kept_steps("run") == [2, 6]
+    assert kept_steps("run")[-1] == 6
 
 
 def test_a_trace_is_written_on_request(text, tmp_path):
