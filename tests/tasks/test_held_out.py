@@ -195,6 +195,7 @@ def test_branches_of_a_conversation_stay_on_one_side(tmp_path):
     (path := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"messages": t}) for t in talks))
     trained, scored, _ = sides(path, task="chat")
     assert_apart(trained, scored, first)
+    assert len(scored) == 2 * (1 + 3)
 
 
 def test_a_run_that_lacks_the_setting_resumes_on_the_split_that_it_began_with(tmp_path):

@@ -243,8 +243,7 @@ class ChatDataset(Dataset):
         openings = self._talks.openings()[numbers]
         keys, groups = None, openings["exact"]
         if self.settings.data.keep_apart:
-            (keys,) = opening_keys([openings])
-            groups = groups_of(openings, keys)
+            keys, groups = openings["whole"], groups_of(openings)
         division = hold_out(groups, keys, _HELD_OUT_SHARE, self._talks.label, "conversation")
         train = sequences.of_conversations(numbers[division.train])
         return train, sequences.of_conversations(numbers[division.valid]), division.remarks

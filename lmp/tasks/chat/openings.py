@@ -55,6 +55,9 @@ def opening_keys(sets: Sequence[np.ndarray]) -> list[np.ndarray]:
     return np.split(chosen, np.cumsum([len(one) for one in sets[:-1]], dtype=int))
 
 
-def groups_of(openings: np.ndarray, keys: np.ndarray) -> np.ndarray:
+def groups_of(openings: np.ndarray) -> np.ndarray:
     """Return a number that the conversations share which are held out together."""
-    return np.where(keys == openings["keys"][:, 0], openings["exact"], keys)
+    (keys,) = opening_keys([openings])
+    _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    # Without greetings these are the groups of `data.keep_apart=false`, so that scores compare.
+    return np.where(keys == openings["keys"][:, 0], openings["exact"][firsts[inverse]], keys)
