@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from lmp import sharing
 from lmp.cli import options
 from lmp.cli.output import show, show_json
 from lmp.cli.tables import FORMATS, show_comparison
@@ -60,6 +61,9 @@ def runs(
         groups = comparison.by_seed(histories) if group else [[run] for run in histories]
         draw(groups, plot, against or "steps", log_axes or "")
         log.info(f"Wrote {plot}.")
+    if format not in (None, "table"):
+        shared = sharing.settings_of_runs([row["settings"] for row in rows])
+        rows = [row | {"settings": settings} for row, settings in zip(rows, shared, strict=True)]
     if as_json:
         show_json(rows)
     elif rows:

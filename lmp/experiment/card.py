@@ -1,16 +1,16 @@
 """Write the model card of an export, which is published with it."""
 
-import copy
 import re
-from pathlib import PurePath
 from textwrap import indent
 
+from lmp import sharing
 from lmp.config.overrides import as_toml
 from lmp.errors import InputError
 from lmp.experiment.folder import Experiment
 from lmp.experiment.scores import Scores
 from lmp.experiment.stored import StoredModel
 from lmp.interop.format import Format
+from lmp.settings import Overrides, without_none
 from lmp.tasks.spec import task_spec
 from lmp.terminal import printable
 
@@ -88,17 +88,12 @@ def _scores(stored: StoredModel) -> str:
 
 
 def _settings(stored: StoredModel) -> str:
-    """Return the settings as TOML, without absolute paths, since a model card is published."""
-
-    def public(source: str) -> str:
-        return PurePath(source).name if PurePath(source).is_absolute() else source
-
-    settings = copy.deepcopy(stored.settings)
-    data, train = settings.data, settings.train
-    data.train, data.valid = [*map(public, data.train)], [*map(public, data.valid)]
-    train.init_from = train.init_from and public(train.init_from)
-    settings.tokenizer.vocab_size = stored.tokenizer.vocab_size  # the setting is only a ceiling
-    tables = settings.tables()
-    tables["model"].pop("chat_template", None)  # The tokenizer's files hold it.
+    values = without_none(stored.settings.select())
+    values["tokenizer.vocab_size"] = stored.tokenizer.vocab_size  # The setting is only a ceiling.
+    values.pop("model.chat_template", None)  # The tokenizer's files hold it.
+    tables: dict[str, Overrides] = {}
+    for key, value in sharing.settings(values).items():
+        table, _, name = key.partition(".")
+        tables.setdefault(table, {})[name] = value
     # Of a model that was trained elsewhere, only the shape is known.
     return as_toml(tables if stored.experiment else {"model": tables["model"]})

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from lmp import storage
+from lmp import sharing, storage
 from lmp.config import plugins
 from lmp.config.catalog import TIME, as_when_stored, draft
 from lmp.config.overrides import (
@@ -264,16 +264,20 @@ class _LogFile(FileHandler):
 def default_name(given: Overrides, recipe: str | None) -> str:
     """Name a run after its data, recipe and main settings, with a digest if there are others.
 
-    The same request always gets the same name, and so resumes.
+    The same request always gets the same name, and so resumes. A name is shared, so it is not taken
+    from the user's home folder, unless an earlier release stored the run so.
     """
     shipped = normalise(from_recipe(recipe)) if recipe else {}
     telling = (key for key in given if rules_of(key).on_resume in ("fixed", "moved"))
     own = {key: given[key] for key in telling if given[key] != shipped.get(key)}
     first, *more = own.pop("data.train", None) or [own.get("train.branch_from", "run")]
-    words = [_stem(first), recipe, *(f(own.pop(key)) for key, f in _SPELLED.items() if key in own)]
+    words = [recipe, *(f(own.pop(key)) for key, f in _SPELLED.items() if key in own)]
     if own or more:
         words.append(storage.digest(own, more)[:4])
-    return "-".join(filter(None, words))
+    ending = "".join(f"-{word}" for word in words if word)
+    if Experiment(_stem(first) + ending).has_run():
+        return _stem(first) + ending
+    return _stem(sharing.below_home(first)) + ending
 
 
 def _stem(source: str) -> str:

@@ -13,7 +13,15 @@ from tests.release import documents
 from tests.release.support import COMMANDS, RELEASES
 from tests.support import TINY, flags, run, run_json
 
-SHOWN = list(dict.fromkeys(shown for commit in RELEASES for shown in documents.commands(commit)))
+# test_plugins.py runs the commands that load a plug-in.
+SHOWN = sorted(
+    {
+        shown
+        for commit in RELEASES
+        for shown in documents.commands(commit)
+        if "--plugin" not in shown
+    }
+)
 # These map the names of runs in the docs to the stored runs that stand in for them.
 STORED = {
     **dict.fromkeys(["first", "novels", "old", "wide"], "llama"),
@@ -29,9 +37,9 @@ STORED = {
     "pieces": "made-bpe",
 }
 # A command with any of these is only parsed. It needs several processes, a service, a minute,
-# or files or a run that no stand-in can replace. test_plugins.py runs those with a plug-in.
+# or files or a run that no stand-in can replace.
 ONLY_PARSED = re.compile(
-    r"^(train-ddp|sweep|doctor|verify)|--(plugin|push|tracker|assume|decontaminate|dry-run)"
+    r"^(train-ddp|sweep|doctor|verify)|--(push|tracker|assume|decontaminate|dry-run)"
     r"|hf:google|jsonl\.gz|runs optim|--name reviews|train\.target"
 )
 TINY_SHAPE = ("model.layers", "model.width", "model.context")
