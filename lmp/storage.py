@@ -128,7 +128,7 @@ def lock(path: Path, wait: bool) -> Iterator[None]:
     """Hold an exclusive lock on `path`. The operating system releases it if the holder dies."""
     from filelock import FileLock, Timeout
 
-    held = FileLock(path.parent / ".locks" / path.name, timeout=-1 if wait else 0)
+    held = FileLock(_lock_file(path), timeout=-1 if wait else 0)
     with writing(path):
         try:
             Path(held.lock_file).parent.mkdir(parents=True, exist_ok=True)
@@ -143,7 +143,13 @@ def lock(path: Path, wait: bool) -> Iterator[None]:
         held.release()
 
 
+def _lock_file(path: Path) -> Path:
+    return path.parent / ".locks" / path.name
+
+
 def is_locked(path: Path) -> bool:
+    if not os.path.exists(_lock_file(path)):  # noqa: PTH110
+        return False
     try:
         with lock(path, wait=False):
             return False

@@ -13,6 +13,7 @@ from lmp.api.arguments import Data, Place, checked_ids, model_source, public, so
 from lmp.api.tokenizers import Tokenizer
 from lmp.config.overrides import flatten, normalise
 from lmp.errors import InputError
+from lmp.experiment import project
 from lmp.settings import without_none
 from lmp.tasks import TASKS
 from lmp.tasks.spec import task_spec
@@ -123,19 +124,21 @@ class Model:
 
 @public
 def load(source: Place, *, checkpoint: str | int | None = None, device: str = "auto") -> Model:
-    """Open a run by its name, the folder of a Hugging Face model, or "hf:ORG/MODEL".
+    """Open a run by its name or path, the folder of a Hugging Face model, or "hf:ORG/MODEL".
 
     A run's `checkpoint` is "best", "last", "average" or a step. By default it is the best, or the
     last of an unfinished run that is still improving.
     """
     device = normalise({"train.device": device})["train.device"]
-    kernels.start_build("fp32")
+    spelled, choice = model_source(source, checkpoint)
+    with project.cache_for(project.run_in(spelled)):
+        kernels.start_build("fp32")
 
-    from lmp.experiment.stored import open_stored
+        from lmp.experiment.stored import open_stored
 
-    model = Model(stored := open_stored(*model_source(source, checkpoint)), device)
+        model = Model(stored := open_stored(spelled, choice), device)
     if stored.experiment is None:
-        model._source = model_source(source, checkpoint)
+        model._source = spelled, choice
     return model
 
 
@@ -186,7 +189,10 @@ def score(
     request = EvalRequest(specs, given, partial(scored_data, model._stored, specs, given))
     search = dict(zip(_SEARCH, (beam, length_penalty, coverage_penalty), strict=True))
     windows = {"text": text, "stride": stride, "carry": carry or None, "benchmark": benchmark}
-    return {"step": model.step, **model._call("score", request, (), **search, **windows), **shown}
+    experiment = model._stored.experiment
+    with project.cache_for(experiment.path if experiment else None):
+        scores = model._call("score", request, (), **search, **windows)
+    return {"step": model.step, **scores, **shown}
 
 
 @public
@@ -327,4 +333,6 @@ def export(
     if isinstance(source, Model) and checkpoint is not None:
         raise InputError("A loaded model has its checkpoint already. Leave out --checkpoint.")
     found = source._source if isinstance(source, Model) else model_source(source, checkpoint)
-    return export.export(*found, None if out is None else Path(out), format, dtype, push, public)
+    target, run = None if out is None else Path(out), project.run_in(found[0])
+    with project.entered(run) if run else project.cache_for(None):
+        return export.export(*found, target, format, dtype, push, public)

@@ -12,6 +12,7 @@ from lmp.data.dataset import TextDataset
 from lmp.data.tokenizers import load_tokenizer, save_tokenizer, train_tokenizer
 from lmp.data.tokenizers.base import Tokenizer as AnyTokenizer
 from lmp.errors import InputError
+from lmp.experiment.contents import refuse_prepared
 from lmp.experiment.folder import Experiment
 
 _SHOWN_CHARACTERS = 300
@@ -70,12 +71,13 @@ def tokenize(
     experiment = Experiment(name)
     if not chosen.data.train:
         raise InputError("There is no text to tokenize. Give DATA: a file, a folder or a glob.")
+    refuse_prepared(experiment.path)
     with experiment.locked():
         dataset = TextDataset(chosen)
         dataset.report(given)
         (corpus,) = dataset.train
         tokenizer = train_tokenizer([corpus], chosen.tokenizer)
-        taken = experiment.tokenizer.exists()
+        taken = experiment.has_tokenizer()
         if taken and load_tokenizer(experiment.tokenizer).fingerprint != tokenizer.fingerprint:
             raise InputError(f"{experiment.path} holds another tokenizer. Choose another --name.")
         stream = tokens.tokenize(corpus, tokenizer)

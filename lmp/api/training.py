@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -21,9 +22,10 @@ from lmp.config.overrides import (
 )
 from lmp.distributed.layout import Method, Rank, is_main_process
 from lmp.errors import InputError
+from lmp.experiment import project
 from lmp.experiment.folder import Experiment, default_name
 from lmp.terminal import parse_time
-from lmp.training import TRACKERS, Request
+from lmp.training import TRACKERS, Request, refuse_foreign_trace
 from lmp.training.assumptions import Assumptions
 from lmp.training.recovery import retrying
 
@@ -77,7 +79,8 @@ def train(
         tracker,
     )
     _check_new_run(request, name)
-    return _work_here(request, Method(), (on_log, on_score, on_save))
+    with _in_its_project(request):
+        return _work_here(request, Method(), (on_log, on_score, on_save))
 
 
 def train_in_parallel(job: "Job | None", method: Method, **arguments: Any) -> dict[str, Any] | None:
@@ -89,16 +92,19 @@ def train_in_parallel(job: "Job | None", method: Method, **arguments: Any) -> di
     if job is None or job.node_rank == 0:
         _check_new_run(request, arguments["name"])
     if job is None:
-        return _work_here(request, method)
+        with _in_its_project(request):
+            return _work_here(request, method)
 
     from lmp.distributed.launch import launch
 
     if job.nnodes == 1:
         method.layout(job.nproc, job.nproc)  # rejects a bad layout before any process starts
-    return retrying(
-        lambda own: launch(job, plugins.carried(partial(_work, own, method)), "lmp.training.run"),
-        request,
-    )
+
+    def launched(attempt: Request) -> Any:
+        return launch(job, plugins.carried(partial(_work, attempt, method)), "lmp.training.run")
+
+    with _in_its_project(request):
+        return retrying(launched, request)
 
 
 def sweep(
@@ -116,7 +122,13 @@ def sweep(
 
     from lmp.training import sweep
 
-    return sweep.run(request, varied, seeds, jobs, again=replace)
+    with _in_its_project(request):
+        return sweep.run(request, varied, seeds, jobs, again=replace)
+
+
+def _in_its_project(request: Request) -> AbstractContextManager[None]:
+    experiment = Experiment(request.name)
+    return project.entered(experiment.path) if experiment.is_elsewhere else nullcontext()
 
 
 def _request(
@@ -149,6 +161,8 @@ def _request(
     trace = None if profile is None else Path(profile)
     if trace and trace.is_dir():
         raise InputError(f"{trace} is a folder. Give --profile a file, such as trace.json.")
+    if trace:
+        refuse_foreign_trace(trace)
     if assume and not dry_run:
         raise InputError("--assume plans for what is not here, so it cannot train. Add --dry-run.")
     if assume and experiment.has_run():
@@ -163,7 +177,15 @@ def _request(
     replaced = experiment.stamp() if replace else None
     demanded = effects.demanded(own, flatten(settings or {}), varied)
     return Request(
-        experiment.name, given, began, dry_run, trace, assumed, tracker, replaced, demanded=demanded
+        experiment.reference,
+        given,
+        began,
+        dry_run,
+        trace,
+        assumed,
+        tracker,
+        replaced,
+        demanded=demanded,
     )
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from lmp.cli.chat import chat
+from lmp.cli.clean import clean
 from lmp.cli.doctor import doctor
 from lmp.cli.models import evaluate, export, generate
 from lmp.cli.prepare import prepare
@@ -95,6 +96,7 @@ def _escaped_refusals() -> Iterator[None]:
         export,
         runs,
         verify,
+        clean,
         settings,
         doctor,
     ],

@@ -80,6 +80,7 @@ def _run_figures(runs: list[Row]) -> Columns:
         "parameters": column("parameters", human),
         "tokens": column("tokens", human),
         "time": column("seconds", duration),
+        "size": column("bytes", lambda size: human(size, "B")),
         "best loss": score_column("best_loss"),
         "bits/byte": score_column("best_bits_per_byte"),
         "at step": column("best_step", "{:,}".format),

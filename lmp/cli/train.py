@@ -14,6 +14,7 @@ from lmp.cli.output import show, show_json
 from lmp.distributed.layout import STRATEGIES, Method, Rank, is_main_process
 from lmp.errors import InputError, RunError
 from lmp.models import DECODERS, ENCODER_DECODERS
+from lmp.storage import experiments_root
 from lmp.tasks import TASKS
 from lmp.terminal import duration, human, printable
 from lmp.training import TRACKERS
@@ -162,7 +163,9 @@ def _final_summary(result: dict[str, Any]) -> str:
     from lmp.config import plugins
     from lmp.tasks.spec import task_spec
 
-    name, scores, settings = shlex.quote(result["name"]), result["best_scores"], result["settings"]
+    is_here = Path(result["path"]).parent == experiments_root()
+    name = shlex.quote(result["name" if is_here else "path"])
+    scores, settings = result["best_scores"], result["settings"]
     spec = task_spec(settings["task"]["kind"])
     prompt = spec.example_prompt(spec.settings(**settings["task"]))
     use = f"chat {name}" if spec.replies else f"generate {name} {prompt}"

@@ -6,6 +6,7 @@ from textwrap import indent
 from lmp import sharing
 from lmp.config.overrides import as_toml
 from lmp.errors import InputError
+from lmp.experiment import project
 from lmp.experiment.folder import Experiment
 from lmp.experiment.scores import Scores
 from lmp.experiment.stored import StoredModel
@@ -61,7 +62,7 @@ def _base_model(stored: StoredModel) -> str | None:
     while source and not source.startswith("hf:") and source not in seen:
         seen.add(source)
         try:
-            train = Experiment.existing(source.partition(":")[0]).settings().train
+            train = Experiment.existing(project.split_checkpoint(source)[0]).settings().train
         except InputError:
             return None
         source = train.init_from or train.branch_from or ""

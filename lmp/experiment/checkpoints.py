@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
-from lmp import storage
+from lmp import ownership, storage
 from lmp.errors import InputError, NewerFormat
+from lmp.experiment.contents import CHECKPOINT, CLEANED, DAMAGED_STEP, STEP
 from lmp.tensorfile import Tensors, open_tensors, write_tensors
 from lmp.terminal import log
 
@@ -61,6 +62,8 @@ class Checkpoint:
             raise InputError(f"{path / _STATE} is damaged.") from error
         if path.name != _folder_name(checkpoint.state.step):
             raise InputError(f"{path} is damaged: it holds step {checkpoint.state.step}.")
+        if (path.parent / CLEANED).exists() and not checkpoint.file("optimizer").exists():
+            checkpoint.checksums.pop("optimizer", None)
         for part in filter(checkpoint.checksums.__contains__, parts):
             file = checkpoint.file(part)
             if not file.is_file() or storage.file_sha256(file) != checkpoint.checksums[part]:
@@ -72,6 +75,10 @@ class Checkpoint:
         for part in self.checksums:
             if self.names(part) and self.file(part).stat().st_size <= _QUICKLY_READ_BYTES:
                 self.open(self.path, [part])
+
+    @property
+    def is_cleaned(self) -> bool:
+        return "optimizer" not in self.checksums and (self.path.parent / CLEANED).exists()
 
     def file(self, part: str) -> Path:
         return self.path / f"{part}.safetensors"
@@ -97,14 +104,17 @@ class Checkpoints:
         self.path = path
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-([0-9]{8,})", path.name) for path in self.path.glob("step-*"))
+        """Return the steps of the checkpoints. The user's files may keep a deleted one's folder."""
+        folders = filter(CHECKPOINT.are_in, self.path.glob("step-*"))
+        names = (re.fullmatch(STEP, folder.name) for folder in folders)
         return sorted(int(name[1]) for name in names if name)
 
     def at(self, step: int, parts: Collection[str] = PARTS) -> Checkpoint:
         if step not in self.steps():
             kept = ", ".join(map(str, self.steps())) or "none"
-            raise InputError(f"{self.path} has no checkpoint at step {step} (kept: {kept}).")
-        return Checkpoint.open(self._folder(step), parts)
+            why = " The run was cleaned by lmp clean." * (self.path / CLEANED).exists()
+            raise InputError(f"{self.path} has no checkpoint at step {step} (kept: {kept}).{why}")
+        return Checkpoint.open(self.folder(step), parts)
 
     def newest(self, parts: Collection[str] = PARTS) -> Checkpoint | None:
         """Return the newest intact checkpoint, and warn of each damaged one after it."""
@@ -151,7 +161,7 @@ class Checkpoints:
     def save(
         self, state: TrainState, parts: Mapping[str, Tensors], buffers: dict[str, "Tensor"]
     ) -> None:
-        with storage.staged(self._folder(state.step)) as aside:
+        with CHECKPOINT.staged(self.folder(state.step)) as aside:
             aside.mkdir()
             checksums = {
                 part: write_tensors(aside / f"{part}.safetensors", tensors)
@@ -173,16 +183,35 @@ class Checkpoints:
                 # Windows refuses while a program has a file of it open. The next save tries again.
                 with suppress(PermissionError):
                     if step not in spared:
-                        storage.remove(self._folder(step))
+                        CHECKPOINT.remove(self.folder(step))
 
     def set_aside_after(self, step: int) -> None:
         """Rename the damaged checkpoints that a resumed run is about to write again."""
         with storage.writing(self.path):
-            for folder in (self._folder(later) for later in self.steps() if later > step):
+            for folder in (self.folder(later) for later in self.steps() if later > step):
                 names = (folder.with_name(f"damaged-{n}-{folder.name}") for n in count(1))
-                folder.rename(next(name for name in names if not name.exists()))
+                CHECKPOINT.move(folder, next(name for name in names if not name.exists()))
 
-    def _folder(self, step: int) -> Path:
+    def set_aside(self) -> list[Path]:
+        """Return the folders of the damaged checkpoints that were renamed."""
+        folders = self.path.glob("damaged-*/")
+        return [folder for folder in folders if re.fullmatch(DAMAGED_STEP, folder.name)]
+
+    def clean(self, dropped: Collection[int], stripped: Collection[int]) -> None:
+        """Delete the `dropped` steps, the optimizer state of the `stripped`, and the damaged.
+
+        The note of that is written first, so that what is missing never passes for damage.
+        """
+        if dropped or stripped:
+            ownership.refuse_foreign(self.path / CLEANED, ownership.SEALED, "note of lmp clean")
+            storage.write_sealed(self.path / CLEANED, {"format": FORMAT})
+        with storage.writing(self.path):
+            for folder in (*map(self.folder, dropped), *self.set_aside()):
+                CHECKPOINT.remove(folder)
+            for step in stripped:
+                self.at(step, ()).file("optimizer").unlink(missing_ok=True)
+
+    def folder(self, step: int) -> Path:
         return self.path / _folder_name(step)
 
 

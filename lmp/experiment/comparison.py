@@ -9,6 +9,7 @@ from typing import Any
 from lmp import storage
 from lmp.config.catalog import all_keys
 from lmp.errors import InputError
+from lmp.experiment import contents
 from lmp.experiment.history import History
 
 Row = dict[str, Any]
@@ -70,6 +71,7 @@ def _summary(run: History) -> Row:
         "steps": run.settings["train.steps"],
         "tokens": tokens,
         "seconds": seconds,
+        "bytes": contents.size(run.folder),
         "best_step": run.best.step if run.best else None,
         "best_loss": best.get("loss"),
         "best_by": best_by,

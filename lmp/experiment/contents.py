@@ -23,11 +23,10 @@ RUN = Contents(
         r"mlperf\.log": rb"\Z|:::MLLOG",
         r"diverged\.txt": rb"Training diverged",
         r"tracker\.json": rb'\{\s+"format": \d+,\s+"kind"',
-        r"scores\.json": SEALED,
+        r"scores\.json": rb'\{\n  "format": \d+,\n  "scores": \{',
     },
     {"tokenizer": TOKENIZER, "checkpoints": CHECKPOINTS, "tensorboard": EVENTS, "logs": LOGS},
 )
-SWEEP = Contents({r"sweep\.json": SEALED})
 
 
 def refuse_prepared(folder: Path) -> None:

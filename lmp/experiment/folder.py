@@ -4,14 +4,14 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging import FileHandler, Formatter, LogRecord
 from pathlib import Path, PurePath
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from lmp import sharing, storage
+from lmp import ownership, sharing, storage
 from lmp.config import plugins
 from lmp.config.catalog import TIME, as_when_stored, draft
 from lmp.config.overrides import (
@@ -24,11 +24,14 @@ from lmp.config.overrides import (
     rules_of,
 )
 from lmp.config.plugins import Record
+from lmp.data.manifest import is_prepared
 from lmp.data.readers.source import READER_VERSION
-from lmp.data.tokenizers import load_tokenizer
+from lmp.data.tokenizers import TOKENIZER, load_tokenizer
 from lmp.data.tokenizers.base import Tokenizer
-from lmp.errors import InputError
+from lmp.errors import InputError, NewerFormat
+from lmp.experiment import project
 from lmp.experiment.checkpoints import Checkpoints
+from lmp.experiment.contents import EVENTS, RUN
 from lmp.settings import Overrides, Settings, differences
 from lmp.tasks.spec import model_spec
 from lmp.terminal import copied_to, duration, human, log, printable
@@ -61,10 +64,13 @@ class Manifest(BaseModel, defer_build=True):
     plugins: dict[str, Record] = {}
     parameters: int | None = None  # which a plug-in's checkpoint mixes with its buffers
     parent: str | None = None  # the checksum of the weights of the run that this one starts from
+    sweep: str | None = None  # the name of the sweep that began the run
 
 
 class Experiment:
-    def __init__(self, name: str) -> None:
+    def __init__(self, spec: str) -> None:
+        """`spec` is a name, or the path of a folder that is among the runs or holds one already."""
+        root, name = project.locate(spec)
         if (
             not 0 < len(name.encode(errors="replace")) <= 200
             or name[0] in ".-"
@@ -76,7 +82,10 @@ class Experiment:
                 "and not starting with . or -."
             )
         self.name = name
-        self.path = storage.experiments_root() / name
+        self.path = root / name
+        self.is_elsewhere = root != storage.experiments_root()
+        self.reference = str(self.path) if self.is_elsewhere else name
+        """This opens the same folder again, from any working directory if it is elsewhere."""
         self.tokenizer = self.path / "tokenizer"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.divergence = self.path / "diverged.txt"
@@ -88,6 +97,8 @@ class Experiment:
 
     @classmethod
     def existing(cls, name: str) -> "Experiment":
+        if project.is_path(name) and not Path(name, "manifest.json").expanduser().exists():
+            raise InputError(f"There is no run in {name}. Give a run's name, or its folder.")
         experiment = cls(name)
         if not experiment.has_run():
             found = sorted(p.parent.name for p in experiment.path.parent.glob("*/manifest.json"))
@@ -101,10 +112,39 @@ class Experiment:
         return cls(uuid.uuid4().hex)
 
     def has_run(self) -> bool:
-        checkpoints = self.checkpoints.path
-        # A link to other storage is made before the run starts.
-        is_begun = self.checkpoints.steps() if checkpoints.is_symlink() else checkpoints.exists()
-        return self._manifest.exists() or bool(is_begun)
+        """Say whether a run is here, even a damaged one. Others write a manifest.json too."""
+        if ownership.is_incomplete(self.path):
+            return False
+        if self.checkpoints.steps():
+            return True
+        if not self._manifest.exists():
+            return False
+        try:
+            self.manifest()
+        except NewerFormat:
+            return not is_prepared(self.path)
+        except InputError:
+            return EVENTS.are_in(self.path / "tensorboard")
+        return True
+
+    def has_tokenizer(self) -> bool:
+        return TOKENIZER.are_in(self.tokenizer)
+
+    def has_diverged(self) -> bool:
+        return self.divergence.exists() and RUN.may_write(self.divergence)
+
+    def is_part_of(self, sweep: str) -> bool:
+        """Say whether that sweep began this run. An earlier lmp recorded only the command."""
+        manifest = self.manifest()
+        if manifest.sweep is not None:
+            return manifest.sweep == sweep
+        arguments = manifest.command[1:]
+        return arguments[:1] == ["sweep"] and bool({sweep, f"--name={sweep}"} & {*arguments})
+
+    def is_source_in(self, given: Overrides) -> bool:
+        """Say whether a run with these settings starts from this one."""
+        source = given.get("train.init_from") or given.get("train.branch_from")
+        return bool(source) and project.parent_of(source)[0] == self.path.resolve()
 
     def was_begun_by(self, given: Overrides) -> bool:
         """Say whether a run is here, whose first request had all the fixed values of `given`."""
@@ -113,7 +153,8 @@ class Experiment:
 
     def stamp(self) -> int | None:
         """Return a number that tells this run from a later one of the same name."""
-        return self._manifest.stat().st_mtime_ns if self._manifest.exists() else None
+        is_here = self._manifest.exists() and self.has_run()
+        return self._manifest.stat().st_mtime_ns if is_here else None
 
     def stored_settings(self) -> Overrides:
         """Return config.toml as it is, which needs no plug-in."""
@@ -139,6 +180,9 @@ class Experiment:
         for key, value in settings.select(on_resume="free", automatic=True).items():
             if value is None:
                 raise InputError(f"{self._config} was edited: {key} is gone. Put it back.")
+        data, typed = settings.data, self.manifest().request
+        data.train = project.relocated(data.train, typed.get("data.train") or [], self.path)
+        data.valid = project.relocated(data.valid, typed.get("data.valid") or [], self.path)
         return settings
 
     def has_other_code(self) -> bool:
@@ -165,7 +209,7 @@ class Experiment:
             )
 
     def load_tokenizer(self) -> Tokenizer:
-        if not (self.tokenizer.is_dir() or self.has_run()):
+        if not (self.has_tokenizer() or self.has_run()):
             raise InputError(f'There is no tokenizer "{self.name}". Make one with lmp tokenize.')
         tokenizer = load_tokenizer(self.tokenizer)
         if self.has_run() and tokenizer.fingerprint != self.manifest().tokenizer:
@@ -180,12 +224,28 @@ class Experiment:
         storage.write_text(self._config, as_toml(settings.tables()))
         storage.write_sealed(self._manifest, manifest.model_dump())
 
-    def remove(self) -> None:
-        """Delete the run. The caller holds its lock."""
+    def has_named_tokenizer(self) -> bool:
+        """Say whether the folder's tokenizer was there before its run, from `lmp tokenize`."""
+        with suppress(InputError):  # A damaged run can be replaced too.
+            return self.stored_settings().get("tokenizer.source") == self.name
+        return False
+
+    def refuse_removal(self) -> None:
+        try:
+            self.manifest()
+        except NewerFormat:  # Its files cannot be told from the user's.
+            raise
+        except InputError:
+            pass
         if self.checkpoints.path.is_symlink():
             raise InputError(f"{self.checkpoints.path} is a link. Delete this run yourself.")
+
+    def remove(self, keep_tokenizer: bool = False) -> None:
+        """Delete the run, but not the user's files or a named tokenizer. Hold its lock."""
+        self.refuse_removal()
+        spared = ["tokenizer"] if keep_tokenizer or self.has_named_tokenizer() else []
         with storage.writing(self.path):
-            storage.remove(self.path)
+            RUN.remove(self.path, spared)
 
     @contextmanager
     def explaining_corrected_reading(self) -> Iterator[None]:
@@ -207,9 +267,10 @@ class Experiment:
         """Lock the folder for writing, and remove what a killed process left half written."""
         with storage.lock(self.path, wait=False):
             with storage.writing(self.path):
-                for folder in (self.path, self.checkpoints.path):
-                    for remains in folder.glob(f"{storage.PARTIAL}*"):
-                        storage.remove(remains)
+                RUN.tidy(self.path)
+                for remains in self.path.parent.glob(f"{storage.PARTIAL}*"):
+                    if ownership.final_name(remains) == self.name:
+                        RUN.remove(remains)
             yield
 
     @contextmanager

@@ -5,12 +5,12 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from lmp import storage
-from lmp.errors import InputError, NewerFormat, RunError
+from lmp.errors import InputError, NewerFormat
+from lmp.experiment import lookup
 from lmp.experiment.checkpoints import Checkpoint, TrainState
 from lmp.experiment.folder import Experiment, Manifest
 from lmp.experiment.scores import Score, Scores
@@ -18,7 +18,6 @@ from lmp.settings import Overrides
 from lmp.tensorfile import open_tensors
 from lmp.terminal import log
 
-SWEEP_FORMAT = 1
 Line = dict[str, Any]
 
 
@@ -123,8 +122,8 @@ class History:
 
 def _progress(experiment: Experiment) -> tuple[str, Checkpoint | None, Score | None]:
     """Return a run's status, its last checkpoint and its best score."""
-    running, last, best = is_running(experiment), None, None
-    status = "diverged" if experiment.divergence.exists() else "stopped"
+    running, last, best = storage.is_locked(experiment.path), None, None
+    status = "diverged" if experiment.has_diverged() else "stopped"
     try:
         if experiment.checkpoints.steps():
             last = experiment.checkpoints.last(())
@@ -144,16 +143,6 @@ def _validation_digest(manifest: Manifest) -> str:
     return storage.digest(manifest.data.get("valid") or manifest.data)[:8]
 
 
-def is_running(experiment: Experiment) -> bool:
-    try:
-        with storage.lock(experiment.path, wait=False):
-            return False
-    except InputError:
-        return True
-    except RunError:  # Nobody is training in a folder that cannot be written.
-        return False
-
-
 def _parameters(checkpoint: Checkpoint) -> int | None:
     """Count the weights of a run whose manifest is too old to have the number."""
     with suppress(InputError), open_tensors(checkpoint.file("model"), "np") as file:
@@ -163,28 +152,12 @@ def _parameters(checkpoint: Checkpoint) -> int | None:
 
 def histories(patterns: Sequence[str]) -> list[History]:
     """Return the histories of the runs that the names, patterns or sweeps stand for, or of all."""
-    found: dict[str, History] = {}
-    for pattern in patterns or ["*"]:
-        if (names := _matches(pattern)) is None:
-            found[pattern] = History.read(Experiment.existing(pattern))
-        elif patterns and not names:
-            raise InputError(f'No run in {storage.experiments_root()} matches "{pattern}".')
-        for name in names or ():
-            try:
-                found[name] = History.read(Experiment(name))
-            except (InputError, OSError) as error:
-                log.warning(f"Left out {storage.experiments_root() / name}: {error}")
+    found: dict[Path, History] = {}
+    for experiment, is_named in lookup.experiments(patterns):
+        try:
+            found[experiment.path] = History.read(experiment)
+        except (InputError, OSError) as error:
+            if is_named:
+                raise
+            log.warning(f"Left out {experiment.path}: {error}")
     return list(found.values())
-
-
-def _matches(pattern: str) -> list[str] | None:
-    """Return the runs of a pattern or a sweep, or None for a plain name."""
-    root = storage.experiments_root()
-    names = sorted(path.parent.name for path in root.glob("[!.]*/manifest.json"))
-    if pattern in names and pattern != "*":
-        return None
-    if set(pattern) & set("*?["):
-        return [name for name in names if fnmatchcase(name, pattern)]
-    if (sweep := Experiment(pattern).sweep).exists():
-        return [name for name in storage.read_sealed(sweep, SWEEP_FORMAT)["runs"] if name in names]
-    return None

@@ -1,6 +1,5 @@
 """Plot the curves of several runs in one figure."""
 
-import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmp import extras, storage
+from lmp import extras, ownership, storage
 from lmp.errors import InputError
 from lmp.experiment.comparison import group_name
 from lmp.experiment.history import History
@@ -16,6 +15,13 @@ from lmp.terminal import human, printable
 
 _MAKER = "lmp runs --plot"
 _MAKER_KEYS = {".png": "Software", ".svg": "Creator", ".pdf": "Creator"}
+# These match only as matplotlib writes them. A paper that includes a plot has its metadata too, and
+# so has a plot that was edited or annotated.
+_SIGNATURES = {
+    ".png": rb"\x89PNG.{,64}tEXtSoftware\0%b",
+    ".svg": rb"<\?xml[^>]*>\s<!DOCTYPE svg.{,2000}?<dc:title>%b</dc:title>",
+    ".pdf": rb"%%PDF-1.4\n%%\xac\xdc \xab\xba(?!.*%%%%EOF.*%%%%EOF).*/Creator \(%b\)",
+}
 _TIME_UNITS = {"hours": 3600, "minutes": 60, "seconds": 1}
 _LINE_STYLES = ("-", "--", ":", "-.")
 # Names are drawn as they are, even with dollar signs or under a user's matplotlibrc.
@@ -29,8 +35,7 @@ def draw(groups: Sequence[Group], path: Path, against: str, log_axes: str) -> No
     suffix = path.suffix.lower()
     if suffix not in _MAKER_KEYS:
         raise InputError(f"The name of a plot must end in .png, .svg or .pdf, unlike {path}.")
-    if os.path.lexists(path) and not _is_our_plot(path):
-        raise InputError(f"{path} exists, and is not an earlier plot. Choose another name.")
+    ownership.refuse_foreign(path, _SIGNATURES[suffix] % _MAKER.encode(), "plot")
     if not any(run.lines for group in groups for run in group):
         raise InputError("No run has logged anything yet, so there is nothing to plot.")
     extras.require("matplotlib", "Plotting")
@@ -41,10 +46,6 @@ def draw(groups: Sequence[Group], path: Path, against: str, log_axes: str) -> No
         metadata = {_MAKER_KEYS[suffix]: _MAKER}
         figure = _figure(groups, against, log_axes)
         figure.savefig(aside, format=suffix[1:], dpi=150, metadata=metadata)
-
-
-def _is_our_plot(path: Path) -> bool:
-    return path.is_file() and os.access(path, os.R_OK) and _MAKER.encode() in path.read_bytes()
 
 
 def _panels(runs: Sequence[History]) -> dict[str, str]:

@@ -17,8 +17,43 @@ def is_path(spec: str) -> bool:
     return "/" in spec or os.sep in spec or spec in (".", "..")
 
 
+def locate(spec: str) -> tuple[Path, str]:
+    """Return the folder of runs and the name that `spec` stands for.
+
+    A path to anywhere else than the usual folder must lead to something that lmp has stored.
+    """
+    root = storage.experiments_root()
+    if is_path(spec):
+        place = Path(os.path.expanduser(spec))  # noqa: PTH111
+        place = place.resolve() if place.name in ("", "..") else place.parent.resolve() / place.name
+        if place.parent == root.resolve():
+            return root, place.name
+        marks = ("manifest.json", "sweep.json", "tokenizer/description.json")
+        if any(os.path.exists(place / mark) for mark in marks):  # noqa: PTH110
+            return place.parent, place.name
+    return root, spec
+
+
+def parent_of(source: str) -> tuple[Path, str]:
+    """Return the folder that `--init-from` or `--branch-from` would open, and its checkpoint."""
+    run, checkpoint = split_checkpoint(source)
+    return Path(*locate(run)).resolve(), checkpoint
+
+
+def run_in(source: str) -> Path | None:
+    """Return the folder of the run that `source` names, or None for a published model."""
+    run, _ = split_checkpoint(source)
+    folder = Path(*locate(run))
+    if not is_path(run):
+        return None if source.startswith("hf:") else folder
+    is_run = os.path.exists(folder / "manifest.json") and (folder / "config.toml").exists()  # noqa: PTH110
+    return folder if is_run else None
+
+
 def split_checkpoint(source: str) -> tuple[str, str]:
     """Split `RUN:CHECKPOINT`, or the path of a step's folder, into the run and the checkpoint."""
+    if source.startswith("hf:"):
+        return source, ""
     if not is_path(source):
         run, _, checkpoint = source.partition(":")
         return run, checkpoint

@@ -9,14 +9,15 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from lmp import storage
 from lmp.errors import InputError, NewerFormat, RunError
+from lmp.experiment import project
 from lmp.experiment.checkpoints import Checkpoint
+from lmp.experiment.contents import RUN
 from lmp.experiment.folder import Experiment
 from lmp.settings import RELIABLE_TOKENS
 from lmp.tasks.spec import best_metric
@@ -132,7 +133,8 @@ class Scores:
         from lmp.experiment.scoring import validation_scores
 
         try:
-            values = _joint(validation_scores(self._experiment, checkpoint, part))
+            with project.cache_for(self._experiment.path):
+                values = _joint(validation_scores(self._experiment, checkpoint, part))
         except InputError as error:
             log.warning(f'"{name}" cannot be scored on the whole validation text. {error}')
             self._may_compute = False
@@ -151,16 +153,10 @@ class Scores:
             return _Kept()
 
     def _write(self, kept: _Kept) -> None:
-        if self._path.exists() and not is_scores_file(self._path):
+        if not RUN.may_write(self._path):
             return
         with suppress(RunError):  # A run in a read-only folder is scored each time.
             storage.write_sealed(self._path, kept.model_dump())
-
-
-def is_scores_file(path: Path) -> bool:
-    """Tell lmp's file, even one that is cut short, from a user's file of the same name."""
-    opening = f'{{\n  "format": {FORMAT},\n  "scores": {{'.encode()
-    return path.is_file() and opening.startswith(path.read_bytes()[: len(opening)])
 
 
 def _joint(scores: Mapping[str, Any]) -> Values:

@@ -1,5 +1,6 @@
 """Find the settings and the data that a stored model is scored with."""
 
+import shlex
 from dataclasses import replace
 from typing import Any
 
@@ -69,6 +70,12 @@ def scored_data(stored: StoredModel, specs: list[str], given: Overrides) -> Any:
         settings = draft(reading_settings | {"data.train": [], "data.valid": specs})
         dataset = open_dataset(settings, scoring=True)
         dataset.report(given)
+        trained_on = stored.experiment.manifest().data["train"] if stored.experiment else []
+        if set(trained_on) & set(dataset.fingerprints()["valid"]):
+            log.warning(
+                f"This is the text that {stored.name} was trained on, so the score says nothing "
+                "about other text. Without DATA, its validation text is scored."
+            )
         prepared = dataset.tokenize(stored.tokenizer)
         for remark in prepared.remarks:
             log.warning(remark)
@@ -84,5 +91,16 @@ def scored_data(stored: StoredModel, specs: list[str], given: Overrides) -> Any:
         if dataset.fingerprints()[part] != stored.experiment.manifest().data.get(part):
             raise InputError(f"{getattr(data, part)[0]} has changed since the run began.")
     except InputError as error:
-        raise InputError(f"{error} Give the DATA to score instead.") from error
+        raise InputError(f"{error}\n{_how_to_find_data(stored.experiment, part)}") from error
     return dataset.tokenize(stored.tokenizer)
+
+
+def _how_to_find_data(experiment: Experiment, part: str) -> str:
+    """Never suggest the training files as DATA: all their text would be scored."""
+    if part == "valid":
+        return "If the validation text has moved, give it as DATA."
+    return (
+        "The validation text was held out of it. If it has moved, tell the run, which also resumes "
+        f"it if it is unfinished: lmp train NEW_PATH --name {shlex.quote(experiment.reference)}\n"
+        "Otherwise give as DATA some text that the run was not trained on."
+    )

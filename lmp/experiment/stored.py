@@ -4,7 +4,6 @@ Reading a published model needs no transformers, and runs none of the model's co
 """
 
 import json
-import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from lmp import kernels
 from lmp.config.catalog import draft
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
+from lmp.experiment import project
 from lmp.experiment.checkpoints import Checkpoint
 from lmp.experiment.folder import Experiment
 from lmp.experiment.scores import Scores
@@ -72,12 +72,12 @@ class StoredModel:
 
 
 def open_stored(source: str, choice: str | None = None) -> StoredModel:
-    """Open `NAME`, `NAME:CHECKPOINT`, a Hugging Face folder or `hf:ORG/MODEL`."""
-    if source.startswith("hf:") or "/" in source or os.sep in source or source in (".", ".."):
+    """Open `RUN[:CHECKPOINT]` by its name or path, a Hugging Face folder or `hf:ORG/MODEL`."""
+    if project.run_in(source) is None:
         if choice not in (None, "last"):
             raise InputError(f"{source} is not a run, so it has no checkpoints to choose from.")
         return _open_published(source)
-    name, _, suffix = source.partition(":")
+    name, suffix = project.split_checkpoint(source)
     if suffix and choice:
         raise InputError(f'"{source}" already names a checkpoint. Leave out one of the two.')
     if not Experiment(name).has_run() and Path(name, "config.json").is_file():
@@ -102,7 +102,7 @@ def _announce_default(experiment: Experiment, checkpoint: Checkpoint) -> None:
 
 
 def open_checkpoint(experiment: Experiment, checkpoint: Checkpoint, part: str) -> StoredModel:
-    pinned = f"{experiment.name}:{'average' if part == 'average' else checkpoint.state.step}"
+    pinned = f"{experiment.reference}:{'average' if part == 'average' else checkpoint.state.step}"
     parts = {name: own for own in (part, "buffers") for name in checkpoint.names(own)}
 
     def fetch(name: str, shape: tuple[int, ...]) -> Tensor:

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lmp import ownership
 from lmp.settings import Overrides
 from lmp.training.assumptions import Assumptions
 
 TRACKERS = ("wandb", "mlflow")
+TRACE_MAKER = "lmp train --profile"
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,13 @@ class Request:
     replaces: int | None = None
     """The run with this `Experiment.stamp` is deleted, and not resumed. A restart after a crash
     finds another stamp, and so keeps what has been trained since."""
+    sweep: str | None = None
+    """The run is part of the sweep of this name."""
     sweep_inputs: dict[str, str] | None = None
     """A run of a sweep must find these inputs, which the sweep found when it planned the run."""
     demanded: Overrides = field(default_factory=dict)
     """These of the `given` settings must have an effect on a new run."""
+
+
+def refuse_foreign_trace(path: Path) -> None:
+    ownership.refuse_foreign(path, rb'\s*\{.*"writtenBy": ?"%b"' % TRACE_MAKER.encode(), "trace")

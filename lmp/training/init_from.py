@@ -45,6 +45,11 @@ def inherit(given: Overrides, parent: StoredModel) -> Overrides:
         if parent.checkpoint is None or parent.source.endswith(":average"):
             remedy = "Use --init-from, without train.keep_optimizer."
             raise InputError(f"{parent.source} has no optimizer state. {remedy}")
+        if parent.checkpoint.is_cleaned:
+            raise InputError(
+                f"{parent.name} was cleaned by lmp clean, which deleted its optimizer state. "
+                "Use --init-from, without train.keep_optimizer."
+            )
         if task != old.task.kind and not branches:
             raise InputError(
                 "Optimizer state cannot carry over to another task. Leave out train.keep_optimizer."
@@ -174,7 +179,7 @@ def ready_tokenizer(
     found = {parent.source: parent.tokenizer} if parent else {}
     if source := given.get("tokenizer.source"):
         found[source] = Experiment(source).load_tokenizer()
-    if experiment.tokenizer.exists():
+    if experiment.has_tokenizer():
         found[experiment.name] = experiment.load_tokenizer()
     if not found:
         # The tokenizer of prepared data is only a default, since its text can be tokenized again.

@@ -9,8 +9,9 @@ import torch
 from torch import profiler
 
 from lmp import storage
-from lmp.errors import RunError
+from lmp.errors import InputError, RunError
 from lmp.terminal import human, log
+from lmp.training import TRACE_MAKER, refuse_foreign_trace
 from lmp.training.checkpoint import diverged
 from lmp.training.trainer import Trainer, Update
 
@@ -86,6 +87,9 @@ def tracing(path: Path | None) -> Iterator[Callable[[], None]]:
         try:
             with storage.staged(path) as aside:
                 profile.export_chrome_trace(str(aside))
+                refuse_foreign_trace(path)
+        except InputError:
+            failure = "another file has taken that name"
         except RunError as error:
             failure = str(error.__cause__)
         else:
@@ -93,7 +97,9 @@ def tracing(path: Path | None) -> Iterator[Callable[[], None]]:
             log.info(f"Wrote a trace of a few steps to {path}. Open it with ui.perfetto.dev.")
 
     schedule = profiler.schedule(**_SCHEDULE)
-    with profiler.profile(schedule=schedule, on_trace_ready=write) as profile:
+    profile = profiler.profile(schedule=schedule, on_trace_ready=write)
+    profile.preset_metadata_json("writtenBy", f'"{TRACE_MAKER}"')
+    with profile:
         yield profile.step
     if failure:
         raise RunError(f"The run is saved, but no trace of it was written to {path}: {failure}.")

@@ -1,7 +1,7 @@
 """Run one `train` command: plan, load the state, write the experiment folder, and train."""
 
 import sys
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from lmp.data.tokenizers import save_tokenizer
 from lmp.distributed.strategy import Strategy
 from lmp.errors import Diverged, InputError
 from lmp.experiment.checkpoints import Checkpoint, TrainState
+from lmp.experiment.contents import RUN, refuse_in_the_way
 from lmp.experiment.folder import Experiment, Manifest
 from lmp.hardware import devices
 from lmp.settings import Overrides, Settings, differences
@@ -56,7 +57,7 @@ def run(own: Request, strategy: Strategy, callbacks: Callbacks | None = None) ->
             if not strategy.layout.gpu:  # Another device is chosen only if none was asked for.
                 devices.choose_device(request.given.get("train.device", "auto"))
             plan = plan_resumed_run(settings, newest, places, experiment, strategy)
-        elif request.replaces:
+        elif request.replaces and strategy.run_on_main(experiment.has_run):
             plan = _plan_replacement(request, places, experiment, strategy)
         else:
             plan = plan_new_run(request, places, experiment, strategy)
@@ -99,6 +100,7 @@ def _places(given: Overrides) -> Overrides:
 
 def _so_far(request: Request, experiment: Experiment) -> tuple[Settings | None, Checkpoint | None]:
     if not experiment.has_run() or _replaces(request, experiment):
+        refuse_in_the_way(experiment.path, experiment.has_run())
         return None, None
     return continued_settings(request.given, experiment), experiment.checkpoints.newest()
 
@@ -111,12 +113,11 @@ def _plan_replacement(
     request: Request, places: Overrides, experiment: Experiment, strategy: Strategy
 ) -> Plan:
     """Plan as if the old run were gone. A tokenizer that its folder held before it is kept."""
-    given, name = request.given, experiment.name
-    if name in (given.get(f"train.{key}_from", "").partition(":")[0] for key in ("init", "branch")):
+    if experiment.is_source_in(request.given):
         raise InputError("A run cannot replace the one that it starts from. Choose another --name.")
-    with suppress(InputError):  # A damaged run can be replaced too.
-        if experiment.stored_settings().get("tokenizer.source") == name:
-            request = replace(request, given={"tokenizer.source": name} | given)
+    strategy.run_on_main(experiment.refuse_removal)
+    if experiment.has_named_tokenizer():
+        return plan_new_run(request, places, experiment, strategy)
     return plan_new_run(request, places, Experiment.unused(), strategy)
 
 
@@ -167,7 +168,7 @@ def _train(
         try:
             loop.train(trainer, experiment, events, callbacks, after_step)
         except Diverged as error:
-            if strategy.is_main:
+            if strategy.is_main and RUN.may_write(experiment.divergence):
                 storage.write_text(experiment.divergence, f"{error}\n")
             raise
     if callbacks.error:
@@ -191,15 +192,19 @@ def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
     settings = plan.settings
     as_toml(settings.tables())  # refuse a path that TOML cannot hold before anything is written
     if _replaces(request, experiment):
-        experiment.remove()
+        experiment.remove(keep_tokenizer=settings.tokenizer.source == experiment.name)
     if experiment.has_run():
-        experiment.divergence.unlink(missing_ok=True)
+        if experiment.has_diverged():
+            experiment.divergence.unlink()
         experiment.warn_of_other_code(settings)
         experiment.describe(settings, experiment.manifest())
         return
-    if not experiment.tokenizer.exists():
-        save_tokenizer(plan.tokenizer, experiment.tokenizer)
-    experiment.describe(settings, manifest_of(plan, request))
+    refuse_in_the_way(experiment.path, holds_run=False)  # Planning can take hours.
+    manifest, has_tokenizer = manifest_of(plan, request), experiment.has_tokenizer()
+    with RUN.incomplete(experiment.path, spared=["tokenizer"] if has_tokenizer else []):
+        if not has_tokenizer:
+            save_tokenizer(plan.tokenizer, experiment.tokenizer)
+        experiment.describe(settings, manifest)
 
 
 def manifest_of(plan: Plan, request: Request) -> Manifest:
@@ -215,5 +220,6 @@ def manifest_of(plan: Plan, request: Request) -> Manifest:
         code_edit=model_spec(settings).network.code_edit(),
         plugins=plugins.records(settings),
         parameters=outline(settings, plan.tokenizer.vocab_size).parameter_count(),
+        sweep=request.sweep,
         parent=parent.checksums["model"] if parent else None,
     )

@@ -18,8 +18,10 @@ from lmp.distributed.layout import Layout
 from lmp.distributed.strategy import Strategy
 from lmp.errors import InputError
 from lmp.experiment.comparison import Row, group_summary
+from lmp.experiment.contents import refuse_in_the_way, refuse_prepared
 from lmp.experiment.folder import Experiment, Manifest
-from lmp.experiment.history import SWEEP_FORMAT, History
+from lmp.experiment.history import History
+from lmp.experiment.lookup import SWEEP_FORMAT
 from lmp.hardware import devices
 from lmp.settings import Overrides, differences, without_none
 from lmp.terminal import log
@@ -60,6 +62,7 @@ def run(
     With `again`, the runs of an earlier sweep of that name are deleted first.
     """
     folder = Experiment(request.name)
+    refuse_prepared(folder.path)
     if folder.has_run():
         raise InputError(f'"{folder.name}" is the name of a run. Choose another --name.')
     with nullcontext() if request.dry_run else folder.locked(), terminal.each_notice_once():
@@ -68,13 +71,12 @@ def run(
         else:
             sweep = _new(folder, request.given, varied, seeds, jobs)
         groups = [(own, sweep.seeds_by_name(folder.name, own)) for own in sweep.combinations]
-        earlier = Sweep.read(folder).runs if folder.sweep.exists() else []
-        for name in sorted({name for _, names in groups for name in names} - {*earlier}):
-            if Experiment(name).has_run():  # Once it was the sweep's, --replace would delete it.
-                raise InputError(
-                    f'The run "{name}" exists, and is not part of this sweep. '
-                    "Choose another --name."
-                )
+        earlier = _runs_begun(folder)
+        for name in sorted(name for _, names in groups for name in names):
+            if again or name not in earlier:
+                _refuse_taken(Experiment(name), is_replaced=name in earlier)
+        for name in earlier if again else ():
+            _refuse_removal(Experiment(name), sweep)
         with devices.threads(sweep.threads):  # --time must measure what one run gets.
             planned, run_bytes = _plan(sweep, request, folder)
         begun = [] if again else [Experiment(name) for name in earlier]
@@ -89,6 +91,7 @@ def run(
                 manifest.request | {"train.seed": seed},
                 request.began,
                 tracker=request.tracker,
+                sweep=folder.name,
                 sweep_inputs=inputs_of(manifest),
             )
             for manifest, (_, names) in zip(planned, groups, strict=True)
@@ -97,14 +100,41 @@ def run(
         sweep.runs = list(dict.fromkeys([*sweep.runs, *(own.name for own in requests)]))
         for name in earlier if again else ():
             with (old := Experiment(name)).locked():
-                old.remove()
+                if old.has_run() and old.is_part_of(folder.name):
+                    old.remove()
         storage.write_sealed(folder.sweep, sweep.model_dump())
-        wanted = [own for own in requests if not Experiment(own.name).divergence.exists()]
+        wanted = [own for own in requests if not Experiment(own.name).has_diverged()]
         side_by_side.train(wanted, sweep.threads, jobs, run_bytes)
     return [
         {"settings": combination} | group_summary([History.read(Experiment(n)) for n in names])
         for combination, names in groups
     ]
+
+
+def _runs_begun(folder: Experiment) -> list[str]:
+    """Return the sweep's runs. Another command may have made a run under one of their names."""
+    listed = map(Experiment, Sweep.read(folder).runs if folder.sweep.exists() else [])
+    return [run.name for run in listed if run.has_run() and run.is_part_of(folder.name)]
+
+
+def _refuse_taken(experiment: Experiment, is_replaced: bool) -> None:
+    if experiment.has_run() and not is_replaced:
+        raise InputError(
+            f'The run "{experiment.name}" exists, and is not part of this sweep. '
+            "Choose another --name."
+        )
+    refuse_in_the_way(experiment.path, holds_run=is_replaced)
+
+
+def _refuse_removal(old: Experiment, sweep: Sweep) -> None:
+    old.refuse_removal()
+    for combination in sweep.combinations:
+        given = sweep.given | combination
+        if old.is_source_in(given) or given.get("tokenizer.source") == old.name:
+            raise InputError(
+                f'The sweep starts from "{old.name}", which --replace would delete. '
+                "Choose another --name."
+            )
 
 
 def _new(
@@ -114,7 +144,7 @@ def _new(
         raise InputError("Say what to compare, as in --vary optim.lr=0.01,0.02 or --seeds 3.")
     if not {"data.train", "train.branch_from"} & {*given, *varied}:
         raise InputError("There is no text to train on. Give DATA: a file, a folder or a glob.")
-    if folder.tokenizer.exists():
+    if folder.has_tokenizer():
         given = {"tokenizer.source": folder.name} | given
     count = len(grid.combinations(varied, seeds or 1)) * (seeds or 1)
     threads = side_by_side.threads_for_each(count, jobs, given.get("train.device", "auto"))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lmp import terminal
+from lmp import storage, terminal
 from lmp.config import plugins
 from lmp.config.catalog import draft
 from lmp.data import cache
@@ -23,9 +23,9 @@ from lmp.distributed.launch import launch
 from lmp.distributed.layout import STRATEGIES, Method
 from lmp.distributed.strategy import Strategy
 from lmp.errors import InputError, NewerFormat
+from lmp.experiment import project
 from lmp.experiment.checkpoints import Checkpoint
 from lmp.experiment.folder import Experiment
-from lmp.experiment.history import is_running
 from lmp.hardware import devices, host
 from lmp.settings import Overrides, Settings, differences
 from lmp.tasks.sizing import DataStats
@@ -42,6 +42,9 @@ The recorded versions, hardware and settings are those of this replay.
 So the run was altered, or something differs that it does not record:
   lmp's source code under the same version number, or the compiler of its kernels
   the conditions before a resume whose checkpoint is no longer kept"""
+_CLEANED = """\
+The run was cleaned by lmp clean, so it has no optimizer state to replay its last steps from.
+Its files are intact. Give --all to replay it from its first step."""
 # A replay runs at most this many processes, or threads, per core.
 _MOST_PER_CORE = 8
 
@@ -49,8 +52,15 @@ _MOST_PER_CORE = 8
 def verify(name: str, data: Sequence[str], valid: Sequence[str], whole: bool) -> Iterator[Check]:
     """Yield the outcome of each check. A check that depends on a failed one is skipped."""
     experiment = Experiment.existing(name)
-    if is_running(experiment):
+    if storage.is_locked(experiment.path):
         raise InputError(f'"{name}" is being trained. Verify it once it has stopped.')
+    with project.entered(experiment.path):
+        yield from _checks(experiment, data, valid, whole)
+
+
+def _checks(
+    experiment: Experiment, data: Sequence[str], valid: Sequence[str], whole: bool
+) -> Iterator[Check]:
     yield (check := _outcome("settings", partial(_settings, experiment)))
     if not check["passed"]:
         return
@@ -66,6 +76,11 @@ def verify(name: str, data: Sequence[str], valid: Sequence[str], whole: bool) ->
     if all(check["passed"] for check in stored):
         kept = [experiment.checkpoints.at(step, ()) for step in experiment.checkpoints.steps()]
         spans = list(zip([None, *kept], kept, strict=False))
+        if any(checkpoint.is_cleaned for checkpoint in kept):
+            spans = [(None, kept[-1])]
+            if not whole:
+                yield {"check": "replay", "passed": False, "detail": _CLEANED}
+                return
         for start, end in spans if whole else spans[-1:]:
             yield _outcome("replay", partial(_check_replay, experiment, settings, start, end))
 
@@ -205,6 +220,7 @@ def _replay(
     unequal = {
         f"{part}/{name}": difference
         for part, tensors in checkpoint.tensors_by_part(trainer).items()
+        if not (part == "optimizer" and end.is_cleaned)
         for name, difference in _differences(strategy, tensors, end, part)
     }
     return Result(first, unequal, conditions)
