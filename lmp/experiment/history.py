@@ -140,7 +140,8 @@ def _progress(experiment: Experiment) -> tuple[str, Checkpoint | None, Score | N
 
 
 def _validation_digest(manifest: Manifest) -> str:
-    return storage.digest(manifest.data.get("valid") or manifest.data)[:8]
+    held_out = manifest.data, manifest.settings.get("data.keep_apart", False)
+    return storage.digest(manifest.data.get("valid") or held_out)[:8]
 
 
 def _parameters(checkpoint: Checkpoint) -> int | None:

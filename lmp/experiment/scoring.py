@@ -88,7 +88,8 @@ def scored_data(stored: StoredModel, specs: list[str], given: Overrides) -> Any:
         settings = replace(settings, data=data.model_copy(update={"train": [], "weights": []}))
     try:
         dataset = open_dataset(settings)
-        if dataset.fingerprints()[part] != stored.experiment.manifest().data.get(part):
+        found, recorded = dataset.fingerprints(), stored.experiment.manifest().data
+        if any(found[side] != recorded.get(side) for side in (part, "valid")):
             raise InputError(f"{getattr(data, part)[0]} has changed since the run began.")
     except InputError as error:
         raise InputError(f"{error}\n{_how_to_find_data(stored.experiment, part)}") from error

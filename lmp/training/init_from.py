@@ -8,6 +8,7 @@ from lmp.data.prepared import prepared_tokenizer
 from lmp.data.tokenizers import settings_of
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
+from lmp.experiment import project
 from lmp.experiment.folder import Experiment
 from lmp.experiment.stored import StoredModel, open_stored
 from lmp.hardware import devices
@@ -31,7 +32,9 @@ _IMPORTED_LR_FACTORS = {"muon": 5, "sgd": 20}
 
 
 def open_parent(given: Overrides) -> StoredModel | None:
-    source = given.get("train.init_from") or given.get("train.branch_from")
+    if source := given.get("train.branch_from"):  # A branch goes on from where the run got to.
+        return open_stored(source, None if project.split_checkpoint(source)[1] else "last")
+    source = given.get("train.init_from")
     return open_stored(source) if source else None
 
 

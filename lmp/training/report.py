@@ -37,7 +37,7 @@ def announce(plan: Plan, given: Overrides, layout: Layout) -> None:
     unit = "sequences" if train.batch_size else "tokens"
     batch = f"{train.batch_size or train.batch_tokens:,} {unit}"
     sampled = f"; sampled softmax of {train.candidates:,}" if train.candidates else ""
-    held_out = "" if settings.data.valid else " (held out)"
+    held_out = "" if plan.dataset.valid else " (held out)"
     method = "compiled" if train.compile else "with kernels" if train.kernels else "eager"
     processes = f"{layout.processes} process{'es' * (layout.processes > 1)}"
     spread = "" if layout.strategy == "single" else f"; {layout} on {processes}"

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from lmp import storage, terminal
 from lmp.config import effects, grid
-from lmp.config.catalog import TIME
+from lmp.config.catalog import TIME, as_when_stored
 from lmp.config.grid import Grid
 from lmp.config.overrides import merge, rules_of
 from lmp.distributed.layout import Layout
@@ -23,7 +23,7 @@ from lmp.experiment.folder import Experiment, Manifest
 from lmp.experiment.history import History
 from lmp.experiment.lookup import SWEEP_FORMAT
 from lmp.hardware import devices
-from lmp.settings import Overrides, differences, without_none
+from lmp.settings import DataSettings, Overrides, differences, without_none
 from lmp.terminal import log
 from lmp.training import Request, cost, report, side_by_side
 from lmp.training.plan import Plan, plan_new_run
@@ -38,11 +38,14 @@ class Sweep(BaseModel, defer_build=True):
     seeds: int
     threads: int  # of each run, since their number decides the order of sums
     held: Overrides = {}  # the automatic choices
+    reading: Overrides = {}  # the defaults that the data was read and split by
     runs: list[str] = []
 
     @classmethod
     def read(cls, folder: Experiment) -> "Sweep":
-        return cls.model_validate(storage.read_sealed(folder.sweep, SWEEP_FORMAT))
+        sweep = cls.model_validate(storage.read_sealed(folder.sweep, SWEEP_FORMAT))
+        sweep.reading = _earlier_reading() | sweep.reading
+        return sweep
 
     @property
     def combinations(self) -> list[Overrides]:
@@ -148,13 +151,19 @@ def _new(
         given = {"tokenizer.source": folder.name} | given
     count = len(grid.combinations(varied, seeds or 1)) * (seeds or 1)
     threads = side_by_side.threads_for_each(count, jobs, given.get("train.device", "auto"))
-    return Sweep(given=given, varied=varied, seeds=seeds or 1, threads=threads)
+    reading = {key: getattr(DataSettings(), key.partition(".")[2]) for key in _earlier_reading()}
+    return Sweep(given=given, varied=varied, seeds=seeds or 1, threads=threads, reading=reading)
+
+
+def _earlier_reading() -> Overrides:
+    """Return how the data was read by a release that lacked some of today's data settings."""
+    return {key: value for key, value in as_when_stored({}).items() if key.startswith("data.")}
 
 
 def _continued(folder: Experiment, given: Overrides, varied: Grid, seeds: int | None) -> Sweep:
     """Return the stored sweep, with any new values and seeds, and what may change on resume."""
     sweep = Sweep.read(folder)
-    before = sweep.held | sweep.given | {"--vary": [*sweep.varied]}
+    before = sweep.held | sweep.reading | sweep.given | {"--vary": [*sweep.varied]}
     now = given | {"--vary": [*(varied or sweep.varied)]}
     fixed = {"--vary", *(key for key in given if rules_of(key).on_resume == "fixed")}
     if lines := differences(before, now, fixed):
@@ -179,7 +188,7 @@ def _plan(sweep: Sweep, request: Request, folder: Experiment) -> tuple[list[Mani
 
     if is_new := not sweep.held:
         sweep.held = _choices(plan(sweep.given, grid.shaping(sweep.combinations[0])))
-    given = {key: value for key, value in sweep.given.items() if key != TIME}
+    given = sweep.reading | {key: value for key, value in sweep.given.items() if key != TIME}
     held = {k: v for k, v in sweep.held.items() if not grid.follows(k, sweep.varied)}
     planned, found, run_bytes = [], list[Overrides](), 0.0
     runs = []
