@@ -16,11 +16,11 @@ def fitting_context(lengths: np.ndarray, draft: Draft, published: int | None = N
 
     A `published` decoder states the longest context that it was trained for.
     """
-    if not len(lengths):
+    needed = np.quantile(lengths, _FITTING_SHARE, method="higher") if len(lengths) else 0
+    if needed <= draft.model.context:
         return draft.model.context
-    needed = _rounded_up(np.quantile(lengths, _FITTING_SHARE, method="higher"))
     limits = model_spec(draft).longest_context(draft.model), published, draft.train.batch_tokens
-    return max(draft.model.context, min(needed, *filter(None, limits)))
+    return max(draft.model.context, min(_rounded_up(needed), *filter(None, limits)))
 
 
 def remedy(needed: int, settings: Draft) -> str:
