@@ -28,7 +28,7 @@ import pyarrow.parquet
 from huggingface_hub import hf_hub_download
 
 import lmp
-from lmp.data.readers.decoding import zstd
+from lmp.data.readers.compression import zstd
 
 PUBLISHED = "HuggingFaceTB/SmolLM2-135M"
 MOCK_HUB = Path(__file__).parents[1] / "tests/data/mock_hub.py"

@@ -103,18 +103,13 @@ class Dataset(ABC):
 
     def report(self, given: Overrides) -> None:
         """Show what was read, and refuse any of the `given` data settings that had no effect."""
-        for name, needed in _NEEDS.items():
-            value = given.get(f"data.{name}")
-            if value not in (None, _USUAL.get(name)) and name not in self.used_settings():
-                raise InputError(
-                    f"data.{name} has no effect on this data, since it is for {needed}. "
-                    "Leave it out, or check the DATA."
-                )
+        refuse_unused(given, self.used_settings())
         for line in self.sources.notices:
             log.info(line)
         for line in self.describe():
             log.info(f"Read {line}")
-        log.info(f"Example: {self.example()}")
+        if not self.settings.data.keep_secrets:
+            log.info(f"Example: {self.example()}")
         warnings = list(dict.fromkeys(self.warnings()))
         for line in warnings[:_SHOWN_WARNINGS]:
             log.warning(line)
@@ -136,6 +131,16 @@ class Dataset(ABC):
 
     def train_tokenizer(self, settings: TokenizerSettings) -> Tokenizer:
         return train_tokenizer(self.train, settings)
+
+
+def refuse_unused(given: Overrides, used: Collection[str]) -> None:
+    """Raise if one of the `given` data settings is not among those that reading has `used`."""
+    for name, needed in _NEEDS.items():
+        if given.get(f"data.{name}") not in (None, _USUAL.get(name)) and name not in used:
+            raise InputError(
+                f"data.{name} has no effect on this data, since it is for {needed}. "
+                "Leave it out, or check the DATA."
+            )
 
 
 def quoted(text: str) -> str:

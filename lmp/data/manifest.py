@@ -12,7 +12,8 @@ from lmp.errors import InputError
 FORMAT = 1
 MANIFEST, TOKENIZER, REPORT, WORK = "manifest.json", "tokenizer", "skipped.jsonl", ".lmp-prepare"
 SHARD_FILES = {"text": "text/{}.jsonl.gz", "ids": "tokens/{}.bin", "lengths": "tokens/{}.len"}
-_SHARD_FILE = re.compile(r"(train|valid)-\d+-\d+-[0-9a-f]{12}\.(jsonl\.gz|bin|len)")
+SHARD_NAME = r"(train|valid)-\d+-\d+-[0-9a-f]{12}"
+_SHARD_FILE = re.compile(rf"{SHARD_NAME}\.(jsonl\.gz|bin|len)")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,9 @@
 """Train from the folders that `lmp prepare` wrote, in place and without reading them first."""
 
+import gzip
+import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from itertools import accumulate
@@ -15,7 +18,9 @@ from lmp.data.corpus import Corpus, CorpusStats
 from lmp.data.joined import JoinedIds, JoinedStream
 from lmp.data.manifest import TOKENIZER, Manifest, Shard, prepared_folder
 from lmp.data.passages import held_out_size
+from lmp.data.readers.compression import DAMAGE
 from lmp.data.readers.files import PreparedSource
+from lmp.data.readers.secrets import is_secret_name, without_keys
 from lmp.data.tokenizers import Tokenizer, load_tokenizer
 from lmp.data.tokens import TokenStream, id_type, tokenize, tokenize_holding_out
 from lmp.errors import InputError
@@ -34,6 +39,17 @@ def prepared_tokenizer(specs: Sequence[str]) -> Tokenizer | None:
     return None
 
 
+def _opening(folder: Path, manifest: Manifest) -> str:
+    """Return the start of the first document, without the secrets that the first release kept."""
+    for shard in manifest.shards[:2]:  # That document begins a validation or a training shard.
+        with suppress(*DAMAGE, ValueError, KeyError), gzip.open(shard.path(folder, "text")) as rows:
+            row = json.loads(rows.readline())
+            is_first = row["text"].startswith(manifest.opening)
+            if is_first and is_secret_name(Path(row["source"]).name):
+                return ""
+    return without_keys(manifest.opening, lambda: None)
+
+
 class PreparedCorpus(Corpus):
     """The manifests give this corpus its statistics, so it needs its text only for a tokenizer
     other than its own."""
@@ -50,7 +66,7 @@ class PreparedCorpus(Corpus):
 
     @cached_property
     def stats(self) -> CorpusStats:
-        shards, first = [shard for _, shard in self._shards], self._found[0][1]
+        shards = [shard for _, shard in self._shards]
         size = sum(shard.bytes for shard in shards)
         return CorpusStats(
             documents=sum(shard.documents for shard in shards),
@@ -58,7 +74,7 @@ class PreparedCorpus(Corpus):
             characters=size,
             alphabet=max(manifest.alphabet for _, manifest in self._found),
             text_sha256=storage.digest([(one.is_held_out, one.text_sha256) for one in shards]),
-            opening=first.opening,
+            opening=_opening(*self._found[0]),
             remarks=["prepared"],
             warnings=[],
             used_settings=[],

@@ -1,4 +1,4 @@
 """Turn files into a corpus that is ready to train on. `pipeline.py` leads through the steps.
 
-inputs → reading → chunks → parsers → filters, ngrams → selection → shards
+inputs, ledger → reading, archives → chunks → parsers → filters, ngrams → selection → shards
 """

@@ -6,7 +6,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+from lmp import storage
 from lmp.errors import InputError
+from lmp.ownership import ANYTHING, Contents
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -15,6 +17,9 @@ else:
 
 CHUNK_BYTES, CHUNK_RECORDS = 2**22, 2**15
 TEXT, NOTE = "text", "note"
+INDEX, _INDEX_FORMAT = "index.json", 1
+BATCH = Contents({r"\d{7}\.(chunk|[0-9a-f]{12}\.npz)|index\.json|(member|part)-\d": ANYTHING})
+"""The folder of a batch holds its chunks, the findings on each, and an index that counts them."""
 # One large file is read on one core, so its chunks are compressed as fast as can be.
 _OPTIONS: dict[int, int] = {
     zstd.CompressionParameter.compression_level: -1,
@@ -51,9 +56,7 @@ def load(path: Path) -> list[Record]:
         content = zstd.decompress(path.read_bytes())
         start = content.index(b"\n") + 1
     except (FileNotFoundError, ValueError, zstd.ZstdError) as error:
-        raise InputError(
-            f"{path} is damaged. Delete its folder, and run the same command again."
-        ) from error
+        raise InputError(f"{path} is damaged. Run the same command again.") from error
     index = json.loads(content[:start])
     starts = accumulate((size for *_, size in index), initial=start)
     return [
@@ -63,7 +66,18 @@ def load(path: Path) -> list[Record]:
 
 
 def chunks_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob("[0-9]*.chunk"))
+    """Return the chunks that a batch should have."""
+    count = storage.read_sealed(folder / INDEX, _INDEX_FORMAT)["chunks"]
+    return [_path(folder, number) for number in range(count)]
+
+
+def used_settings(folder: Path) -> list[str]:
+    """Return the data settings that had an effect on reading a batch."""
+    return storage.read_sealed(folder / INDEX, _INDEX_FORMAT)["used"]
+
+
+def _path(folder: Path, number: int) -> Path:
+    return folder / f"{number:07}.chunk"
 
 
 class ChunkWriter:
@@ -73,6 +87,7 @@ class ChunkWriter:
         self._folder, self._written = folder, 0
         self._records: list[Record] = []
         self._size = 0
+        self.used_settings: set[str] = set()
 
     def add(self, record: Record) -> None:
         self._records.append(record)
@@ -84,6 +99,15 @@ class ChunkWriter:
         if self._records:
             self._path(self._written).write_bytes(pack(self._records))
             self._written, self._records, self._size = self._written + 1, [], 0
+
+    def close(self) -> None:
+        self.flush()
+        index = {
+            "format": _INDEX_FORMAT,
+            "chunks": self._written,
+            "used": sorted(self.used_settings),
+        }
+        storage.write_sealed(self._folder / INDEX, index)
 
     def position(self) -> tuple[int, int]:
         return self._written, len(self._records)
@@ -97,4 +121,4 @@ class ChunkWriter:
         self._size = sum(len(record.data) for record in kept)
 
     def _path(self, number: int) -> Path:
-        return self._folder / f"{number:07}.chunk"
+        return _path(self._folder, number)

@@ -2,24 +2,31 @@
 
 import hashlib
 import json
+import re
+import zipfile
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from lmp import storage
-from lmp.errors import MissingPackage
+from lmp.data.cache import checksums
+from lmp.data.readers.secrets import PRIVATE_KEY, without_keys
+from lmp.errors import InputError, MissingPackage
 from lmp.preparing import chunks, filters
-from lmp.preparing.chunks import NOTE, TEXT, Note, Record
+from lmp.preparing.chunks import BATCH, NOTE, TEXT, Note, Record
 from lmp.preparing.ngrams import BINS, EMPTY, Words, groups
 from lmp.preparing.parsers import PDF, parse
 from lmp.preparing.sandbox import Failed, Sandbox
 
 # In a short text or a table of numbers, each word matters. Only an exact copy of it is dropped.
 _FEWEST_WORDS, _MOST_NUMBERS = 25, 0.1
-SUMMARY = np.dtype([("verdict", "u1"), ("bytes", "<u4"), ("hash", "<u8")])
+SUMMARY = np.dtype([("verdict", "u1"), ("bytes", "<u4"), ("hash", "<u8"), ("file", "<u4")])
+_ARRAYS = ["summary.npy", "signatures.npy", "facts.npy"]
+_ADDRESS_IN_CRAWL = re.compile(r"#[a-z]+:.*", re.DOTALL)
 
 
 class Verdict(IntEnum):
@@ -38,6 +45,7 @@ class Cleaning:
     evaluation: Path | None
     """This file holds the n-grams of the evaluation sets, and is named by their checksum."""
     encoding: str | None
+    keep_secrets: bool
 
     def result(self, chunk: Path) -> Path:
         """Return where the findings on `chunk` are kept."""
@@ -49,16 +57,31 @@ class Cleaning:
         return storage.digest(self.level, self.languages, evaluation)[:12]
 
 
+class Findings(NamedTuple):
+    summary: np.ndarray
+    signatures: np.ndarray
+    notes: list[Note]
+    files: list[str]
+    """The summary of a record has the number of its file among these."""
+
+
+def text_hash(text: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(text).digest()[:8], "little")
+
+
 def assess(chunk: Path, cleaning: Cleaning) -> None:
     records = chunks.load(chunk)
     if any(record.kind not in (TEXT, NOTE) for record in records):
-        records = [_parsed(record, cleaning.encoding) for record in records]
+        records = [parsed for record in records for parsed in _parsed(record, cleaning)]
         with storage.staged(chunk) as aside:
             aside.write_bytes(chunks.pack(records))
     texts = [record.data if record.kind == TEXT else b"" for record in records]
     summary = np.zeros(len(texts), SUMMARY)
     summary["bytes"] = [*map(len, texts)]
-    summary["hash"] = np.frombuffer(b"".join(hashlib.sha256(t).digest()[:8] for t in texts), "<u8")
+    summary["hash"] = np.fromiter(map(text_hash, texts), "<u8", len(texts))
+    files: dict[str, int] = {}
+    names = (_ADDRESS_IN_CRAWL.sub("", record.source) for record in records)
+    summary["file"] = [files.setdefault(name, len(files)) for name in names]
     signatures = np.full((len(texts), BINS * (cleaning.level != "none")), EMPTY, "<u2")
     for group in groups(texts) if cleaning.level != "none" or cleaning.evaluation else ():
         words = Words.of(texts[group])
@@ -68,36 +91,72 @@ def assess(chunk: Path, cleaning: Cleaning) -> None:
             is_table = words.numbers > _MOST_NUMBERS * words.counts
             signatures[group] = np.where((is_long & ~is_table)[:, None], words.signatures(), EMPTY)
     summary["verdict"][[record.kind == NOTE for record in records]] = Verdict.NOTE
-    notes = b"[%s]" % b",".join(record.data for record in records if record.kind == NOTE)
+    notes = [json.loads(record.data) for record in records if record.kind == NOTE]
+    facts = {"notes": notes, "files": list(files), "chunk": storage.file_sha256(chunk)}
+    encoded = np.frombuffer(json.dumps(facts).encode(), "u1")
     with storage.staged(cleaning.result(chunk)) as aside, aside.open("wb") as file:
-        np.savez(file, summary=summary, signatures=signatures, notes=np.frombuffer(notes, "u1"))
+        np.savez(file, summary=summary, signatures=signatures, facts=encoded)
 
 
-def findings(chunk: Path, cleaning: Cleaning) -> tuple[np.ndarray, np.ndarray, list[Note]]:
-    """Return the summary and the signature of each record of an assessed chunk, and its notes."""
+def findings(chunk: Path, cleaning: Cleaning) -> Findings:
     with np.load(cleaning.result(chunk)) as stored:
-        notes = [Note(*note) for note in json.loads(stored["notes"].tobytes())]
-        return stored["summary"], stored["signatures"], notes
+        facts = json.loads(stored["facts"].tobytes())
+        notes = [Note(*note) for note in facts["notes"]]
+        return Findings(stored["summary"], stored["signatures"], notes, facts["files"])
+
+
+def discard_damage(folder: Path, cleaning: Cleaning) -> None:
+    """Delete the findings of a batch that are damaged, or all of it if a chunk is."""
+    try:
+        paths = chunks.chunks_in(folder)
+        sums = checksums(str(folder), [str(path) for path in paths])
+        for chunk, checksum in zip(paths, sums, strict=True):
+            if _assessed_checksum(cleaning.result(chunk)) != checksum:
+                storage.remove(cleaning.result(chunk))
+                chunks.load(chunk)
+    except (InputError, OSError):
+        with storage.writing(folder):
+            BATCH.remove(folder)
+
+
+def _assessed_checksum(result: Path) -> str | None:
+    """Return the checksum of the chunk that these findings are about, if they are sound."""
+    try:
+        with zipfile.ZipFile(result) as archive:
+            if archive.testzip() or archive.namelist() != _ARRAYS:
+                return None
+        with np.load(result) as stored:
+            return json.loads(stored["facts"].tobytes())["chunk"]
+    except Exception:  # A damaged zip raises errors of many classes.
+        return None
 
 
 _sandbox = cache(Sandbox)
 
 
-def _parsed(record: Record, encoding: str | None) -> Record:
+def _parsed(record: Record, cleaning: Cleaning) -> list[Record]:
+    """Return the text of a document, and notes on what is left out of it."""
     if record.kind in (TEXT, NOTE):
-        return record
+        return [record]
+    source = record.source
     try:
-        text = _sandbox().call(parse, record.kind, record.data, encoding)
+        text = _sandbox().call(parse, record.kind, record.data, cleaning.encoding)
     except Failed as problem:
-        return Note(record.source, "unreadable file", f"It cannot be parsed: {problem}.").record()
+        return [Note(source, "unreadable file", f"It cannot be parsed: {problem}.").record()]
     except ImportError as error:
         raise MissingPackage(
-            f'Reading {record.source} failed: {error}. Install lmp\'s extra "prepare".'
+            f'Reading {source} failed: {error}. Install lmp\'s extra "prepare".'
         ) from error
     if not text.strip():
         detail = "It may be a scan, which needs OCR." if record.kind.startswith(PDF) else ""
-        return Note(record.source, "file without text", detail).record()
-    return Record(record.source, TEXT, text.encode(errors="replace"))
+        return [Note(source, "file without text", detail).record()]
+    found: list[Record] = []
+    if not cleaning.keep_secrets:
+        note = Note(source, PRIVATE_KEY, "It has a private key, which is left out.")
+        text = without_keys(text, lambda: found.append(note.record()))
+    if text.strip():
+        found.append(Record(source, TEXT, text.encode(errors="replace")))
+    return found
 
 
 def _verdicts(texts: list[bytes], words: Words, cleaning: Cleaning) -> np.ndarray:

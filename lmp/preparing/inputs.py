@@ -1,29 +1,30 @@
-"""List and name the input files, and group them into batches that are each read by one task."""
+"""List and name the input files, and note what they hold when the job begins."""
 
 import json
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
 from wcmatch import glob
 
-from lmp import storage
 from lmp.data.cache import checksums
 from lmp.data.manifest import prepared_folder
 from lmp.data.readers import limits, open_source
 from lmp.data.readers.files import FileSource, LocalSource
 from lmp.data.readers.hub import HubSource
 from lmp.data.readers.listing import UNREADABLE, File, Listing, is_for_prepare
+from lmp.data.readers.secrets import SECRET_FILE
 from lmp.data.readers.table import is_number_or_date
+from lmp.data.splits import Split, splits_of
 from lmp.errors import InputError
 from lmp.preparing.chunks import Note
 from lmp.settings import DataSettings
 
-_BATCH_BYTES, _BATCH_FILES = 2**24, 4096
 SLICE_BYTES = 2**25
 _LINE_BYTES = 4 * limits.RECORD_CHARACTERS
 OTHER_FORMAT = "file of another format"
@@ -55,18 +56,22 @@ class Input(NamedTuple):
     file: File
     checksum: str
     reader: FileSource
+    stamp: str | None
+    """This is the file's `stamp` from before its checksum was taken, or None if it is remote."""
+    split: Split = "train"
 
     @property
     def key(self) -> str:
         return f"{self.name}\0{self.file.start}" if isinstance(self.file, Slice) else self.name
 
 
-@dataclass(frozen=True)
-class Batch:
-    number: int
-    round: int
-    """The batches that one run of the command added have the same round."""
-    inputs: list[Input]
+def stamp(file: File) -> str:
+    """Return a text that any write to the file changes, even one that is then undone."""
+    try:
+        status = Path(file.path).stat()
+    except OSError:
+        return "gone"
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def excluder(patterns: Sequence[str]) -> Callable[[str], bool]:
@@ -78,12 +83,16 @@ def excluder(patterns: Sequence[str]) -> Callable[[str], bool]:
 
 def left_out(name: str, reason: str) -> Note:
     """Return the note on a file that is not opened. It has advice if the file may hold text."""
+    if reason == SECRET_FILE:
+        return Note(name, reason, "It may hold keys or passwords, so it is left out.")
     return Note(name, OTHER_FORMAT, _ADVICE[reason]) if reason in _ADVICE else Note(name, reason)
 
 
 class Inputs:
     def __init__(self, settings: DataSettings, exclude: Sequence[str], out: Path) -> None:
         self.labels: list[str] = []
+        self.places: list[str] = []
+        """These paths lead from `out` to the local DATA."""
         self.found: list[Input] = []
         self.skipped: list[Note] = []
         self._settings, self._exclude, self._out = settings, exclude, out.resolve()
@@ -97,22 +106,30 @@ class Inputs:
     def _add_whole(self, spec: str) -> None:
         self._refuse_own(Path(spec))
         source = open_source(spec, self._settings)
-        label = self._label(Path(spec) if prepared_folder(spec) else spec)
+        folder = prepared_folder(spec)
+        label = self._label(Path(spec) if folder else spec)
         paths = [file.path for file in source.files]
-        if isinstance(source, HubSource):
+        is_remote = isinstance(source, HubSource)
+        stamps = [None if is_remote else stamp(file) for file in source.files]
+        if is_remote:
             names, sums = paths, [source.spec] * len(paths)
         else:
             root = os.path.commonpath([Path(path).parent for path in paths])
             names, sums = [f"{label}{path[len(root) :]}" for path in paths], source.content()
         reader, is_excluded = _reader(source), excluder(self._exclude)
-        for name, file, checksum in zip(names, source.files, sums, strict=True):
+        reader.settings = source.settings.model_copy(
+            update={"keep_secrets": self._settings.keep_secrets}
+        )
+        for name, file, checksum, stamped in zip(names, source.files, sums, stamps, strict=True):
             if is_excluded(name):
                 self.skipped.append(Note(name, "excluded file"))
             else:
-                self.found.append(Input(name, file, checksum, reader))
+                is_held_out = folder and Path(file.path).name.startswith("valid")
+                split: Split = "valid" if is_held_out else "train"
+                self.found.append(Input(name, file, checksum, reader, stamped, split))
 
     def _add_files(self, spec: str) -> None:
-        listing = Listing(spec, for_prepare=True)
+        listing = Listing(spec, for_prepare=True, keep_secrets=self._settings.keep_secrets)
         self._refuse_own(listing.base)
         base = Path(listing.spec) if listing.is_one_file else listing.base
         label, is_excluded = self._label(base), excluder(self._exclude)
@@ -142,12 +159,19 @@ class Inputs:
             if file.format != "lmp folder"
         ]
         reader = _reader(LocalSource(listing, self._settings))
+        stamps = [stamp(file) for file in wanted]
         sums = checksums(listing.spec, [file.path for file in wanted])
-        for file, checksum in zip(wanted, sums, strict=True):
-            self.found += _sliced(Input(name_of(file), file, checksum, reader))
+        paths = [file.path for file in listing.files]
+        splits = dict(zip(paths, splits_of(paths), strict=True))
+        for file, checksum, stamped in zip(wanted, sums, stamps, strict=True):
+            whole = Input(name_of(file), file, checksum, reader, stamped, splits[file.path])
+            self.found += _sliced(whole)
 
     def _label(self, place: Path | str) -> str:
         """Name a DATA argument by as few of the last parts of its path as set it apart."""
+        if isinstance(place, Path):
+            with suppress(ValueError):  # On Windows, no path leads to another drive.
+                self.places.append(os.path.relpath(place.resolve(), self._out))
         parts = place.absolute().parts[1:] if isinstance(place, Path) else (place,)
         names = ["/".join(parts[-count:]) for count in range(1, len(parts) + 1)] or [""]
         self.labels.append(next((n for n in names if n not in self.labels), names[-1]))
@@ -174,7 +198,7 @@ def _sliced(whole: Input) -> list[Input]:
     try:
         with file.open() as stored:
             text = json.loads(stored.readline(SLICE_BYTES).decode("utf-8-sig"))[field]
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return [whole]
     if not isinstance(text, str) or is_number_or_date(text):
         return [whole]
@@ -183,32 +207,3 @@ def _sliced(whole: Input) -> list[Input]:
     starts = range(0, file.size, SLICE_BYTES)
     slices = (Slice(file.path, min(SLICE_BYTES, file.size - at), "jsonl", at) for at in starts)
     return [whole._replace(file=part, reader=reader) for part in slices]
-
-
-def files_in(ledger: Path) -> set[str]:
-    """Return the names of the files that the last run read."""
-    return {key.partition("\0")[0] for *_, keys in _rows(ledger) for key in keys}
-
-
-def _rows(ledger: Path) -> list[tuple[int, int, list[str]]]:
-    return json.loads(ledger.read_bytes()) if ledger.exists() else []
-
-
-def batches(inputs: list[Input], ledger: Path) -> list[Batch]:
-    """Group the files. Those that the `ledger` knows stay together, so their work stays valid."""
-    waiting, found = {one.key: one for one in inputs}, list[Batch]()
-    for number, round, names in _rows(ledger):
-        if known := [waiting.pop(name) for name in names if name in waiting]:
-            found.append(Batch(number, round, known))
-    last = found[-1] if found else Batch(-1, -1, [])
-    new, size = replace(last, round=last.round + 1), _BATCH_BYTES
-    for one in waiting.values():
-        own_size = one.file.size or (_BATCH_BYTES if isinstance(one.reader, HubSource) else 0)
-        if size + own_size >= _BATCH_BYTES or len(new.inputs) == _BATCH_FILES:
-            new, size = Batch(new.number + 1, new.round, []), 0
-            found.append(new)
-        new.inputs.append(one)
-        size += own_size
-    rows = [[batch.number, batch.round, [one.key for one in batch.inputs]] for batch in found]
-    storage.write_text(ledger, json.dumps(rows))
-    return found

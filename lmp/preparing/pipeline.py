@@ -1,7 +1,7 @@
 """Lead through the steps of `lmp prepare`.
 
-Each task leaves a file that is named by all that it depends on, and is skipped if that file exists.
-So a killed job goes on where it stopped, and nothing depends on who ran which task.
+Each task leaves a file that is named by all that it depends on, and is skipped if that file exists
+and is sound. So a killed job goes on where it stopped, whoever ran which task.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,17 +15,19 @@ import numpy as np
 
 from lmp import storage
 from lmp.data.cache import checksums
-from lmp.data.dataset import READING
-from lmp.data.manifest import REPORT, SHARD_FILES, TOKENIZER, WORK, Manifest, Shard
+from lmp.data.dataset import READING, refuse_unused
+from lmp.data.manifest import MANIFEST, REPORT, SHARD_FILES, TOKENIZER, WORK, Manifest, Shard
+from lmp.data.readers.secrets import PRIVATE_KEY, SECRET_FILE
 from lmp.data.readers.source import READER_VERSION
 from lmp.data.tokenizers import Tokenizer, settings_of, trainable, vocab_size_for
 from lmp.data.tokenizers.base import normalise
-from lmp.errors import RunError
-from lmp.preparing import filters, output, report
-from lmp.preparing.chunks import chunks_in
-from lmp.preparing.cleaning import Cleaning, assess
+from lmp.errors import InputError, RunError
+from lmp.preparing import filters, losses, output, report
+from lmp.preparing.chunks import BATCH, INDEX, Note, chunks_in, used_settings
+from lmp.preparing.cleaning import Cleaning, assess, discard_damage
 from lmp.preparing.executors import EXECUTORS, Executor, Task
-from lmp.preparing.inputs import Batch, Inputs, batches, files_in
+from lmp.preparing.inputs import Inputs
+from lmp.preparing.ledger import Batch, Ledger, batches
 from lmp.preparing.reading import read_batch
 from lmp.preparing.selection import Selection
 from lmp.preparing.shards import ShardJob, write_shard
@@ -33,7 +35,7 @@ from lmp.settings import DataSettings, Overrides, TokenizerSettings, differences
 from lmp.terminal import log, progress
 
 # Raise this whenever the same files would be extracted or judged differently.
-VERSION = 2
+VERSION = 3
 SHARD_BYTES = 2**24
 _ALPHABET_BYTES = 1_000_000
 
@@ -72,54 +74,76 @@ class _Job:
     ) -> None:
         self._request, self._inputs, self._executor = request, inputs, run
         self._out, self._work = request.out, request.out / WORK
-        self._ledger = self._work / "batches.json"
-        output.guard_files(self._out, files_in(self._ledger), {one.name for one in inputs.found})
-        self._batches = batches(inputs.found, self._ledger)
+        self._before = Ledger.of_corpus(self._out)
+        # A corpus of the first release has no ledger, so only its text tells what it was made of.
+        self._lacks_ledger = not self._before and (self._out / MANIFEST).exists()
+        self._changed = losses.check_files(self._out, self._before, inputs) if self._before else []
+        self._batches = batches(inputs.found, self._out)
+        self._ledger = Ledger.of(self._batches, request.data.keep_secrets, inputs.places)
         evaluation = None
         if unwanted is not None:
             evaluation = self._work / f"{storage.digest(unwanted.tobytes().hex())[:16]}.npy"
             with storage.staged(evaluation) as aside:
                 np.save(aside, unwanted)
+        data = request.data
         self._cleaning = Cleaning(
-            request.clean, request.languages, evaluation, request.data.encoding
+            request.clean, request.languages, evaluation, data.encoding, data.keep_secrets
         )
 
     def finish(self) -> dict[str, Any]:
+        if not self._lacks_ledger:
+            self._ledger.begin(self._out)
         folders = self._read()
         chunks = [chunks_in(folder) for folder in folders]
         selection = self._clean([chunk for own in chunks for chunk in own])
         notes = self._inputs.skipped + selection.notes
-        if not selection.kept.any():
+        if not (selection.kept & ~selection.held_out).any():
             raise report.no_text(notes, selection)
+        refuse_unused(self._request.given, {name for f in folders for name in used_settings(f)})
+        if self._lacks_ledger:
+            self._check_text(selection, notes, folders)
         edges = accumulate(map(len, chunks), initial=0)
         plan = list(self._plan(selection, [range(*span) for span in pairwise(edges)]))
         alphabet = len({*"".join(selection.passages(_ALPHABET_BYTES))})
-        tokenizer = self._tokenizer(selection, alphabet)
+        tokenizer = self._tokenizer(selection, alphabet, notes)
         jobs = [self._shard_job(selection, name, rows, tokenizer) for name, rows in plan]
         shards = self._write(jobs)
 
         (opening,) = report.examples(selection, np.flatnonzero(selection.kept)[:1])
         facts = self._request.clean, tokenizer.fingerprint, alphabet, opening["text"]
         manifest = Manifest(self._inputs.labels, *facts, report.dropped(notes, selection), shards)
-        work = [self._ledger, *folders, *selection.paths, *(job.receipt for job in jobs)]
-        work += map(self._cleaning.result, selection.paths)
+        work = [*(folder / INDEX for folder in folders), *(job.receipt for job in jobs)]
+        work += [*selection.paths, *map(self._cleaning.result, selection.paths)]
+        self._ledger.finish(self._out)
         output.finish(self._out, manifest, notes, work)
         report.warn(notes, self._out / REPORT)
         return report.summary(manifest, selection, self._request.show)
 
+    def _check_text(self, selection: Selection, notes: list[Note], folders: list[Path]) -> None:
+        try:
+            self._changed = losses.check_text(self._out, selection.hashes, notes)
+        except InputError:
+            for folder in folders:
+                BATCH.remove(folder)
+            raise
+        self._ledger.begin(self._out)
+
     def _read(self) -> list[Path]:
         request = self._request
-        reading = request.data.model_dump(include={*READING, "skip_bad"})
+        reading = request.data.model_dump(include={*READING, "skip_bad", "keep_secrets"})
 
         def folder(batch: Batch) -> Path:
             files = [(one.key, one.checksum) for one in batch.inputs]
             key = storage.digest(VERSION, READER_VERSION, reading, request.exclude, files)
             return self._work / f"batch-{key[:24]}"
 
-        places = {folder(batch): batch.inputs for batch in self._batches}
-        tasks = {at: partial(read_batch, own, request.exclude, at) for at, own in places.items()}
+        folders, tasks = [folder(batch) for batch in self._batches], {}
+        for batch, place in zip(self._batches, folders, strict=True):
+            if place.exists():
+                discard_damage(place, self._cleaning)
+            tasks[place / INDEX] = partial(read_batch, batch.inputs, request.exclude, place)
         self._make("Reading", tasks)
-        return list(tasks)
+        return folders
 
     def _clean(self, chunks: list[Path]) -> Selection:
         cleaning = self._cleaning
@@ -127,7 +151,7 @@ class _Job:
         if not chunks:
             raise report.no_text(self._inputs.skipped)
         with storage.writing(self._work):
-            return Selection(chunks, cleaning, self._work)
+            return Selection(chunks, cleaning, self._inputs.found, self._work)
 
     def _plan(self, selection: Selection, spans: list[range]) -> Iterator[tuple[str, np.ndarray]]:
         """Yield the name and the rows of each shard. `spans` has the chunks of each batch."""
@@ -138,13 +162,16 @@ class _Job:
             for batch, span in added:
                 yield from _cut(f"train-{batch.number:05}", selection.rows(span), selection)
 
-    def _tokenizer(self, selection: Selection, alphabet: int) -> Tokenizer:
+    def _tokenizer(self, selection: Selection, alphabet: int, notes: list[Note]) -> Tokenizer:
         """Return the given tokenizer, or else the one from an earlier run, or else learn one."""
         wanted, stored = self._request.tokenizer, output.stored_tokenizer(self._out)
         if isinstance(wanted, TokenizerSettings):
-            if stored and not differences(own := settings_of(stored), self._request.given, own):
-                log.info(f"Keeping {self._out / TOKENIZER}. Delete it to learn a new tokenizer.")
-                return stored
+            if stored and not differences(has := settings_of(stored), self._request.given, has):
+                if stored.settings.kind == "imported" or not self._held_secrets(notes):
+                    self._explain_kept_tokenizer()
+                    return stored
+                log.warning(f"{self._out / TOKENIZER} may have learned secrets, so it is replaced.")
+                wanted = stored.settings
             size = int(selection.sizes[selection.kept].sum())
             limit = wanted.vocab_size or vocab_size_for(wanted.kind, size, alphabet)
             kind, settings = trainable(wanted), wanted.model_copy(update={"vocab_size": limit})
@@ -154,6 +181,22 @@ class _Job:
             wanted = kind(settings, model)
         output.store_tokenizer(self._out, wanted)
         return wanted
+
+    def _held_secrets(self, notes: list[Note]) -> bool:
+        """Return whether the earlier corpus had the secrets that are now left out."""
+        kept_secrets = self._before.keep_secrets if self._before else self._lacks_ledger
+        return kept_secrets and any(note.reason in (SECRET_FILE, PRIVATE_KEY) for note in notes)
+
+    def _explain_kept_tokenizer(self) -> None:
+        folder = self._out / TOKENIZER
+        if self._changed:
+            log.warning(
+                f"The tokenizer is kept, and may still spell words and names that have left the "
+                f"corpus, from {losses.listed(self._changed)}. To learn a new tokenizer, delete "
+                f"{folder} and run the same command again."
+            )
+        else:
+            log.info(f"Keeping {folder}. Delete it to learn a new tokenizer.")
 
     def _shard_job(
         self, selection: Selection, name: str, rows: np.ndarray, tokenizer: Tokenizer

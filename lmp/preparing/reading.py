@@ -2,17 +2,14 @@
 
 import math
 import re
-import tarfile
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
 
 from lmp import extras, storage
 from lmp.data.corpus import is_html
-from lmp.data.readers.decoding import NotText, byte_chunks, decompressed
+from lmp.data.readers.decoding import NotText, byte_chunks
 from lmp.data.readers.documents import NoText
 from lmp.data.readers.files import FileSource, refuse_pointer
 from lmp.data.readers.listing import (
@@ -24,10 +21,13 @@ from lmp.data.readers.listing import (
     is_hidden,
     suffix_of,
 )
+from lmp.data.readers.secrets import PRIVATE_KEY, SECRET_FILE, is_secret_name
 from lmp.data.readers.source import Fragment, ReadStats
-from lmp.errors import InputError, LmpError, MissingPackage
-from lmp.preparing.chunks import TEXT, ChunkWriter, Note, Record
-from lmp.preparing.inputs import Input, Slice, excluder, left_out
+from lmp.errors import InputError, MissingPackage
+from lmp.preparing import archives
+from lmp.preparing.archives import DamagedStream, Member
+from lmp.preparing.chunks import BATCH, TEXT, ChunkWriter, Note, Record
+from lmp.preparing.inputs import Input, Slice, excluder, left_out, stamp
 from lmp.preparing.parsers import DOCX, EPUB, HTML, PARSERS, PDF
 from lmp.terminal import human
 
@@ -51,6 +51,10 @@ _SUFFIXES = {
 }
 _SIGNATURES = {rb"%PDF-\d": PDF, rb"WARC/\d\.\d+\r\n": _WARC, rb"(?s).{257}ustar[\0 ]": _TAR}
 _USUAL_BLANKS = {"blank line"}
+_NAMED_PROBLEMS = 5
+# Under these addresses, wget and wpull store their logs and their arguments, with any password.
+_CRAWLER_RECORDS = ("metadata:", "urn:x-wpull:")
+_LOGIN = re.compile(r"(?<=://)[^/@]*@")
 
 
 class _TooLarge(InputError):
@@ -61,16 +65,49 @@ class _Bomb(_TooLarge):
     """An input unpacks to too much, so none of it is kept."""
 
 
+class _Unavailable(InputError):
+    """The system failed to deliver a file. Unlike damage, that is no result to remember."""
+
+
+_FATAL = (MissingPackage, _Unavailable)
+
+
 def read_batch(inputs: list[Input], exclude: Sequence[str], folder: Path) -> None:
-    with storage.staged(folder) as aside:
+    with BATCH.staged(folder) as aside:
         aside.mkdir()
         writer, is_excluded = ChunkWriter(aside), excluder(exclude)
         for one in inputs:
-            if isinstance(one.file, Slice) and not one.file.open().peek(1):
-                continue  # It lies within one long line, which an earlier slice has.
-            limit = SPARE_BYTES + EXPANSION * one.file.size if one.file.size else math.inf
-            _Reading(one.reader, writer, is_excluded, aside, limit).read(one.name, one.file, 0)
-        writer.flush()
+            with _unchanged(one):
+                if isinstance(one.file, Slice) and not one.file.open().peek(1):
+                    continue  # It lies within one long line, which an earlier slice has.
+                limit = SPARE_BYTES + EXPANSION * one.file.size if one.file.size else math.inf
+                reading = _Reading(one.reader, writer, is_excluded, aside, limit)
+                reading.read(one.name, one.file, 0)
+        writer.close()
+
+
+@contextmanager
+def _unchanged(one: Input) -> Iterator[None]:
+    """Raise unless the block reads the content whose checksum names the batch."""
+    if one.stamp is None:
+        yield
+        return
+    changed = InputError(
+        f"{one.file.name} changed or vanished while it was being prepared. Run the same command "
+        "again, or leave out a file that is still being written with --exclude."
+    )
+    before = stamp(one.file)
+    try:
+        # The file may only have been touched, or this host may see other times.
+        if before != one.stamp and storage.file_sha256(Path(one.file.path)) != one.checksum:
+            raise changed
+    except OSError as error:
+        raise changed from error
+    try:
+        yield
+    finally:
+        if stamp(one.file) != before:
+            raise changed
 
 
 class _Reading:
@@ -86,30 +123,67 @@ class _Reading:
     ) -> None:
         self._reader, self._writer, self._is_excluded = reader, writer, is_excluded
         self._scratch, self._limit = scratch, limit
-        self._spent = {"unpacked": 0, "kept": 0}
+        self._spent = {"parts": 0, "unpacked": 0, "kept": 0}
 
     def read(self, name: str, file: File, depth: int) -> None:
         start, kind = self._writer.position(), None
         try:
             refuse_pointer(file)
             kind = _kind(name, file)
-            if kind in (_ZIP, _TAR):
-                self._archive(name, _members(file, kind), depth)
-            elif kind == _WARC:
-                self._keep(_crawl(name, file))
+            if kind in (_ZIP, _TAR, _WARC):
+                self._container(name, file, kind, depth)
             elif kind:
                 self._keep([_unparsed(name, kind, byte_chunks(file, ReadStats()))])
             else:
                 self._keep(self._texts(name, file))
         except InputError as error:
-            if isinstance(error, MissingPackage) or (depth and isinstance(error, _Bomb)):
+            if isinstance(error, _FATAL) or (depth and isinstance(error, _Bomb)):
                 raise
+            _refuse_unavailable(name, error)
             # What came before the damage in an archive is whole, but half a text is not.
             if kind not in (_ZIP, _TAR, _WARC) or isinstance(error, _Bomb):
                 self._writer.rewind(start)
             self._skip(name, _reason(error, file), _renamed(str(error), file, name))
 
-    def _archive(self, name: str, members: Iterator[tuple[str, Any]], depth: int) -> None:
+    def _container(self, name: str, file: File, kind: str, depth: int) -> None:
+        """Read an archive or a crawl. If it is compressed and fails, read only what is sound."""
+        start, spent = self._writer.position(), dict(self._spent)
+        try:
+            self._unpack(name, file, kind, depth)
+        except (_TooLarge, *_FATAL):
+            raise
+        except InputError as error:
+            _refuse_unavailable(name, error)
+            if not archives.is_compressed(file):
+                raise
+            self._writer.rewind(start)
+            self._spent = spent
+            self._salvage(name, file, kind, depth)
+
+    def _salvage(self, name: str, file: File, kind: str, depth: int) -> None:
+        place, problems = self._scratch / f"part-{depth}", list[str]()
+        try:
+            for part in archives.sound_parts(file, place, partial(self._spend, "parts"), problems):
+                try:
+                    self._unpack(name, part, kind, depth)
+                except (_TooLarge, *_FATAL):
+                    raise
+                except InputError as error:
+                    problems.append(str(error))
+        finally:
+            place.unlink(missing_ok=True)
+        if problems:
+            raise InputError(" ".join([*dict.fromkeys(problems)][:_NAMED_PROBLEMS]))
+
+    def _unpack(self, name: str, file: File, kind: str, depth: int) -> None:
+        if kind == _WARC:
+            self._keep(_crawl(name, file, self._reader.settings.keep_secrets))
+        elif kind == _ZIP:
+            self._archive(name, archives.zip_members(file), depth)
+        else:
+            self._archive(name, archives.tar_members(file, partial(self._spend, "unpacked")), depth)
+
+    def _archive(self, name: str, members: Iterator[Member], depth: int) -> None:
         if depth == ARCHIVE_DEPTH:
             raise _TooLarge(f"It is an archive within {ARCHIVE_DEPTH} others.")
         # A member is copied to a name of our own, so that its name cannot lead anywhere.
@@ -121,14 +195,17 @@ class _Reading:
                 self._skip(inner, "excluded file")
             elif any(is_hidden(part) for part in path.split("/") if part.strip(".")):
                 self._skip(inner, "hidden file")
+            elif is_secret_name(Path(path).name) and not self._reader.settings.keep_secrets:
+                self._writer.add(left_out(inner, SECRET_FILE).record())
             elif kind in UNREADABLE and not is_for_prepare(path):
                 self._writer.add(left_out(inner, kind).record())
             else:
                 try:
                     size = self._copy(content, place)
-                except _Bomb:
+                except (_Bomb, DamagedStream):
                     raise
                 except InputError as error:
+                    _refuse_unavailable(name, error)
                     self._skip(inner, "unreadable file", str(error))
                 else:
                     self.read(inner, File(str(place), size, kind), depth + 1)
@@ -145,11 +222,13 @@ class _Reading:
         stats = ReadStats()
         for text in _documents(self._reader.read_file(file, stats)):
             yield Record(name, f"{HTML}; charset=utf-8" if is_html(text) else TEXT, text.encode())
+        self._writer.used_settings |= stats.used
         detail = _renamed(" ".join(stats.warnings), file, name)
+        explained = next((kind for kind in ("bad row", PRIVATE_KEY) if stats.skipped[kind]), None)
         for reason, count in (+stats.skipped).items():
             if reason not in _USUAL_BLANKS:
-                yield Note(name, reason, detail * (reason == "bad row"), count).record()
-        if detail and not stats.skipped["bad row"]:
+                yield Note(name, reason, detail * (reason == explained), count).record()
+        if detail and not explained:
             yield Note(name, "warning", detail, 0).record()
 
     def _keep(self, records: Iterable[Record]) -> None:
@@ -172,11 +251,23 @@ def _kind(name: str, file: File) -> str | None:
     """Return the kind of a document or an archive, or None if the usual readers take the file."""
     if file.format in TABLES:
         return None
-    with closing(byte_chunks(file, ReadStats())) as chunks:
-        head = next(chunks, b"")[:4096]
+    by_suffix = _SUFFIXES.get(suffix_of(name))
+    try:
+        with closing(byte_chunks(file, ReadStats())) as chunks:
+            head = next(chunks, b"")[:4096]
+    except InputError:  # Reading it will meet the damage again, and keep what is sound.
+        return by_suffix
     signed = next((kind for mark, kind in _SIGNATURES.items() if re.match(mark, head)), None)
     by_content = signed or (HTML if is_html(head.decode(errors="replace")) else None)
-    return by_content or _SUFFIXES.get(suffix_of(name))
+    return by_content or by_suffix
+
+
+def _refuse_unavailable(name: str, error: InputError) -> None:
+    if archives.is_failure_of_system(error.__cause__):
+        raise _Unavailable(
+            f"Could not read {name}: {getattr(error.__cause__, 'strerror', '')}. "
+            "Run the same command again, or leave it out with --exclude."
+        ) from error
 
 
 def _renamed(message: str, file: File, name: str) -> str:
@@ -220,49 +311,18 @@ def _unparsed(name: str, kind: str, blocks: Iterable[bytes]) -> Record:
     return Record(name, kind, bytes(data))
 
 
-@contextmanager
-def _unpacking() -> Iterator[None]:
-    try:
-        yield
-    except LmpError:
-        raise
-    except Exception as error:  # The archive libraries share no narrower class of errors.
-        problem = "encrypted" if "encrypted" in str(error) else f"damaged ({error})"
-        raise InputError(f"It is {problem}.") from error
-
-
-def _blocks(open_member: Callable[[], IO[bytes] | None]) -> Iterator[bytes]:
-    with _unpacking():
-        member: Any = open_member()
-        yield from iter(partial(member.read, 2**20), b"")
-
-
-def _members(file: File, kind: str) -> Iterator[tuple[str, Iterator[bytes]]]:
-    """Yield the path and the content of each ordinary file in an archive."""
-    with _unpacking(), file.open() as stored:
-        if kind == _ZIP:
-            zipped = zipfile.ZipFile(decompressed(stored))
-            for info in zipped.infolist():
-                if not info.is_dir() and info.external_attr >> 28 != 0xA:  # 0xA marks a link.
-                    yield info.filename, _blocks(partial(zipped.open, info))
-        else:
-            with tarfile.open(fileobj=decompressed(stored), mode="r|") as tar:
-                for entry in tar:
-                    if entry.isfile():
-                        yield entry.name, _blocks(partial(tar.extractfile, entry))
-
-
-def _crawl(name: str, file: File) -> Iterator[Record]:
+def _crawl(name: str, file: File, keep_secrets: bool) -> Iterator[Record]:
     """Yield the pages and documents of a WARC file, or the texts of a WET file."""
     extras.require("warcio", f"Reading {name}")
     from warcio.archiveiterator import ArchiveIterator
 
     others = 0
-    with _unpacking(), file.open() as stored:
-        for entry in ArchiveIterator(decompressed(stored)):
+    with archives.opened(file) as content:
+        for entry in ArchiveIterator(content):
             if entry.rec_type not in ("response", "resource", "conversion"):
                 continue
-            source = f"{name}#{entry.rec_headers.get_header('WARC-Target-URI')}"
+            address = str(entry.rec_headers.get_header("WARC-Target-URI"))
+            source = f"{name}#{_LOGIN.sub('', address)}"
             headers = entry.http_headers or entry.rec_headers
             declared = headers.get_header("Content-Type", "").lower().replace(" ;", ";")
             declared = declared.replace("application/xhtml+xml", HTML)
@@ -270,9 +330,20 @@ def _crawl(name: str, file: File) -> Iterator[Record]:
             if is_error or declared.partition(";")[0] not in PARSERS:
                 others += 1
                 continue
-            record = _unparsed(source, declared, _blocks(entry.content_stream))
+            if not keep_secrets and _is_secret_record(address, declared):
+                yield left_out(source, SECRET_FILE).record()
+                continue
+            record = _unparsed(source, declared, archives.blocks(entry.content_stream))
             if getattr(entry.raw_stream, "limit", 0) and not entry.raw_stream.read(1):
                 raise EOFError("cut short")
             yield record
     if others:
         yield Note(name, "crawl record without text", number=others).record()
+
+
+def _is_secret_record(address: str, media_type: str) -> bool:
+    if address.lower().startswith(_CRAWLER_RECORDS):
+        return True
+    # A web page called "credentials" is only about them.
+    file_name = address.partition("?")[0].rpartition("/")[2]
+    return is_secret_name(file_name) and not media_type.startswith(HTML)

@@ -45,7 +45,8 @@ def warn(notes: list[Note], report: Path) -> None:
 def _lines(notes: list[Note]) -> list[str]:
     """Describe the first few notes on files that the user probably wanted to be read."""
     wanted = [note for note in notes if note.detail and note.reason != "binary file"]
-    wanted.sort(key=lambda note: note.reason == OTHER_FORMAT)  # Damage comes first.
+    # Damage comes first, and advice on other formats last.
+    wanted.sort(key=lambda note: (note.reason == OTHER_FORMAT, note.reason != "unreadable file"))
     firsts = ((note.source, note.detail.partition("\n")[0]) for note in wanted[:_SHOWN_NOTES])
     return [line if line.startswith(name) else f"{name}: {line}" for name, line in firsts]
 

@@ -1,11 +1,12 @@
 """Decide which documents are kept, and which of those are held out for validation.
 
-Each decision looks only at earlier documents, so files that are added later change none.
+Each decision looks only at earlier documents, so files that are added later change none. The one
+exception is a validation or test split, whose documents count as the earliest of all.
 """
 
 import random
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,9 @@ from lmp.data.passages import PASSAGE_CHARACTERS, cut, held_out_size
 from lmp.preparing import chunks
 from lmp.preparing.chunks import Note, Record
 from lmp.preparing.cleaning import Cleaning, Verdict, findings
+from lmp.preparing.inputs import Input
 from lmp.preparing.ngrams import BINS, similarity
+from lmp.preparing.splitting import splits_by_source
 
 # Changing 1% of the words leaves a similarity of about 0.9.
 NEAR_SIMILARITY = 0.82
@@ -24,6 +27,13 @@ _BANDS = 16  # Each is four bins of a signature, which make one 64-bit number.
 _COMPARED_AT_ONCE = 2**16
 # Validation text and the tokenizer's sample come from this many chunks, so few are read twice.
 _SAMPLED_CHUNKS = 64
+# Of several copies, the one in the first of these splits stays.
+_SPLITS = ("valid", "test", "train", "notes")
+_VALID, _TEST, _TRAIN, _NOTES = range(len(_SPLITS))
+_LEFT_OUT = {
+    "test": ("test file", "It is in the test split, so it is left out."),
+    "notes": ("note beside the splits", ""),
+}
 
 
 class Part(NamedTuple):
@@ -40,25 +50,44 @@ class Part(NamedTuple):
 class Selection:
     """This holds one row for each record of the corpus, in order."""
 
-    def __init__(self, paths: list[Path], cleaning: Cleaning, scratch: Path) -> None:
-        self.paths, self.notes, summaries = paths, list[Note](), []
+    def __init__(
+        self, paths: list[Path], cleaning: Cleaning, inputs: Sequence[Input], scratch: Path
+    ) -> None:
+        self.paths = paths
+        self.notes: list[Note] = []
+        summaries, files = [], list[str]()
         # The signatures of a large corpus would not fit in memory.
-        with tempfile.TemporaryFile(dir=scratch) as file:
+        with tempfile.TemporaryFile(dir=scratch) as signatures:
             for path in paths:
-                summary, signatures, notes = findings(path, cleaning)
-                summaries.append(summary)
-                file.write(signatures.tobytes())
-                self.notes += notes
-            file.flush()
+                found = findings(path, cleaning)
+                found.summary["file"] += len(files)
+                summaries.append(found.summary)
+                signatures.write(found.signatures.tobytes())
+                files += found.files
+                self.notes += found.notes
+            signatures.flush()
             self.edges = np.cumsum([0, *map(len, summaries)])
-            self.verdicts, self.sizes, self._hashes = (
+            self.verdicts, self.sizes, self.hashes, file_numbers = (
                 np.concatenate([summary[name] for summary in summaries])
-                for name in ("verdict", "bytes", "hash")
+                for name in ("verdict", "bytes", "hash", "file")
             )
-            if cleaning.level != "none":
-                self._drop_exact_copies()
-                self._drop_near_copies(np.memmap(file, "<u2", "r").reshape(-1, BINS))
-        self.held_out = np.zeros(len(self.verdicts), bool)
+            self._splits = self._splits_of(files, inputs)[file_numbers]
+            self.verdicts[self._splits == _NOTES] = Verdict.NOTE
+            self._keeps_copies = cleaning.level == "none"
+            self._drop_exact_copies()
+            if not self._keeps_copies:
+                self._drop_near_copies(np.memmap(signatures, "<u2", "r").reshape(-1, BINS))
+        self.verdicts[self._splits == _TEST] = Verdict.NOTE
+        self.held_out = self.kept & (self._splits == _VALID)
+        self._has_valid_split = self.held_out.any()
+
+    def _splits_of(self, files: list[str], inputs: Sequence[Input]) -> np.ndarray:
+        """Return the number of each file's split, and note the files that this leaves out."""
+        splits = splits_by_source(inputs, files)
+        self.notes += [
+            Note(name, *_LEFT_OUT[split]) for name, split in splits.items() if split in _LEFT_OUT
+        ]
+        return np.array([_SPLITS.index(splits[name]) for name in files], "u1")
 
     @property
     def kept(self) -> np.ndarray:
@@ -98,27 +127,48 @@ class Selection:
 
     def hold_out(self, numbers: range) -> np.ndarray:
         """Hold out documents of these chunks, until all up to them have enough. Return the rows."""
+        start, end = self.edges[numbers.start], self.edges[numbers.stop]
+        if not self._has_valid_split:
+            self.held_out[self._choose(numbers)] = True
+            if self._keeps_copies:  # A copy goes to the same side.
+                is_copy = np.isin(self.hashes, self.hashes[self.held_out])
+                self.held_out |= self.kept & is_copy
+        return start + np.flatnonzero(self.held_out[start:end])
+
+    def _choose(self, numbers: range) -> np.ndarray:
         end = self.edges[numbers.stop]
         total, taken = (int(self.sizes[:end][m[:end]].sum()) for m in (self.kept, self.held_out))
         wanted, rows = held_out_size(total) - taken, self.sample(numbers)
-        rows = rows[self.sizes[rows] <= total // 5]
+        sizes = self.sizes[rows].astype(np.int64)
+        if self._keeps_copies:  # The first copy stands for all.
+            kept = np.flatnonzero(self.kept[:end])
+            _, firsts, counts = np.unique(self.hashes[kept], return_index=True, return_counts=True)
+            copies = np.zeros(end, np.int64)
+            copies[kept[firsts]] = counts
+            sizes *= copies[rows]
+        fit = np.flatnonzero((sizes > 0) & (sizes <= total // 5))
         # The order of the hashes is random. Documents that are too long come last.
-        rows = rows[np.lexsort((self._hashes[rows], self.sizes[rows] > wanted))]
-        rows = rows[self.sizes[rows].cumsum() - self.sizes[rows] < wanted]
+        order = fit[np.lexsort((self.hashes[rows[fit]], sizes[fit] > wanted))]
+        chosen = order[sizes[order].cumsum() - sizes[order] < wanted]
         # A little more text is not worth a shard, and a few short documents give no useful score.
-        if wanted < taken or self.sizes[rows].sum() < wanted / 4:
+        if wanted < taken or sizes[chosen].sum() < wanted / 4:
             return rows[:0]
-        self.held_out[rows] = True
-        return np.sort(rows)
+        return rows[chosen]
+
+    def _by_precedence(self) -> np.ndarray:
+        rows = np.flatnonzero(self.kept)
+        return rows[np.argsort(self._splits[rows], kind="stable")]
 
     def _drop_exact_copies(self) -> None:
-        rows = np.flatnonzero(self.kept)
-        for later, _ in _pairs(rows, self._hashes[rows]):
-            self.verdicts[later] = Verdict.EXACT_DUPLICATE
+        rows = self._by_precedence()
+        for later, first in _pairs(rows, self.hashes[rows]):
+            # Even where copies stay, none of another split does.
+            is_dropped = (self._splits[later] != self._splits[first]) | (not self._keeps_copies)
+            self.verdicts[later[is_dropped]] = Verdict.EXACT_DUPLICATE
 
     def _drop_near_copies(self, signatures: np.ndarray) -> None:
         """Compare the documents that agree in a whole band, as locality-sensitive hashing does."""
-        rows = np.flatnonzero(self.kept)
+        rows = self._by_precedence()
         for band in range(_BANDS):
             keys = signatures.view("<u8")[rows, band]
             filled = keys != 2**64 - 1

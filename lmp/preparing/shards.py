@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -14,11 +15,13 @@ from lmp.data import passages
 from lmp.data.manifest import SHARD_FILES, TOKENIZER, WORK, Shard
 from lmp.data.tokenizers import Tokenizer, load_tokenizer
 from lmp.data.tokens import PassageEncoder, StreamWriter
+from lmp.errors import InputError
 from lmp.preparing.chunks import Record
 from lmp.preparing.selection import Part
 
 # Higher levels save a tenth of the space, and take longer than all the other steps together.
 _GZIP_LEVEL = 2
+_RECEIPT_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,12 @@ class ShardJob:
         return self.out / WORK / f"{self.name}.json"
 
     def written(self) -> Shard | None:
-        if not all(path.exists() for path in (self.receipt, *map(self.path, SHARD_FILES))):
-            return None
-        return Shard(**json.loads(self.receipt.read_bytes()))
+        """Return the shard that the receipt describes, if that is sound and no file is gone."""
+        with suppress(InputError):
+            shard = Shard(**storage.read_sealed(self.receipt, _RECEIPT_FORMAT)["shard"])
+            if shard.name == self.name and all(self.path(kind).exists() for kind in SHARD_FILES):
+                return shard
+        return None
 
 
 def write_shard(job: ShardJob) -> None:
@@ -66,7 +72,7 @@ def write_shard(job: ShardJob) -> None:
         np.concatenate(lengths).astype("<u4").tofile(lengths_path)
     sums = {kind: storage.file_sha256(job.path(kind)) for kind in SHARD_FILES}
     shard = Shard(job.name, sum(map(len, lengths)), size, tokens, text_sha256.hexdigest(), sums)
-    storage.write_json(job.receipt, asdict(shard))
+    storage.write_sealed(job.receipt, {"format": _RECEIPT_FORMAT, "shard": asdict(shard)})
 
 
 def _line(record: Record, text: str) -> bytes:

@@ -7,7 +7,7 @@ import lzma
 import pytest
 
 from lmp.data.readers import limits
-from lmp.data.readers.decoding import zstd
+from lmp.data.readers.compression import zstd
 from lmp.errors import InputError
 from tests.data.support import TEXTS, read, saved_as, text_dataset, write
 

@@ -109,3 +109,10 @@ def crawl_record(kind, url, media_type, body):
 def response(url, media_type, body, status="200 OK"):
     http = f"HTTP/1.1 {status}\r\nContent-Type: {media_type}\r\n\r\n".encode() + body
     return crawl_record("response", url, "application/http; msgtype=response", http)
+
+
+def as_first_release(out):
+    """Leave a prepared folder with no more of a ledger than the first release kept."""
+    Path(out, ".lmp-sources.json").unlink()
+    ledger = Path(out, ".lmp-prepare/batches.json")
+    ledger.write_text(json.dumps(json.loads(ledger.read_text())["rows"]))

@@ -10,7 +10,7 @@ import docx
 import pytest
 
 from lmp import extras
-from lmp.preparing import inputs, reading
+from lmp.preparing import inputs, ledger, reading
 from lmp.preparing.sandbox import Failed, Sandbox
 from tests.data.support import TEXTS, json_lines, prose, saved_as, write
 from tests.preparing.support import (
@@ -191,7 +191,7 @@ def test_exclude_matches_at_any_depth(pattern):
 @pytest.mark.parametrize("size", [77, 78, 500])
 def test_the_slices_of_a_large_file_hold_each_line_once(monkeypatch, inline, size):
     monkeypatch.setattr(inputs, "SLICE_BYTES", size)
-    monkeypatch.setattr(inputs, "_BATCH_BYTES", size)
+    monkeypatch.setattr(ledger, "_BATCH_BYTES", size)
     texts = [f"{'word ' * 12}{n:04}" for n in range(20)] + [prose(100), "The end."]
     content = json_lines(texts)
     assert content.index("\n") == 76
@@ -222,3 +222,13 @@ def test_a_call_that_hangs_or_crashes_costs_only_itself():
     os.kill(sandbox.call(os.getpid), 9)
     assert sandbox.call(len, "one death is forgiven") == 21
     sandbox.close()
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [("a.txt", "field=title"), ("a.txt", "separator=###"), ("a.jsonl", "document=line")],
+)
+def test_a_reading_setting_without_effect_is_refused(name, setting):
+    write(Path("in", name), json_lines([STORY]) if name == "a.jsonl" else STORY)
+    notices = run("prepare", "in", "--out", "out", f"--set=data.{setting}", status=2).stderr
+    assert "has no effect" in notices

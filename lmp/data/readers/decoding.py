@@ -1,37 +1,17 @@
 """Decompress and decode a file into text with LF line ends."""
 
-import bz2
 import codecs
-import gzip
 import json
-import lzma
 import re
-import sys
-import zlib
-from collections.abc import Callable, Generator, Iterator
-from functools import partial
-from io import BufferedReader
+from collections.abc import Generator, Iterator
 from itertools import chain
-from typing import Any
 
 from lmp.data.readers import limits
+from lmp.data.readers.compression import DAMAGE, decompressed
 from lmp.data.readers.listing import File
 from lmp.data.readers.source import ReadStats
 from lmp.errors import InputError
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-# The Reddit dumps were written with `zstd --long=31`.
-_LONG_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b\x08": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(zstd.open, options=_LONG_WINDOW),
-}
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
 _RETURNS = re.compile(r"(?<!\r)\r+\n")
 
@@ -80,12 +60,6 @@ def unix_line_ends(text: str) -> str:
     return text
 
 
-def decompressed(stored: BufferedReader) -> Any:
-    """Return a stream of the file's content, whether or not it is compressed."""
-    openers = (f for mark, f in _DECOMPRESSORS.items() if re.match(mark, stored.peek(10)))
-    return next(openers, lambda plain: plain)(stored)
-
-
 def byte_chunks(file: File, stats: ReadStats) -> Generator[bytes, None, None]:
     start = stats.position
     try:
@@ -94,10 +68,9 @@ def byte_chunks(file: File, stats: ReadStats) -> Generator[bytes, None, None]:
             while chunk := stream.read(limits.CHUNK_BYTES):
                 stats.position = start + stored.tell()
                 yield chunk
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        problem = "it is cut short" if isinstance(error, EOFError) else error
+    except DAMAGE as error:
         raise InputError(
-            f"Could not read {file.name}: {getattr(error, 'strerror', None) or problem}. "
+            f"Could not read {file.name}: {getattr(error, 'strerror', None) or error}. "
             "Check its permissions, or download it again."
         ) from error
 
