@@ -80,7 +80,7 @@ def test_a_sample_that_cannot_be_replaced_is_marked_and_never_ranked_or_publishe
 
 
 def test_runs_on_other_validation_text_are_not_ranked_against_each_other(text, tmp_path):
-    (easy := tmp_path / "easy.txt").write_text("".join(f"a{'b' * (n % 9)} " for n in range(900)))
+    (easy := tmp_path / "easy.txt").write_text(" ".join(f"{n:b}" for n in range(900)))
     train(text, "a", {"train.steps": 1})
     train(easy, "b")
     train(text, "c")
