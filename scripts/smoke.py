@@ -160,6 +160,13 @@ def extras() -> None:
     run("lmp prepare pages --out from-pages", 0 if find_spec("trafilatura") else 2, says)
 
 
+def cleaning() -> None:
+    assert json.loads(run("lmp clean --dry-run --json"))["bytes"] > 0
+    run("lmp clean", says="Freed")
+    run("lmp eval exp/causal")
+    run("lmp train --branch-from causal --steps 8 --name longer", status=2, says="was cleaned")
+
+
 def advice() -> None:
     """Other packages' commands, which our messages tell the user to run."""
     run("hf auth login --help", HF_HUB_OFFLINE="1")
@@ -211,6 +218,7 @@ def main() -> None:
         translation()
         sources()
         extras()
+        cleaning()
         advice()
         python_names()
         published()

@@ -53,9 +53,9 @@ def prepare(
 
 def _named_tokenizer(name: str) -> Tokenizer:
     """Return the tokenizer of a run or of a prepared folder. A name with a / is a folder."""
-    is_run = "/" not in name and Experiment(name).tokenizer.exists()
+    is_run = "/" not in name and Experiment(name).has_tokenizer()
     if not is_run and (tokenizer := prepared_tokenizer([name])):
         return tokenizer
-    if "/" in name:
-        raise InputError(f"{name} is not a prepared folder. Give one, or the name of a tokenizer.")
+    if "/" in name and not Path(name, "tokenizer").is_dir():
+        raise InputError(f"{name} is not a prepared folder. Give one, or a tokenizer or a run.")
     return Experiment(name).load_tokenizer()

@@ -7,10 +7,11 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lmp import storage
+from lmp.errors import InputError, RunError
 
 
 def is_path(spec: str) -> bool:
@@ -86,6 +87,25 @@ def relocated(specs: Sequence[str], typed: Sequence[str], run: Path) -> list[str
 
 def _exists(spec: str) -> bool:
     return os.path.lexists(spec) or any(glob.iglob(spec, recursive=True))  # noqa: PTH207
+
+
+def register_with_cache() -> None:
+    """Note in the cache that these runs use it, since other projects may share it and clean it."""
+    runs = str(storage.experiments_root().resolve())
+    note = storage.cache_root() / "projects" / f"{storage.digest(runs)[:32]}.json"
+    if not note.exists():
+        with suppress(RunError):
+            storage.write_json(note, {"format": 1, "runs": runs})
+
+
+def cache_users() -> set[Path]:
+    """Return the folders of runs that are known to use the cache."""
+    cache = storage.cache_root()
+    roots = {storage.experiments_root(), cache.resolve().parent.parent / "exp"}
+    for note in cache.glob("projects/*.json"):
+        with suppress(InputError, KeyError):
+            roots.add(Path(storage.read_versioned(note, 1)["runs"]))
+    return {root.resolve() for root in roots}
 
 
 @contextmanager

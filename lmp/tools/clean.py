@@ -5,7 +5,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -98,6 +98,8 @@ def carry_out(cleaning: Cleaning) -> None:
     for folder in cleaning.remains:
         with storage.writing(folder):
             RUN.remove(folder)
+    if cleaning.cache and (busy := _busy(project.cache_users())):
+        raise InputError(f'"{busy[0]}" has just started, so the cache is left as it is.')
     for folder, files in cleaning.cache.items():
         with storage.writing(folder):
             for path in files:
@@ -146,14 +148,14 @@ def _needs(root: Path) -> dict[Path, list[Need]]:
     """
     needs = defaultdict(list)
     with project.entered(root / "any"):
-        for name in _busy():
+        for name in _busy([root]):
             starting = Experiment(name)
             if not (starting.has_run() or starting.sweep.exists()):
                 raise InputError(
                     f'"{name}" is being set up, and may need any run\'s checkpoint. '
                     "Clean once it is training, or has ended."
                 )
-        for experiment in _folders():
+        for experiment in _folders([root]):
             for start in _starts(experiment):
                 source = start.get("train.branch_from") or start.get("train.init_from")
                 if not source:
@@ -181,21 +183,22 @@ def _starts(experiment: Experiment) -> list[Overrides]:
 
 
 def _unused_cache() -> dict[Path, list[Path]]:
-    if busy := _busy():
+    roots = project.cache_users()
+    if busy := _busy(roots):
         log.info(f'"{busy[0]}" is running, so the cache is left as it is.')
         return {}
-    runs = [experiment for experiment in _folders() if experiment.has_run()]
+    runs = [experiment for experiment in _folders(roots) if experiment.has_run()]
     used, in_doubt_until = set[Path](), -math.inf
     if not all(map(_is_finished, runs)):
         # These small indexes are opened only once training needs them, so they cannot be traced.
         used.update(storage.cache_root().glob("documents/*"))
     for experiment in runs:
         # Where a run's data cannot be traced, any entry that it could have seen may be its own.
-        if not _note_cache_use(experiment, used) and not _is_finished(experiment):
+        if not _note_cache_use(experiment, used) and _may_need_cache(experiment):
             written = (path.stat().st_mtime for path in RUN.own_files(experiment.path))
             in_doubt_until = max(in_doubt_until, *written)
             log.info(
-                f'The data of the unfinished run "{experiment.name}" could not be traced in the '
+                f'The data of the run "{experiment.name}" could not be traced in the '
                 "cache, so the entries that are older than its last step are kept."
             )
     used = {folder.resolve() for folder in used}
@@ -230,6 +233,13 @@ def _note_cache_use(experiment: Experiment, used: set[Path]) -> bool:
     return is_same_text
 
 
+def _may_need_cache(experiment: Experiment) -> bool:
+    """A finished run whose data is gone has no use for it. One with a plug-in cannot be asked."""
+    with suppress(InputError):
+        return not _is_finished(experiment) or bool(experiment.manifest().plugins)
+    return True
+
+
 def _replaced_runs() -> list[Path]:
     folders = storage.experiments_root().glob(f"{storage.PARTIAL}*-old-*")
     return [
@@ -239,18 +249,18 @@ def _replaced_runs() -> list[Path]:
     ]
 
 
-def _folders() -> list[Experiment]:
+def _folders(roots: Iterable[Path]) -> list[Experiment]:
     found = []
-    for path in sorted(storage.experiments_root().glob("[!.]*/")):
+    for path in sorted(path for root in roots for path in root.glob("[!.]*/")):
         with suppress(InputError):
-            found.append(Experiment(path.name))
+            found.append(Experiment(str(path)))
     return found
 
 
-def _busy() -> list[str]:
-    root = storage.experiments_root()
-    names = sorted(path.name for path in (root / ".locks").glob("[!.]*"))
-    return [name for name in names if storage.is_locked(root / name)]
+def _busy(roots: Iterable[Path]) -> list[str]:
+    """Return the names of the folders that another process is writing."""
+    folders = (root / lock.name for root in roots for lock in root.glob(".locks/[!.]*"))
+    return sorted(folder.name for folder in folders if storage.is_locked(folder))
 
 
 def _is_finished(experiment: Experiment) -> bool:

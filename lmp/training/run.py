@@ -16,6 +16,7 @@ from lmp.data.readers.source import READER_VERSION
 from lmp.data.tokenizers import save_tokenizer
 from lmp.distributed.strategy import Strategy
 from lmp.errors import Diverged, InputError
+from lmp.experiment import project
 from lmp.experiment.checkpoints import Checkpoint, TrainState
 from lmp.experiment.contents import RUN, refuse_in_the_way
 from lmp.experiment.folder import Experiment, Manifest
@@ -49,6 +50,8 @@ def run(own: Request, strategy: Strategy, callbacks: Callbacks | None = None) ->
     request = replace(strategy.broadcast(own), began=own.began)
     experiment = Experiment(request.name)
     writes = strategy.is_main and not request.dry_run
+    if writes:
+        project.register_with_cache()
     with experiment.locked() if writes else nullcontext(), proposing_retries(strategy):
         settings, newest = strategy.run_on_main(lambda: _so_far(request, experiment))
         if settings and newest and newest.state.finished:

@@ -48,6 +48,7 @@ def test_it_frees_what_it_says_and_the_run_works_as_before(text, tmp_path, monke
         scores = [run_json("eval", f"run:{choice}") for choice in ("last", "best", "average")]
         return scores, run_json("generate", "run"), run_json("train", text, "--name=run")
 
+    run("runs")  # This stores the scores on the whole validation text.
     expected = results()
     for remains in ("damaged-1-step-00000002", ".partial-9-step-00000007"):
         shutil.copytree(checkpoints("run")[0], folder("run") / "checkpoints" / remains)
@@ -158,6 +159,15 @@ def test_an_unfinished_run_whose_data_is_away_keeps_its_cache(text, cache, tmp_p
     before = entries(cache)
     run("clean")
     assert entries(cache) == before
+
+
+def test_a_cache_that_another_project_shares_keeps_its_entries(text, cache, tmp_path, monkeypatch):
+    train(text, "run")
+    tokens = set(cache.glob("tokens/*/*"))
+    monkeypatch.setenv("LMP_EXP_DIR", str(tmp_path / "other/exp"))
+    run("clean")
+    assert tokens
+    assert set(cache.glob("tokens/*/*")) == tokens
 
 
 def test_a_run_with_damaged_weights_keeps_its_older_checkpoints(text):

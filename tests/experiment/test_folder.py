@@ -33,7 +33,7 @@ def test_a_moved_folder_needs_nothing_outside_it(tmp_path, text, monkeypatch):
     shutil.move(folder("run"), tmp_path / "elsewhere/renamed")
     monkeypatch.setenv("LMP_EXP_DIR", str(tmp_path / "elsewhere"))
     assert (run_json("eval", "renamed", text), run_json("generate", "renamed")) == expected
-    assert "Give the DATA" in run("eval", "renamed", status=2).stderr
+    assert "NEW_PATH" in run("eval", "renamed", status=2).stderr
 
 
 def test_the_folder_holds_what_is_promised_and_no_pickle(text):

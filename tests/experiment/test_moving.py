@@ -69,6 +69,7 @@ def test_every_command_takes_the_path_of_a_run_and_leaves_nothing_behind(project
     run("generate", a, "--max-tokens=2")
     run("chat", a, "--max-tokens=2", stdin="Hello\n")
     run("tokenize", "--name", a, "--encode", stdin="The cat")
+    run("train", "../old/texts", "--tokenizer", a, "--name", b, "--replace", *flags(EAGER))
     run("export", a, "--format=hf", "--out", project / "hf")
     run("generate", project / "hf", "--max-tokens=2")
     assert lmp.load(b).step == lmp.metrics(str(b))[-1]["step"]

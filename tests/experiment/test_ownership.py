@@ -134,7 +134,7 @@ def test_a_prepared_folder_among_the_runs_is_no_run(text, exp):
     before = snapshot(exp / "corpus")
     for command in (["train"], ["train", "--replace"], ["sweep", "--seeds=1"], ["tokenize"]):
         assert "prepared corpus" in run(*command, text, "--name=corpus", status=2).stderr
-    assert "damaged" not in run("runs").stderr + run("clean").stderr
+    assert "damaged" not in run("runs").stderr + run("clean", "*").stderr
     assert snapshot(exp / "corpus") == before
 
 
