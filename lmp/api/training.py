@@ -157,7 +157,9 @@ def _request(
     for earlier in earlier_recipes(recipe) if recipe and not replace else ():
         if experiment.was_begun_by(then := normalise(merge(earlier, *chosen))):
             given = then
-    given = as_when_stored(given) if is_complete(own) else given
+    if is_complete(own):  # Only the stored run itself goes on reading secrets.
+        stored = as_when_stored(given)
+        given = {key: stored[key] for key in stored if key in given or key != "data.keep_secrets"}
     trace = None if profile is None else Path(profile)
     if trace and trace.is_dir():
         raise InputError(f"{trace} is a folder. Give --profile a file, such as trace.json.")

@@ -129,6 +129,7 @@ def test_a_run_of_an_earlier_release_keeps_the_text_that_it_began_with(exp):
     config.write_text(config.read_text().replace("keep_secrets = true\n", ""))
     assert "keep_secrets" not in config.read_text()
 
-    train("in", "old")
+    assert "left out: in/a.env" in run("train", "--config", config, "--dry-run").stderr
+    assert PASSWORD not in train("in", "old").stderr
     assert weight_bytes("old") == weight_bytes("whole")
     assert run_json("eval", "old")["loss"] == run_json("eval", "whole")["loss"]

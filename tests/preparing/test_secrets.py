@@ -73,7 +73,7 @@ def test_secrets_are_left_out_and_named_wherever_they_lie():
 
 
 def test_a_corpus_with_secrets_trains_as_it_is_and_loses_them_when_prepared_again():
-    write(Path("in/0.env"), f"{PASSWORD} Ж")
+    write(Path("in/0.env"), f"{PASSWORD} Ж\n" * 100)
     write(Path(stories("in", range(1, 6)), "key.txt"), private_key())
     prepare("in", "--set", "data.keep_secrets=true", "--set", "tokenizer.kind=char")
     as_first_release("out")
