@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import sys
 from pathlib import Path
 
 import click
@@ -52,7 +53,8 @@ def test_the_docs_commands_are_found(release):
 
 
 @pytest.mark.parametrize("arguments", SHOWN, ids=" ".join)
-def test_a_command_works(arguments, project):
+def test_a_command_works(arguments, project, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)  # Checking an export takes a while.
     command, *rest = arguments
     Path("plan.toml").touch()
     COMMANDS.get_command(click.Context(COMMANDS), command).make_context(command, rest)

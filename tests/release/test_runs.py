@@ -14,6 +14,7 @@ from tests.release.plan import RUNS, STEPS
 from tests.release.support import COMMANDS, losses
 from tests.support import folder, run, run_json
 
+TASKS = ["causal", "chat", "bert", "electra", "classify", "tag", "span", "gnmt"]
 # A release took these from a sample of the validation text.
 BEST = ("best_step", "best_loss", "best_score", "best_bits_per_byte")
 
@@ -24,10 +25,8 @@ def old(request, release):
 
 
 def test_a_run_opens_scores_and_generates_as_it_did(old, release):
-    for asked in (*old["answers"], old["final"]):
+    for asked in old["answers"]:
         release.assert_same_answer(asked)
-    release.assert_same_answer(old["listed"], varying=[*BEST, "path", "settings"])
-
     loaded = old["loaded"]
     model = lmp.load(f"{old['stopped']}:last", device="cpu")
     assert 0 < model.step == loaded["step"] < STEPS
@@ -51,10 +50,14 @@ def test_a_stopped_run_is_finished_by_its_name_from_the_releases_cache(
     release.assert_ends_like(old, old["stopped"])
 
 
-def test_a_finished_run_is_left_as_it_is_and_its_settings_start_another(old, release):
-    run(*old["command"], "--name", old["name"])
-    assert losses(folder(old["name"])) == losses(release.folder / "exp" / old["name"])
-    again = run_json("train", "--config", folder(old["name"]) / "config.toml", "--name", "again")
+@pytest.mark.parametrize("name", [*TASKS, "unigram", "words", "imported", "branch", "prepared"])
+def test_a_finished_run_is_listed_and_left_as_it_is_and_its_settings_start_another(name, release):
+    old = release.old_run(name)
+    release.assert_same_answer(old["listed"], varying=[*BEST, "path", "settings"])
+    run(*old["command"], "--name", name)
+    release.assert_same_answer(old["final"])
+    assert losses(folder(name)) == losses(release.folder / "exp" / name)
+    again = run_json("train", "--config", folder(name) / "config.toml", "--name", "again")
     assert again["settings"]["model"].items() >= old["settings"]["model"].items()
     assert max(losses(folder("again"))) == STEPS
 
