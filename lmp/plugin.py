@@ -15,6 +15,10 @@ from lmp.config import plugins
 from lmp.errors import InputError
 from lmp.models.base import Network
 from lmp.models.spec import ModelSpec
+from lmp.models.transformer import TransformerSettings, TransformerSpec
+from lmp.models.transformer.cache import Span
+from lmp.models.transformer.model import Attention, FeedForward, Transformer
+from lmp.models.transformer.variant import variant
 from lmp.models.wrapped import wrap
 from lmp.settings import Draft, ModelSettings, TaskSettings
 from lmp.tasks.spec import Metric, task_spec
@@ -24,13 +28,18 @@ from lmp.tasks.text import TextTaskSpec as TaskSpec
 from lmp.training.optim import OwnOptimizer as Optimizer
 
 __all__ = [
+    "Attention",
+    "FeedForward",
     "Metric",
     "ModelSettings",
     "ModelSpec",
     "Optimizer",
+    "Span",
     "Task",
     "TaskSettings",
     "TaskSpec",
+    "TransformerSettings",
+    "TransformerSpec",
     "load",
     "register",
 ]
@@ -41,7 +50,8 @@ _Class = TypeVar("_Class", bound=type)
 def register(name: str) -> Callable[[_Class], _Class]:
     """Return a decorator that makes a class a choice of `model.kind`, `task.kind` or `optim.kind`.
 
-    The class extends `ModelSpec`, `TaskSpec` or `Optimizer`. An `nn.Module` needs no spec.
+    The class extends `ModelSpec`, `TaskSpec` or `Optimizer`. An `nn.Module` needs no spec,
+    be it a whole model, an `Attention` or a `FeedForward`.
     """
     if not isinstance(name, str):
         raise InputError('register takes a name, as in @register("mine").')
@@ -51,10 +61,10 @@ def register(name: str) -> Callable[[_Class], _Class]:
     def decorate(own: _Class) -> _Class:
         bases = getattr(own, "__mro__", ())
         if nn.Module in bases:
-            spec = type(own.__name__, (ModelSpec,), {"network": own})
-            add("model", name, _ready(spec), [own])
+            add("model", name, _ready(_spec_around(own)), [own])
         elif ModelSpec in bases:
-            add("model", name, _ready(own), [own, _part(own, "network")])
+            parts = [getattr(own, part, None) for part in ("attention", "feed_forward")]
+            add("model", name, _ready(own), [own, _part(own, "network"), *filter(None, parts)])
         elif AnyTaskSpec in bases:
             add("task", name, own, [own, _part(own, "task")])
         elif Optimizer in bases:
@@ -79,8 +89,19 @@ def _part(spec: type, attribute: str) -> type:
     return part
 
 
+def _spec_around(module: type) -> type:
+    if issubclass(module, Attention):
+        return type(module.__name__, (TransformerSpec,), {"attention": module})
+    if issubclass(module, FeedForward):
+        return type(module.__name__, (TransformerSpec,), {"feed_forward": module})
+    return type(module.__name__, (ModelSpec,), {"network": module})
+
+
 def _ready(spec: Any) -> type:
-    """Return a spec whose network is one of lmp's, around the user's module if need be."""
+    """Return a spec whose network is one of lmp's, around the user's module or with its parts."""
+    if issubclass(spec, TransformerSpec) and spec.network is Transformer:
+        network = variant(spec.attention, spec.feed_forward)
+        return type(spec.__name__, (spec,), {"network": network, "format": None})
     if issubclass(_part(spec, "network"), Network):
         return spec
 

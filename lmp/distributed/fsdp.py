@@ -80,7 +80,7 @@ class Fsdp(Distributed):
             # The losses are divided by global counts already, so their gradients are added.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        self._sharded = dict(model.named_parameters())
+        self._sharded = model.weights()
         return {name: value.detach().to_local() for name, value in self._sharded.items()}
 
     def release(self) -> None:

@@ -217,7 +217,7 @@ class Strategy:
 
     def _place(self) -> dict[str, Tensor]:
         """Put this process's part of the module on its device, and return what it updates."""
-        return dict(self.objective.to(self.device).model.named_parameters())
+        return self.objective.to(self.device).model.weights()
 
     def _compile(self) -> None:
         # Left to choose, Dynamo starts static and turns dynamic, so a resumed run would differ.

@@ -1,13 +1,11 @@
 """The decoder's block runs as one kernel where it can, or else as one for each operation.
 
-Both compute what `Block` in lmp/models/transformer/model.py does. Once that class is edited they
-would compute something else, so they then leave the work to it.
+Both compute what `Block` in lmp/models/transformer/model.py does. If its attention or its
+feed-forward layer is not the stock one, that half of the block is called as it is.
 """
 
 import ctypes
-import inspect
-from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -18,92 +16,134 @@ from lmp.kernels import functions
 from lmp.kernels.calls import Dropout, Heads, Past, call, multiplies_fast, new_log_totals
 from lmp.kernels.functions import run
 from lmp.kernels.ops import KernelOps, fit, kernel_dtype
-from lmp.storage import digest
-from lmp.terminal import log
-
-BLOCK_SOURCE = "70c2264ff2b4e8ff"
-"""This is the `source_digest` of the methods of the `Block` that the kernels were written for."""
+from lmp.kernels.stock import is_stock, is_stock_class
 
 
-def block_kernel(block: Any, x: Tensor, rope: Tensor, past: Any) -> Tensor | None:
+def block_kernel(block: Any, x: Tensor, past: Any) -> Tensor | None:
     """Return the block's output, or None if no kernel applies to this block here and now."""
     if past is not None and past.kernel:
-        return past.kernel(x, rope, past)
-    dtype = kernel_dtype(block.qkv)
-    if not (dtype and suits(block) and _is_unedited(*_methods(type(block)))):
+        return past.kernel(x, past)
+    # fsdp puts a subclass of its own before the block's class.
+    block_class = next(base for base in type(block).__mro__ if "forward" in vars(base))
+    dtype = kernel_dtype(*block.parameters())
+    if not (dtype and is_stock_class(block_class, "Block")):
         return None
-    if x.shape[-1] != block.width:
-        raise ValueError(f"Expected {block.width} features, not {x.shape[-1]}")
+    stock = _has_stock_attention(block), _has_stock_feed_forward(block)
+    if not any(stock):
+        return None
+    width = (block.attention if stock[0] else block.feed_forward).settings.width
+    if x.shape[-1] != width:
+        raise ValueError(f"Expected {width} features, not {x.shape[-1]}")
     x = x.float().contiguous()
-    fused = multiplies_fast(dtype) and fit(block.head_width) and block.qkv_bias is None
+    fused = all(stock) and multiplies_fast(dtype) and _is_fusable(block)
     if past is not None:
-        unfused = partial(_by_operations, block, KernelOps(dtype, frozen=True), 0.0)
+        unfused = partial(_by_halves, block, stock, KernelOps(dtype, frozen=True), 0.0)
         past.kernel = _FrozenBlock(block, dtype) if fused else unfused
-        return past.kernel(x, rope, past)
+        return past.kernel(x, past)
     if fused:
-        return run(_FusedBlock, block, dtype, rope, x, *BlockWeights.of(block))
-    return _by_operations(block, KernelOps(dtype), block.dropout_rate, x, rope, None)
+        shape, rope = block.attention.settings, _rope(block.attention, x, None)
+        return run(_FusedBlock, shape, block.dropout_rate, dtype, rope, x, *BlockWeights.of(block))
+    return _by_halves(block, stock, KernelOps(dtype), block.dropout_rate, x, None)
 
 
-def suits(block: Any) -> bool:
-    """Say whether the kernels handle matrices of this block's sizes."""
-    attention = block.heads * block.head_width, 2 * block.kv_heads * block.head_width
-    return fit(block.width, block.ffn_width, *attention)
+def suits(shape: Any) -> bool:
+    """Say whether the kernels handle the matrices of a model with these settings."""
+    attention = shape.heads * shape.head_width, 2 * shape.kv_heads * shape.head_width
+    return fit(shape.width, shape.ffn_width, *attention)
 
 
-def source_digest(*methods: Callable[..., Any]) -> str:
-    """Hash the code of the methods, without comments and blank lines."""
-    lines = "".join(map(inspect.getsource, methods)).splitlines()
-    return digest([code for line in lines if (code := line.partition("#")[0].rstrip())])[:16]
-
-
-def edit_of(block_class: type) -> str | None:
-    """Return a digest of the class's code, or None if it is the code that the kernels compute."""
-    return _edit(*_methods(block_class))
-
-
-def _methods(block_class: type) -> Iterable[Callable[..., Any]]:
-    return filter(callable, vars(block_class).values())
-
-
-@cache
-def _edit(*methods: Callable[..., Any]) -> str | None:
-    try:
-        found = source_digest(*methods)
-    except (OSError, TypeError):
-        return "code without a source file"
-    return None if found == BLOCK_SOURCE else found
-
-
-@cache
-def _is_unedited(*methods: Callable[..., Any]) -> bool:
-    if _edit(*methods) is None:
-        return True
-    log.warning(
-        "The decoder's Block differs from the one that the CPU kernels compute, so it runs in "
-        "plain torch, which is slower."
+def _has_stock_attention(block: Any) -> bool:
+    attention = block.attention
+    if not (is_stock(attention, "Attention") and suits(attention.settings)):
+        return False
+    shape = attention.settings
+    qk_norms = [norm for norm in (attention.q_norm, attention.k_norm) if norm is not None]
+    return (
+        len(qk_norms) != 1
+        and all(_is_stock_norm(norm, shape) for norm in (block.attention_norm, *qk_norms))
+        and _is_stock_linear(attention.qkv, (shape.heads + 2 * shape.kv_heads) * shape.head_width)
+        and _is_stock_linear(attention.out, shape.width)
     )
-    return False
 
 
-def _by_operations(
-    block: Any, ops: KernelOps, rate: float, x: Tensor, rope: Tensor, past: Any
+def _has_stock_feed_forward(block: Any) -> bool:
+    layer = block.feed_forward
+    return (
+        is_stock(layer, "FeedForward")
+        and suits(layer.settings)
+        and _is_stock_norm(block.ffn_norm, layer.settings)
+        and _is_stock_linear(layer.gate_up, 2 * layer.settings.ffn_width)
+        and _is_stock_linear(layer.out, layer.settings.width)
+    )
+
+
+def _is_stock_norm(norm: Any, shape: Any) -> bool:
+    return is_stock(norm, "RmsNorm") and norm.eps == shape.norm_eps
+
+
+def _is_stock_linear(linear: Any, outputs: int) -> bool:
+    return is_stock(linear, "Linear") and linear.weight.shape[0] == outputs
+
+
+def _is_fusable(block: Any) -> bool:
+    attention, feed_forward = block.attention, block.feed_forward
+    linears = attention.qkv, attention.out, feed_forward.gate_up, feed_forward.out
+    return (
+        attention.settings is feed_forward.settings
+        and fit(attention.settings.head_width)
+        and all(linear.bias is None for linear in linears)
+    )
+
+
+def _rope(attention: Any, x: Tensor, past: Any) -> Tensor:
+    return attention.rope(past.cache.capacity if past else x.shape[1], x.device)
+
+
+def _qk_norms(attention: Any) -> tuple[Tensor | None, Tensor | None]:
+    if attention.q_norm is None:
+        return None, None
+    return attention.q_norm.weight, attention.k_norm.weight
+
+
+def _by_halves(
+    block: Any, stock: tuple[bool, bool], ops: KernelOps, dropout: float, x: Tensor, past: Any
 ) -> Tensor:
-    eps, dtype, norms = float(block.norm_eps), ops.dtype, (block.q_norm, block.k_norm)
-    x, normed = run(functions.RmsNorm, x, block.attention_norm, eps, dtype)
-    qkv = ops.linear(normed, block.qkv, block.qkv_bias)
-    if not fit(block.head_width):
-        mixed = block.attention(qkv, rope, past)
-    elif past is None:
-        mixed = run(functions.Attention, partial(Heads.of, block), qkv, *norms, rope)
+    if stock[0]:
+        x, normed = _norm(block.attention_norm, ops, x)
+        branch = _attention(block.attention, ops, normed, past)
     else:
-        mixed = qkv.new_empty(*qkv.shape[:2], block.heads * block.head_width)
-        call("attention_cached", dtype, mixed, Past.of(past), Heads.of(block, qkv, *norms, rope))
-    x = ops.residual_add(x, ops.linear(mixed, block.attention_out), rate)
+        branch = block.attention(block.attention_norm(x), past)
+    x = ops.residual_add(x, branch, dropout)
 
-    x, normed = run(functions.RmsNorm, x, block.ffn_norm, eps, dtype)
-    gated = run(functions.SwiGLU, ops.linear(normed, block.gate_up))
-    return ops.residual_add(x, ops.linear(gated, block.ffn_out), rate)
+    if stock[1]:
+        x, normed = _norm(block.ffn_norm, ops, x)
+        gated = run(functions.SwiGLU, _linear(block.feed_forward.gate_up, ops, normed))
+        branch = _linear(block.feed_forward.out, ops, gated)
+    else:
+        branch = block.feed_forward(block.ffn_norm(x))
+    return ops.residual_add(x, branch, dropout)
+
+
+def _attention(attention: Any, ops: KernelOps, x: Tensor, past: Any) -> Tensor:
+    shape = attention.settings
+    qkv = _linear(attention.qkv, ops, x)
+    given = qkv, *_qk_norms(attention), _rope(attention, x, past)
+    if not fit(shape.head_width):
+        mixed = attention.mix(qkv, past)
+    elif past is None:
+        mixed = run(functions.Attention, partial(Heads.of, shape), *given)
+    else:
+        mixed = qkv.new_empty(*qkv.shape[:2], shape.heads * shape.head_width)
+        call("attention_cached", ops.dtype, mixed, Past.of(past), Heads.of(shape, *given))
+    return _linear(attention.out, ops, mixed)
+
+
+def _norm(norm: Any, ops: KernelOps, x: Tensor) -> tuple[Tensor, Tensor]:
+    return run(functions.RmsNorm, x, norm.weight, float(norm.eps), ops.dtype)
+
+
+def _linear(linear: Any, ops: KernelOps, x: Tensor) -> Tensor:
+    return ops.linear(x, linear.weight, linear.bias)
 
 
 # The next four classes have twins in block.h, with their fields in the same order.
@@ -121,7 +161,16 @@ class BlockWeights(NamedTuple):
 
     @classmethod
     def of(cls, block: Any) -> Self:
-        return cls(*(getattr(block, name) for name in cls._fields))
+        attention, feed_forward = block.attention, block.feed_forward
+        return cls(
+            block.attention_norm.weight,
+            attention.qkv.weight,
+            *_qk_norms(attention),
+            attention.out.weight,
+            block.ffn_norm.weight,
+            feed_forward.gate_up.weight,
+            feed_forward.out.weight,
+        )
 
 
 class Sizes(ctypes.Structure):
@@ -144,7 +193,7 @@ class Activations(NamedTuple):
     log_totals: Tensor
 
     @classmethod
-    def empty(cls, block: Any, x: Tensor, dtype: torch.dtype) -> Self:
+    def empty(cls, shape: Any, x: Tensor, dtype: torch.dtype) -> Self:
         batch, length, width = x.shape
 
         def new(features: int) -> Tensor:
@@ -152,13 +201,13 @@ class Activations(NamedTuple):
 
         return cls(
             attention_in=new(width),
-            qkv=new((block.heads + 2 * block.kv_heads) * block.head_width),
-            mixed=new(block.heads * block.head_width),
+            qkv=new((shape.heads + 2 * shape.kv_heads) * shape.head_width),
+            mixed=new(shape.heads * shape.head_width),
             ffn_in=new(width),
-            gate_up=new(2 * block.ffn_width),
-            gated=new(block.ffn_width),
+            gate_up=new(2 * shape.ffn_width),
+            gated=new(shape.ffn_width),
             middle=torch.empty_like(x),
-            log_totals=new_log_totals(block.heads, x),
+            log_totals=new_log_totals(shape.heads, x),
         )
 
 
@@ -188,16 +237,22 @@ class _FusedBlock(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, block: Any, dtype: torch.dtype, rope: Tensor, x: Tensor, *parameters: Any
+        ctx: Any,
+        shape: Any,
+        dropout: float,
+        dtype: torch.dtype,
+        rope: Tensor,
+        x: Tensor,
+        *parameters: Any,
     ) -> Tensor:
-        weights, kept = BlockWeights(*parameters), Activations.empty(block, x, dtype)
-        dropouts = Dropout.draw(block.dropout_rate), Dropout.draw(block.dropout_rate)
-        sizes = Sizes(block.width, block.ffn_width, *dropouts)
-        heads = Heads.of(block, kept.qkv, weights.q_norm, weights.k_norm, rope)
+        weights, kept = BlockWeights(*parameters), Activations.empty(shape, x, dtype)
+        dropouts = Dropout.draw(dropout), Dropout.draw(dropout)
+        sizes = Sizes(shape.width, shape.ffn_width, *dropouts)
+        heads = Heads.of(shape, kept.qkv, weights.q_norm, weights.k_norm, rope)
         out, panels = torch.empty_like(x), _pack(weights, sizes, heads, dtype, backward=False)
         call("block", dtype, out, x, panels, weights, kept, sizes, heads, None)
         ctx.save_for_backward(rope, x, *weights, *kept)
-        ctx.shape, ctx.sizes = block, sizes
+        ctx.shape, ctx.sizes = shape, sizes
         return out
 
     @staticmethod
@@ -211,25 +266,28 @@ class _FusedBlock(Function):
         d_weights = tuple(None if value is None else torch.empty_like(value) for value in weights)
         given = d_out.contiguous(), x, panels, weights, kept, sizes, heads
         call("block_backward", dtype, d_x, d_weights, Gradients.empty(kept), *given)
-        return None, None, None, d_x, *d_weights
+        return None, None, None, None, d_x, *d_weights
 
 
 class _FrozenBlock:
     """A decoding block packs its weights once, and each step reuses the last one's memory."""
 
     def __init__(self, block: Any, dtype: torch.dtype) -> None:
-        self.block, self.dtype, self.weights = block, dtype, BlockWeights.of(block)
-        self.sizes = Sizes(block.width, block.ffn_width)
+        self.attention, self.dtype = block.attention, dtype
+        self.weights = BlockWeights.of(block)
+        shape = block.attention.settings
+        self.sizes = Sizes(shape.width, shape.ffn_width)
         self.panels: Tensor | None = None
         self.kept: Activations | None = None
 
-    def __call__(self, x: Tensor, rope: Tensor, past: Any) -> Tensor:
-        block, dtype, weights, kept = self.block, self.dtype, self.weights, self.kept
+    def __call__(self, x: Tensor, past: Any) -> Tensor:
+        shape, rope = self.attention.settings, _rope(self.attention, x, past)
+        dtype, weights, kept = self.dtype, self.weights, self.kept
         if kept is None or kept.middle.shape != x.shape:
-            kept = Activations.empty(block, x, dtype)
+            kept = Activations.empty(shape, x, dtype)
             # A prompt's activations are large, and no later step has their shape.
             self.kept = kept if x.shape[1] == 1 else None
-        heads = Heads.of(block, kept.qkv, weights.q_norm, weights.k_norm, rope)
+        heads = Heads.of(shape, kept.qkv, weights.q_norm, weights.k_norm, rope)
         if self.panels is None:
             self.panels = _pack(weights, self.sizes, heads, dtype, backward=False)
         out = torch.empty_like(x)

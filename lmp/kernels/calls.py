@@ -109,12 +109,12 @@ class Heads(ctypes.Structure):
 
     @classmethod
     def of(
-        cls, block: Any, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, rope: Tensor
+        cls, shape: Any, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, rope: Tensor
     ) -> Self:
-        """Describe the attention of a decoder block."""
+        """Describe the attention of a decoder with these settings."""
         batch, length, _ = qkv.shape
-        sizes = batch, length, block.heads, block.kv_heads, block.head_width
-        return cls(*map(address, (qkv, q_norm, k_norm, rope, None)), *sizes, block.norm_eps)
+        sizes = batch, length, shape.heads, shape.kv_heads, shape.head_width
+        return cls(*map(address, (qkv, q_norm, k_norm, rope, None)), *sizes, shape.norm_eps)
 
     @classmethod
     def plain(cls, heads: int, qkv: Tensor, _q: None, _k: None, lengths: Tensor | None) -> Self:

@@ -1,7 +1,7 @@
 """Run the operations that all models share with the kernels, wherever the sizes allow."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -9,14 +9,16 @@ from torch import Tensor
 from lmp.kernels import available, functions, plain
 from lmp.kernels.calls import PANEL, PRECISIONS, Heads, call, multiplier, weight_gradient
 from lmp.kernels.functions import run
-from lmp.kernels.plain import IGNORED, Ops, Sampled
+from lmp.kernels.plain import IGNORED, Head, Ops, Sampled
 
 
-def kernel_dtype(parameter: Tensor) -> torch.dtype | None:
+def kernel_dtype(*parameters: Tensor) -> torch.dtype | None:
     """Return the dtype that the kernels would compute in, or None if they cannot be used."""
-    if torch.compiler.is_compiling() or not parameter.is_cpu or parameter.dtype != torch.float32:
+    if torch.compiler.is_compiling():
         return None
-    dtype = plain.compute_dtype(parameter)
+    if not all(value.is_cpu and value.dtype == torch.float32 for value in parameters):
+        return None
+    dtype = plain.compute_dtype(parameters[0])
     return dtype if dtype in PRECISIONS and available(PRECISIONS[dtype]) else None
 
 
@@ -77,16 +79,10 @@ class KernelOps(Ops):
         describe = partial(Heads.plain, heads)
         return run(functions.Attention, describe, self._activation(qkv), None, None, lengths)
 
-    def cross_entropy(
-        self, hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int
-    ) -> Tensor:
+    def head(self, weight: Tensor, vocab_size: int) -> Head:
         if not fit(*weight.shape):
-            return super().cross_entropy(hidden, weight, targets, vocab_size)
-        if len(hidden) != len(targets):
-            raise ValueError(f"There are {len(targets)} targets for {len(hidden)} positions")
-        _check_range(targets.masked_fill(targets == IGNORED, 0), vocab_size)
-        hidden, targets = self._activation(hidden), targets.long().contiguous()
-        return plain.eager_gradients(_score_in_chunks, hidden, weight, targets, vocab_size)
+            return super().head(weight, vocab_size)
+        return _KernelHead(weight, vocab_size, self.dtype)
 
     def sampled_cross_entropy(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, sampled: Sampled
@@ -114,20 +110,25 @@ def _check_range(ids: Tensor, size: int) -> None:
             raise IndexError(f"Token {low if low < 0 else high} is out of range for {size} tokens")
 
 
-def _score_in_chunks(
-    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_size: int, differentiate: bool
-) -> tuple[Tensor, plain.Gradients | None]:
-    dtype, rows = hidden.dtype, plain.chunk_rows(weight)
-    to_logits = multiplier(weight.T, dtype)
-    from_logits = multiplier(weight, dtype) if differentiate else None
-    losses = weight.new_empty(len(hidden))
-    d_hidden, d_weight = [], None
-    for inputs, wanted, own_losses in zip(
-        hidden.split(rows), targets.split(rows), losses.split(rows), strict=True
-    ):
-        logits = to_logits(inputs)
-        call("cross_entropy", dtype, own_losses, logits, wanted, *logits.shape, vocab_size)
-        if from_logits:
-            d_hidden.append(from_logits(logits))
-            d_weight = weight_gradient(logits, inputs, d_weight)
-    return losses.sum(), None if d_weight is None else (torch.cat(d_hidden), d_weight)
+class _KernelHead(Head):
+    def __init__(self, weight: Tensor, vocab_size: int, dtype: torch.dtype) -> None:
+        self.weight, self.vocab_size, self.dtype = weight, vocab_size, dtype
+        self._to_logits = multiplier(weight.T, dtype)
+
+    @cached_property
+    def _from_logits(self) -> Callable[[Tensor], Tensor]:
+        return multiplier(self.weight, self.dtype)
+
+    def score(self, hidden: Tensor, targets: Tensor, differentiate: bool) -> tuple[Tensor, Tensor]:
+        _check_range(targets.masked_fill(targets == IGNORED, 0), self.vocab_size)
+        logits = self._to_logits(hidden)
+        losses = self.weight.new_empty(len(hidden))
+        # The kernel leaves the logits' gradient in their place.
+        call("cross_entropy", self.dtype, losses, logits, targets, *logits.shape, self.vocab_size)
+        return losses, logits
+
+    def input_gradient(self, errors: Tensor) -> Tensor:
+        return self._from_logits(errors)
+
+    def weight_gradient(self, errors: Tensor, hidden: Tensor, total: Tensor | None) -> Tensor:
+        return weight_gradient(errors, hidden, total)

@@ -1,10 +1,6 @@
-"""Implement the kernels' operations in plain torch. These define what the kernels compute.
+"""Implement the kernels' operations in plain torch. These define what the kernels compute."""
 
-The cross-entropy works in chunks, so that the logits of a whole batch are never in memory.
-"""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,14 +8,6 @@ from torch import Tensor
 
 IGNORED = -100
 """A target of this value adds nothing to the loss."""
-
-Gradients = tuple[Tensor, Tensor]
-Scorer = Callable[[Tensor, Tensor, Tensor, int, bool], tuple[Tensor, Gradients | None]]
-
-# A CPU is fastest when a chunk stays in its cache; an accelerator needs much more work per call.
-CPU_CHUNK_LOGITS = 2**21
-ACCELERATOR_CHUNK_LOGITS = 2**27
-MIN_CHUNK_ROWS = 128
 
 
 class Sampled(NamedTuple):
@@ -58,14 +46,8 @@ class Ops:
         q, k, v = split_heads(qkv, 3, heads)
         return attend(q, k, v, lengths)
 
-    def cross_entropy(
-        self, hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int
-    ) -> Tensor:
-        """Sum the loss of `hidden[tokens, width]` over the first `vocab_size` rows of `head`."""
-        if len(hidden) <= chunk_rows(head):
-            logits = F.linear(hidden, head)[:, :vocab_size].float()
-            return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
-        return eager_gradients(_score_in_chunks, hidden, head, targets, vocab_size)
+    def head(self, weight: Tensor, vocab_size: int) -> "Head":
+        return Head(weight, vocab_size, compute_dtype(weight))
 
     def sampled_cross_entropy(
         self, hidden: Tensor, head: Tensor, targets: Tensor, sampled: Sampled
@@ -84,6 +66,36 @@ class Ops:
         trained = F.softplus(margin - sampled.offsets[:, count:])
         losses = F.softplus(margin.detach()) + (trained - trained.detach())
         return (losses * (targets != IGNORED)).sum()
+
+
+class Head:
+    """This scores a chunk of tokens against the first `vocab_size` rows of a matrix."""
+
+    def __init__(self, weight: Tensor, vocab_size: int, dtype: torch.dtype) -> None:
+        self.weight, self.vocab_size, self.dtype = weight.to(dtype), vocab_size, dtype
+
+    def score(self, hidden: Tensor, targets: Tensor, differentiate: bool) -> tuple[Tensor, Tensor]:
+        """Return each token's cross-entropy and, if wanted, its gradient by the logits."""
+        logits = hidden @ self.weight.T
+        logits[:, self.vocab_size :] = -torch.inf
+        log_probs = logits.log_softmax(-1, dtype=torch.float32)
+        losses = F.nll_loss(log_probs, targets, ignore_index=IGNORED, reduction="none")
+        if not differentiate:
+            return losses, log_probs
+        scored = (targets != IGNORED)[:, None]
+        errors = log_probs.exp_().scatter_add_(1, targets[:, None] * scored, -scored.float())
+        return losses, errors.to(self.dtype).mul_(scored)
+
+    def input_gradient(self, errors: Tensor) -> Tensor:
+        return errors @ self.weight
+
+    def weight_gradient(self, errors: Tensor, hidden: Tensor, total: Tensor | None) -> Tensor:
+        """Add the chunk's gradient to the fp32 `total` so far."""
+        if total is None:
+            total = torch.zeros_like(self.weight, dtype=torch.float32)
+        # In fp16 a sum over the chunk's rows can overflow, and no loss scale would cure it.
+        shrink = len(hidden) if self.dtype == torch.float16 else 1
+        return total.add_(errors.T @ (hidden / shrink), alpha=shrink)
 
 
 def within(lengths: Tensor, room: int) -> Tensor:
@@ -109,57 +121,3 @@ def compute_dtype(like: Tensor) -> torch.dtype:
     """Return the dtype in which matrices are multiplied under the current autocast state."""
     device = like.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else like.dtype
-
-
-def chunk_rows(head: Tensor) -> int:
-    logits = CPU_CHUNK_LOGITS if head.is_cpu else ACCELERATOR_CHUNK_LOGITS
-    return max(MIN_CHUNK_ROWS, logits // len(head))
-
-
-def _score_in_chunks(
-    hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, differentiate: bool
-) -> tuple[Tensor, Gradients | None]:
-    dtype, rows = compute_dtype(head), chunk_rows(head)
-    weights = head.to(dtype)
-    total = hidden.new_zeros((), dtype=torch.float32)
-    d_hidden = []
-    d_head = torch.zeros_like(head, dtype=torch.float32) if differentiate else None
-    for inputs, wanted in zip(hidden.to(dtype).split(rows), targets.split(rows), strict=True):
-        logits = inputs @ weights.T
-        logits[:, vocab_size:] = -torch.inf
-        log_probs = logits.log_softmax(-1, dtype=torch.float32)
-        total += F.nll_loss(log_probs, wanted, ignore_index=IGNORED, reduction="sum")
-        if d_head is not None:
-            scored = (wanted != IGNORED)[:, None]
-            errors = log_probs.exp_().scatter_add_(1, wanted[:, None] * scored, -scored.float())
-            errors = errors.to(dtype).mul_(scored)
-            d_hidden.append(errors @ weights)
-            # In fp16 a sum over the chunk's rows can overflow, and no loss scale would cure it.
-            shrink = len(inputs) if dtype == torch.float16 else 1
-            d_head.add_(errors.T @ (inputs / shrink), alpha=shrink)
-    return total, None if d_head is None else (torch.cat(d_hidden), d_head)
-
-
-def eager_gradients(
-    score: Scorer, hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int
-) -> Tensor:
-    """Return a loss whose gradients `score` computes in the forward pass, so no logit is kept."""
-    if torch.is_grad_enabled() and (hidden.requires_grad or head.requires_grad):
-        return _Scored.apply(hidden, head, targets, vocab_size, score)
-    return score(hidden, head, targets, vocab_size, False)[0]
-
-
-class _Scored(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, vocab_size: int, score: Scorer
-    ) -> Tensor:
-        total, gradients = score(hidden, head, targets, vocab_size, True)
-        assert gradients is not None
-        ctx.save_for_backward(*gradients)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        d_hidden, d_head = ctx.saved_tensors
-        return d_hidden.float() * scale, d_head * scale, None, None, None

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lmp.kernels.ops import KernelOps, kernel_dtype
 from lmp.kernels.plain import IGNORED, Ops, Sampled
+from lmp.models.loss import log_probs, summed_loss
 from lmp.models.parameters import Declaration, Initializer, Role, declaration_of, vocab_matrix
 from lmp.models.recompute import recomputed
 from lmp.models.spec import TyingSettings
@@ -78,15 +79,25 @@ class Network(Module):
     @torch.no_grad()
     def load(self, fetch: Fetch) -> Self:
         """Fill the model with stored values, for inference."""
-        for name, value in (*self.named_parameters(), *self.stored_buffers().items()):
+        for name, value in (*self.weights().items(), *self.stored_buffers().items()):
             value.copy_(fetch(name, tuple(value.shape)))
         return self.eval().requires_grad_(False)
+
+    def stored_name(self, path: str) -> str:
+        """Return the name that checkpoints, seeds and exports have for a parameter."""
+        return path
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        """Return the parameters by their stored names."""
+        return {self.stored_name(path): value for path, value in self.named_parameters()}
 
     @cached_property
     def declarations(self) -> dict[str, Declaration]:
         return {
-            name: declaration_of(value, self.get_submodule(name.rpartition(".")[0]))
-            for name, value in self.named_parameters()
+            self.stored_name(path): declaration_of(
+                value, self.get_submodule(path.rpartition(".")[0])
+            )
+            for path, value in self.named_parameters()
         }
 
     def roles(self) -> dict[str, Role]:
@@ -191,7 +202,12 @@ class GenerativeModel(Network):
         if sampled:
             return self.ops().sampled_cross_entropy(hidden, self.output_weight, targets, sampled)
         hidden, targets = hidden.flatten(0, -2), targets.flatten()
-        return self.ops().cross_entropy(hidden, self.output_weight, targets, self.vocab_size)
+        return summed_loss(self.ops(), hidden, self.output_weight, targets, self.vocab_size)
+
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Return the log-probability of each target, or 0 where it is `IGNORED`."""
+        given = hidden.flatten(0, -2), self.output_weight, targets.flatten()
+        return log_probs(self.ops(), *given, self.vocab_size).view(targets.shape)
 
     def extra_losses(self, hidden: Tensor) -> dict[str, Tensor]:
         """Return each term of `loss_weights`, for every token as [batch, time] or as a mean."""

@@ -45,8 +45,14 @@ class Wrapped(LanguageModel):
     def loss(self, hidden: Tensor, targets: Tensor, sampled: Sampled | None = None) -> Tensor:
         if not self._gives_logits:
             return super().loss(hidden.contiguous(), targets, sampled)
+        return -self.log_probs(hidden, targets).sum()
+
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        if not self._gives_logits:
+            return super().log_probs(hidden, targets)
         logits = self.logits(hidden).flatten(0, -2)
-        return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="sum")
+        losses = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
+        return -losses.view(targets.shape)
 
     def roles(self) -> dict[str, Role]:
         """The head is the last layer with a row for each token, which may be a tied embedding."""
@@ -92,10 +98,10 @@ def _probe(module_class: Any, settings: ModelSettings) -> tuple[bool, str | None
             "other sequences of the batch, so its loss may be too good to be true. Check its "
             "causal mask, its padding and batch_first=True."
         )
-        return shape[-1] != width, warning if _sees_too_much(module, length) else None
+        return shape[-1] != width, warning if sees_too_much(module, length) else None
 
 
-def _sees_too_much(module: nn.Module, length: int) -> bool:
+def sees_too_much(module: nn.Module, length: int) -> bool:
     """Change everything in a batch but the start of one sequence, and watch its outputs."""
     outputs, start = [], (length + 1) // 2
     for other in (0, 0, 1):

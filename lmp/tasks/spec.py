@@ -76,10 +76,10 @@ class TaskSpec(Generic[Own]):
         return '"Your prompt"'
 
     def model_spec(self, kind: str) -> ModelSpec:
-        return _instance(self.models[kind])
+        return instance(self.models[kind])
 
 
-def _instance(spec: Any) -> Any:
+def instance(spec: Any) -> Any:
     """The tables name lmp's own specs as "module:name", and hold the class of a plug-in's."""
     return (resolve_name(spec) if isinstance(spec, str) else spec)()
 
@@ -94,7 +94,7 @@ def unknown_kind(section: str, kind: str, choices: Iterable[str], where: str = "
 def task_spec(kind: str) -> TaskSpec:
     if kind not in TASKS:
         raise unknown_kind("task", kind, TASKS)
-    return _instance(TASKS[kind])
+    return instance(TASKS[kind])
 
 
 def tasks_and_models() -> list[tuple[str, str]]:

@@ -7,7 +7,7 @@ import torch
 from lmp.distributed.layout import Layout
 from lmp.errors import InputError
 from lmp.hardware import devices
-from lmp.kernels import plain
+from lmp.models.loss import ACCELERATOR_CHUNK_LOGITS, CPU_CHUNK_LOGITS
 from lmp.settings import Settings
 from lmp.tasks.sizing import BatchShape
 from lmp.tasks.spec import outline
@@ -97,7 +97,7 @@ def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
     else:
         # In a pipeline, a stage keeps its copies for each micro-batch that is under way.
         size += (2 if layout.shards == 1 else copy) * parameters
-    logits = plain.CPU_CHUNK_LOGITS if train.device == "cpu" else plain.ACCELERATOR_CHUNK_LOGITS
+    logits = CPU_CHUNK_LOGITS if train.device == "cpu" else ACCELERATOR_CHUNK_LOGITS
     return round(size + 12 * logits)
 
 

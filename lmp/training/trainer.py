@@ -182,7 +182,7 @@ class Trainer:
         for name, shape in sorted(strategy.whole_shapes(self.weights).items()):
             value = strategy.whole(self.weights, name, shape)
             if model:
-                model.get_parameter(name).copy_(value)
+                model.weights()[name].copy_(value)
         if model:
             for name, buffer in self.model.stored_buffers().items():
                 model.get_buffer(name).copy_(buffer)

@@ -53,7 +53,7 @@ def loss_and_gradients(model, batch, precision="fp32", seed=0):
     with autocast(precision):
         loss = model.loss(model(ids), targets)
     (loss / 3).backward()
-    return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters()}
+    return {"loss": loss.detach()} | {name: p.grad for name, p in model.weights().items()}
 
 
 def assert_near(actual, expected, tolerance):

@@ -35,7 +35,7 @@ SHAPES = {
 
 def runs_on_kernels(model):
     first, hidden = model.blocks[0], model.embed(torch.tensor([[1, 2]]))
-    return block.block_kernel(first, hidden, first.rope(2, hidden.device), None) is not None
+    return block.block_kernel(first, hidden, None) is not None
 
 
 @pytest.mark.parametrize("changes", SHAPES.values(), ids=SHAPES)
@@ -139,7 +139,7 @@ def test_tensors_of_the_wrong_size_raise(fusion):
 
 def test_a_parameter_without_storage_raises():
     model = random_model()
-    model.blocks[0].ffn_norm.untyped_storage().resize_(0)  # as FSDP2 leaves it between steps
+    model.blocks[0].ffn_norm.weight.untyped_storage().resize_(0)  # as FSDP2 leaves it between steps
     with pytest.raises(ValueError, match="whole, contiguous"):
         model(torch.tensor([[1, 2]]))
 
@@ -147,14 +147,14 @@ def test_a_parameter_without_storage_raises():
 @pytest.mark.parametrize("name", ["blocks.0.q_norm", "blocks.1.gate_up", "head"])
 def test_a_nan_reaches_the_loss(precision, name):
     model = random_model()
-    model.get_parameter(name).data.view(-1)[3] = torch.nan
+    model.weights()[name].data.view(-1)[3] = torch.nan
     assert loss_and_gradients(model, random_batch(model), precision)["loss"].isnan()
 
 
 def test_sharp_attention_and_logits_stay_accurate():
     model, plain = random_model(), random_model(kernels=False)
     for each in (model, plain):
-        each.blocks[0].q_norm.data *= 50
+        each.blocks[0].attention.q_norm.weight.data *= 50
         each.head.data *= 50
     batch = random_batch(model)
     assert_near(loss_and_gradients(model, batch), loss_and_gradients(plain, batch), 1e-3)

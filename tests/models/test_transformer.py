@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lmp.kernels import plain
 from lmp.kernels.plain import IGNORED
 from tests.models.helpers import (
     TOLERANCE,
     assert_near,
     assert_same,
+    autocast,
     loss_and_gradients,
     random_batch,
     random_model,
@@ -35,7 +35,7 @@ def stock_model(model):
         tie_word_embeddings=shape.tied,
     )
     stock = getattr(transformers, f"{family}ForCausalLM")(config)
-    weights = stock_names(model, model.state_dict())
+    weights = stock_names(model, model.weights())
     weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
     stock.load_state_dict(weights)
     return stock
@@ -106,8 +106,39 @@ def test_a_loss_in_chunks_equals_the_whole(with_kernels, precision, monkeypatch)
     model = random_model(kernels=with_kernels)
     batch = random_batch(model)
     expected = loss_and_gradients(model, batch, precision)
-    monkeypatch.setattr(plain, "chunk_rows", lambda table: 50)
+    monkeypatch.setattr("lmp.models.loss.chunk_rows", lambda table: 50)
     assert_near(loss_and_gradients(model, batch, precision), expected, TOLERANCE[precision])
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_log_probabilities_and_their_gradients_match_the_full_softmax(
+    with_kernels, precision, tied, monkeypatch
+):
+    monkeypatch.setattr("lmp.models.loss.chunk_rows", lambda table: 50)
+    model, plain = (
+        random_model(kernels=with_kernels, tied=tied),
+        random_model(kernels=False, tied=tied),
+    )
+    ids, targets = random_batch(model)
+    token_weights = torch.randn(targets.shape, generator=torch.Generator().manual_seed(2))
+
+    def results(network, log_probs):
+        (log_probs * token_weights).sum().backward()
+        gradients = {name: value.grad for name, value in network.weights().items()}
+        return gradients | {"log_probs": log_probs.detach()}
+
+    expected = -F.cross_entropy(plain.logits(plain(ids)).mT, targets, reduction="none")
+    with autocast(precision):
+        found = model.log_probs(model(ids), targets)
+    assert not found[targets == IGNORED].any()
+    assert_near(results(model, found), results(plain, expected), TOLERANCE[precision])
+
+
+def test_a_blocks_parameters_keep_their_stored_names():
+    stored = ["attention_norm", "qkv", "q_norm", "k_norm", "attention_out", "ffn_norm", "gate_up"]
+    block = [f"blocks.0.{name}" for name in [*stored, "ffn_out"]]
+    assert [*random_model(layers=1).weights()] == ["embedding", "final_norm", "head", *block]
+    assert "blocks.1.qkv_bias" in random_model(qk_norm=False, qkv_bias=True).weights()
 
 
 def test_padding_of_the_vocabulary_learns_nothing(with_kernels):

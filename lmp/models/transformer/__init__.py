@@ -58,6 +58,9 @@ class TransformerSpec(ModelSpec[TransformerSettings]):
     network = Lazy("lmp.models.transformer.model:Transformer")
     format = Lazy("lmp.models.transformer.format:DecoderFormat")
     compiles_well = True
+    attention: type | None = None
+    feed_forward: type | None = None
+    """A plug-in may name a class for each of these, in place of the stock one."""
 
     def set_defaults(self, draft: Draft[Any, TransformerSettings]) -> None:
         draft.model.fill(tied=False)

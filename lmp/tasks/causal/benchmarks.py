@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from lmp.data.tokenizers.base import Tokenizer
-from lmp.kernels.plain import IGNORED, chunk_rows
+from lmp.kernels.plain import IGNORED
 from lmp.models.base import LanguageModel
+from lmp.models.loss import chunk_rows
 from lmp.tasks.base import BATCH_TOKENS
 from lmp.tasks.causal import scoring
 from lmp.tasks.causal.benchmark_files import Question

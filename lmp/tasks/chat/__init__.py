@@ -7,9 +7,10 @@ from pydantic import Field
 
 from lmp.models import DECODERS
 from lmp.models.spec import Lazy
+from lmp.models.transformer import TransformerSpec
 from lmp.settings import NUMBER, Draft, setting
 from lmp.tasks.examples import BatchingSettings, ExampleSizing
-from lmp.tasks.spec import LOSS, TaskSpec
+from lmp.tasks.spec import LOSS, TaskSpec, instance
 
 
 class ChatSettings(BatchingSettings):
@@ -33,13 +34,22 @@ class ChatSpec(TaskSpec[ChatSettings]):
     settings, sizing = ChatSettings, ChatSizing
     task = Lazy("lmp.tasks.chat.task:ChatTask")
     dataset = Lazy("lmp.tasks.chat.data:ChatDataset")
-    models, architecture = {"transformer": DECODERS["transformer"]}, "decoder"
+    architecture = "decoder"
     opt_in = ("data.field", "data.pair_field", "data.document", "data.separator")
     metrics = dict.fromkeys(("loss", "perplexity", "bits_per_byte"), LOSS)
     max_stages = math.inf
     replies = True
     # This gives 1.5e-5 at a width of 4,096, which is usual for tuning a model of that size.
     imported_lr_scale = 4
+
+    @property
+    def models(self) -> dict[str, Any]:  # type: ignore[override]
+        """These are the Transformer and its variants, which can hold a chat template."""
+        return {
+            kind: spec
+            for kind, spec in DECODERS.items()
+            if isinstance(instance(spec), TransformerSpec)
+        }
 
     def set_defaults(self, draft: Draft[ChatSettings, Any]) -> None:
         draft.model.fill(context=256)
