@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.setting import row
 from lmp.experiment.checkpoints import Checkpoints
 from lmp.hardware import host
-from lmp.training import checks
+from lmp.tools import checks
 from lmp.training.batches import BatchLoader
 from lmp.training.checkpoint import Saver
 

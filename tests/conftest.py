@@ -33,7 +33,7 @@ def preloaded():
     def preload_all(_, preload=workers.preload):
         import torch
 
-        modules = ["tests.distributed.support", "lmp.training.run", "lmp.training.side_by_side"]
+        modules = ["tests.distributed.support", "lmp.running.run", "lmp.tools.side_by_side"]
         if not torch.cuda.is_available():  # These might touch CUDA.
             modules += ["lmp.distributed.fsdp", "lmp.distributed.pipeline", "torch._dynamo"]
         preload(modules)
@@ -105,11 +105,11 @@ def compiled():
 def sweeps_here(monkeypatch):
     """Train a sweep's runs in this process, which is quicker than starting one for each."""
     from lmp.distributed.strategy import Strategy
-    from lmp.training.run import run
+    from lmp.running.run import run
 
     def train(requests, *_):
         for request in requests:
             run(request, Strategy())
 
     monkeypatch.setattr("lmp.distributed.workers.preload", lambda _: None)
-    monkeypatch.setattr("lmp.training.side_by_side.train", train)
+    monkeypatch.setattr("lmp.tools.side_by_side.train", train)

@@ -15,7 +15,7 @@ def check(data: Data = (), *, settings: Mapping[str, Any] | None = None) -> list
     Python's source is used. Each check gives its "name", "ok" and "detail". The last one starts two
     processes, so a script must call this under `if __name__ == "__main__":`.
     """
-    from lmp.training import checks
+    from lmp.tools import checks
 
     given = merge({"data.train": sources(data) or None}, flatten(settings or {}))
     return list(checks.run(normalise(given)))

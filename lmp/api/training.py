@@ -24,10 +24,11 @@ from lmp.distributed.layout import Method, Rank, is_main_process
 from lmp.errors import InputError
 from lmp.experiment import project
 from lmp.experiment.folder import Experiment, default_name
+from lmp.planning import Request
+from lmp.planning.assumptions import Assumptions
+from lmp.running.recovery import retrying
 from lmp.terminal import parse_time
-from lmp.training import TRACKERS, Request, refuse_foreign_trace
-from lmp.training.assumptions import Assumptions
-from lmp.training.recovery import retrying
+from lmp.training import TRACKERS, refuse_foreign_trace
 
 if TYPE_CHECKING:
     from lmp.distributed.job import Job
@@ -101,7 +102,7 @@ def train_in_parallel(job: "Job | None", method: Method, **arguments: Any) -> di
         method.layout(job.nproc, job.nproc)  # rejects a bad layout before any process starts
 
     def launched(attempt: Request) -> Any:
-        return launch(job, plugins.carried(partial(_work, attempt, method)), "lmp.training.run")
+        return launch(job, plugins.carried(partial(_work, attempt, method)), "lmp.running.run")
 
     with _in_its_project(request):
         return retrying(launched, request)
@@ -118,9 +119,9 @@ def sweep(
     if Rank.from_environment():
         raise InputError("A sweep starts its own processes. Run it without torchrun or srun.")
     if sys.platform != "win32" and not request.dry_run:
-        workers.preload(["lmp.training.side_by_side"])  # It imports torch while this process does.
+        workers.preload(["lmp.tools.side_by_side"])  # It imports torch while this process does.
 
-    from lmp.training import sweep
+    from lmp.tools import sweep
 
     with _in_its_project(request):
         return sweep.run(request, varied, seeds, jobs, again=replace)
@@ -222,8 +223,8 @@ def _work(request: Request, method: Method, callbacks: Sequence[Any] = ()) -> di
 
     from lmp.distributed.group import run_in_group
     from lmp.distributed.strategy import Strategy
+    from lmp.running.run import run
     from lmp.training.callbacks import Callbacks
-    from lmp.training.run import run
 
     if request.assumed and request.assumed.gpu:
         pretending = Strategy()

@@ -23,7 +23,7 @@ def doctor(as_json: bool) -> None:
     import torch
 
     from lmp.hardware import devices
-    from lmp.training.doctor import examine
+    from lmp.tools.doctor import examine
 
     device, checks = torch.device(devices.choose_device("auto")), []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

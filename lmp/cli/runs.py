@@ -87,7 +87,7 @@ def verify(
     It replays the steps between the two newest checkpoints, and changes nothing. Give DATA if
     the training text has moved.
     """
-    from lmp.training.verify import verify as run_checks
+    from lmp.tools.verify import verify as run_checks
 
     checks = []
     for check in run_checks(name, data, valid, whole):

@@ -1,1 +1,1 @@
-"""Internal: commands that look after stored runs."""
+"""Internal: the commands that check, sweep and clean runs."""

@@ -17,8 +17,9 @@ from lmp.experiment.checkpoints import Checkpoint, Checkpoints, TrainState
 from lmp.experiment.stored import StoredModel
 from lmp.hardware import host
 from lmp.settings import Settings
+from lmp.tasks.base import Task
 from lmp.tensorfile import Fetch, Tensors
-from lmp.training.init_from import first_weights
+from lmp.terminal import log
 from lmp.training.optim import decay_start
 from lmp.training.trainer import Trainer
 
@@ -49,6 +50,20 @@ def load(trainer: Trainer, own: Checkpoint | None, parent: StoredModel | None) -
         _load_buffers(trainer, fetch, inherited)
         if train.keep_optimizer:
             _take_over_optimizer(trainer, strategy.run_on_main(parents_checkpoint), inherited)
+
+
+def first_weights(parent: StoredModel | None, task: Task) -> tuple[Fetch, set[str]]:
+    """Return a function that fetches each initial weight, and the names that `parent` supplies."""
+    if parent is None:
+        return task.initial_value, set()
+    inherited = {name for name in parent.names if task.inherits(name, parent.settings)}
+    if new := {name.partition(".")[0] for name in task.model.declarations.keys() - inherited}:
+        log.info(f"Newly initialised, not from {parent.source}: {', '.join(sorted(new))}.")
+
+    def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
+        return (parent.fetch if name in inherited else task.initial_value)(name, shape)
+
+    return fetch, inherited
 
 
 def initialise(trainer: Trainer, fetch: Fetch | None = None) -> None:

@@ -21,7 +21,6 @@ from lmp.training.callbacks import Callbacks
 from lmp.training.mlperf import Events
 from lmp.training.monitor import Monitor
 from lmp.training.optim import decay_start
-from lmp.training.report import target_reached
 from lmp.training.trainer import Trainer
 
 
@@ -137,6 +136,12 @@ def _announce(trainer: Trainer, scores: dict[str, float]) -> None:
     sample = ", on a sample" if "sampled" in scores else ""
     step, loss = trainer.state.step, scores["loss"]
     log.info(f"Step {step:,}: validation loss {loss:.4f}{each}{other}{sample}")
+
+
+def target_reached(settings: Settings, state: TrainState) -> bool | None:
+    """Return whether the best score meets `train.target`, or None if there is no target."""
+    metric, target, best = best_metric(settings), settings.train.target, state.best_score
+    return None if target is None else best is not None and metric.shortfall(best, target) <= 0
 
 
 def _stops_early(settings: Settings, state: TrainState) -> bool:

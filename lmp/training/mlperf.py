@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from lmp.experiment.metrics import MLPERF_LOG, append
-from lmp.training.plan import Plan
 from lmp.training.trainer import Trainer
 
 _TYPES = {"start": "INTERVAL_START", "stop": "INTERVAL_END"}
@@ -20,12 +19,12 @@ class Events:
     A block is the training since the last evaluation, plus the next one. Epochs count from 1.
     """
 
-    def __init__(self, plan: Plan, trainer: Trainer, folder: Path, began: float) -> None:
-        self._settings, self._state = plan.settings, trainer.state
-        self._wanted = trainer.strategy.is_main and plan.settings.train.mlperf_log
+    def __init__(self, trainer: Trainer, epoch_steps: float, folder: Path, began: float) -> None:
+        self._settings, self._state = trainer.settings, trainer.state
+        self._wanted = trainer.strategy.is_main and trainer.settings.train.mlperf_log
         self._path = folder / MLPERF_LOG
         self._began = time.time() - (time.monotonic() - began)
-        self._epoch_steps = plan.data.train_tokens / plan.step_tokens if self._wanted else math.inf
+        self._epoch_steps = epoch_steps if self._wanted else math.inf
 
     def start(self) -> None:
         """Log the start. The clock includes preparing the data and the model sized from it."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lmp.tasks import TASKS, samples
-from lmp.training import doctor
+from lmp.tools import doctor
 from lmp.training.trainer import Trainer
 from tests.support import run
 

@@ -12,12 +12,12 @@ from lmp.config.catalog import draft
 from lmp.distributed.strategy import Strategy
 from lmp.errors import Retry
 from lmp.hardware import devices
+from lmp.planning.autoconfig import resolve
+from lmp.planning.memory import activation_bytes
+from lmp.running.recovery import proposing_retries
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import build_model
 from lmp.training import checkpoint
-from lmp.training.autoconfig import resolve
-from lmp.training.memory import activation_bytes
-from lmp.training.recovery import proposing_retries
 from tests.distributed.support import assert_close, in_rank, train_in
 from tests.support import TINY, after_step, folder, metrics, train, weight_bytes
 

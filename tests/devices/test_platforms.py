@@ -11,7 +11,8 @@ import torch
 from lmp import kernels, storage
 from lmp.cli import lmp, main
 from lmp.hardware import devices, gpus
-from lmp.training import batches, checks
+from lmp.tools import checks
+from lmp.training import batches
 from tests.support import flags, kept_steps, run, train
 
 

@@ -11,11 +11,12 @@ from lmp.config.catalog import draft
 from lmp.distributed.layout import Layout
 from lmp.distributed.strategy import Strategy
 from lmp.hardware import devices
+from lmp.planning import speed, time_budget
+from lmp.planning.autoconfig import resolve, scored_tokens
+from lmp.planning.memory import stored_values
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import model_spec, outline, sizing_for
-from lmp.training import checkpoint, speed, time_budget
-from lmp.training.autoconfig import resolve, scored_tokens
-from lmp.training.memory import stored_values
+from lmp.training import checkpoint
 
 TEN_GB = DataStats(2_500_000_000, 1_000_000, 32768)
 

@@ -41,7 +41,7 @@ def two_hosts(first, second, processes=(1, 1), hosts=(2, 2)):
     address = Address("127.0.0.1", free_port())
     with ThreadPoolExecutor() as pool:
         futures = [
-            pool.submit(launch, Job(processes[n], hosts[n], n, address), work, "lmp.training.run")
+            pool.submit(launch, Job(processes[n], hosts[n], n, address), work, "lmp.running.run")
             for n, work in enumerate((first, second))
         ]
     return [future.exception() or future.result() for future in futures]
@@ -106,7 +106,7 @@ def test_hosts_must_agree_on_how_many_they_are():
 )
 def test_a_missing_host_is_named(host, named):
     with pytest.raises(RunError, match=named):
-        launch(Job(1, 2, host, Address("127.0.0.1", free_port()), 0.5), print, "lmp.training.run")
+        launch(Job(1, 2, host, Address("127.0.0.1", free_port()), 0.5), print, "lmp.running.run")
 
 
 def test_the_script_kills_one_of_two_hosts_and_resumes():

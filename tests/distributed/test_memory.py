@@ -5,11 +5,11 @@ import pytest
 from lmp.config import overrides
 from lmp.config.catalog import draft
 from lmp.distributed.layout import Method
+from lmp.planning.assumptions import Assumptions
+from lmp.planning.autoconfig import resolve
+from lmp.planning.memory import state_bytes
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import outline
-from lmp.training.assumptions import Assumptions
-from lmp.training.autoconfig import resolve
-from lmp.training.memory import state_bytes
 from tests.distributed.support import assert_close, in_rank, train_in
 from tests.support import TINY, train
 

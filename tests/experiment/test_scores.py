@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from lmp.experiment import scoring
-from lmp.training import side_by_side
+from lmp.tools import side_by_side
 from tests.support import (
     checkpoints,
     flags,

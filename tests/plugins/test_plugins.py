@@ -13,7 +13,7 @@ from torch import nn
 
 import lmp
 from lmp import plugin
-from lmp.training import checks
+from lmp.tools import checks
 from tests.distributed.support import assert_close, train_in
 from tests.support import (
     TINY,

@@ -8,10 +8,10 @@ from lmp.config.catalog import draft
 from lmp.data.order import picked
 from lmp.data.tokens import TokenStream
 from lmp.errors import InputError
+from lmp.planning.autoconfig import resolve
 from lmp.tasks.counts import Candidates, Text, bigram_tables, tied_table
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import sizing_for
-from lmp.training.autoconfig import resolve
 from tests.support import flags, folder, run, run_json, train, values, weight_bytes, weights
 from tests.tasks.support import CASES, pairs, write_pairs
 

@@ -3,8 +3,8 @@
 import pytest
 
 from lmp.config.catalog import draft
+from lmp.planning.autoconfig import resolve, scoring_cost
 from lmp.tasks.sizing import DataStats
-from lmp.training.autoconfig import resolve, scoring_cost
 from tests.support import kept_steps, run, train, weight_bytes
 
 pytestmark = pytest.mark.usefixtures("exp")

@@ -3,8 +3,8 @@ import pytest
 from lmp.config import overrides
 from lmp.config.catalog import draft
 from lmp.errors import InputError
+from lmp.planning.autoconfig import resolve
 from lmp.tasks.sizing import DataStats
-from lmp.training.autoconfig import resolve
 from lmp.training.optim import learning_rate
 
 STEPS = (0, 4, 9, 10, 40, 55, 80, 99)

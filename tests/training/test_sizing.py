@@ -8,11 +8,11 @@ from lmp.config import overrides
 from lmp.config.catalog import draft
 from lmp.hardware import devices
 from lmp.models.transformer.model import Transformer
+from lmp.planning.autoconfig import resolve
+from lmp.planning.speed import Speed
+from lmp.planning.time_budget import TimeBudget
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import outline
-from lmp.training.autoconfig import resolve
-from lmp.training.speed import Speed
-from lmp.training.time_budget import TimeBudget
 from tests.support import folder, run, run_json, weight_bytes
 
 LARGE = DataStats(train_tokens=10**10, valid_tokens=10**6, vocab_size=4096)

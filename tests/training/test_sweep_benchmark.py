@@ -7,8 +7,8 @@ from click.testing import CliRunner
 
 from benchmarks import sweep
 from lmp.config.catalog import draft
+from lmp.planning.autoconfig import resolve
 from lmp.tasks.sizing import DataStats
-from lmp.training.autoconfig import resolve
 
 
 @pytest.mark.parametrize(("tokens", "vocab_size"), [(10**5, 1024), (10**6, 8192), (10**8, 32768)])

@@ -11,11 +11,12 @@ from lmp.experiment.checkpoints import TrainState
 from lmp.experiment.folder import Experiment
 from lmp.experiment.scores import Scores
 from lmp.hardware import devices, gpus
+from lmp.planning.assumptions import Assumptions
+from lmp.planning.plan import Plan
 from lmp.settings import Overrides, Settings, without_none
-from lmp.tasks.spec import best_metric, outline, task_spec
+from lmp.tasks.spec import outline, task_spec
 from lmp.terminal import human, log
-from lmp.training.assumptions import Assumptions
-from lmp.training.plan import Plan
+from lmp.training.loop import target_reached
 
 _TOO_MANY_EPOCHS = 100
 _LOCAL = {"data.train", "data.valid", "train.micro_batch_size", "train.workers"}
@@ -114,9 +115,3 @@ def for_any_machine(summary: dict[str, Any], assumed: Assumptions) -> dict[str, 
         "estimate": True,
         "assumed": without_none(asdict(assumed)),
     }
-
-
-def target_reached(settings: Settings, state: TrainState) -> bool | None:
-    """Return whether the best score meets `train.target`, or None if there is no target."""
-    metric, target, best = best_metric(settings), settings.train.target, state.best_score
-    return None if target is None else best is not None and metric.shortfall(best, target) <= 0

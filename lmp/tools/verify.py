@@ -27,12 +27,13 @@ from lmp.experiment import project
 from lmp.experiment.checkpoints import Checkpoint
 from lmp.experiment.folder import Experiment
 from lmp.hardware import devices, host
+from lmp.planning.autoconfig import choose_execution, forget_execution
+from lmp.planning.init_from import open_parent
+from lmp.running import report
 from lmp.settings import Overrides, Settings, differences
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import open_dataset
-from lmp.training import checkpoint, report
-from lmp.training.autoconfig import choose_execution, forget_execution
-from lmp.training.init_from import open_parent
+from lmp.training import checkpoint
 from lmp.training.trainer import Trainer
 
 Check = dict[str, Any]

@@ -12,10 +12,10 @@ from lmp.config.catalog import complete
 from lmp.distributed.layout import Layout
 from lmp.errors import InputError
 from lmp.hardware import devices
+from lmp.planning.memory import micro_batch_size
 from lmp.settings import RELIABLE_TOKENS, Draft, Settings
 from lmp.tasks.sizing import BatchShape, DataStats, Sizing
 from lmp.tasks.spec import model_spec, outline, sizing_for, task_spec
-from lmp.training.memory import micro_batch_size
 
 _SECONDS_TO_REPAY_COMPILING = 300
 _SCORING_SHARE = 0.025

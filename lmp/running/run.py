@@ -21,23 +21,25 @@ from lmp.experiment.checkpoints import Checkpoint, TrainState
 from lmp.experiment.contents import RUN, refuse_in_the_way
 from lmp.experiment.folder import Experiment, Manifest
 from lmp.hardware import devices
-from lmp.settings import Overrides, Settings, differences
-from lmp.tasks.spec import model_spec, open_dataset, outline
-from lmp.terminal import log
-from lmp.training import Request, checkpoint, cost, loop, report
-from lmp.training.callbacks import Callbacks
-from lmp.training.mlperf import Events
-from lmp.training.monitor import FEWEST_TRACED_STEPS, tracing
-from lmp.training.plan import (
+from lmp.planning import Request, cost
+from lmp.planning.plan import (
     Plan,
     continued_settings,
     plan_new_run,
     plan_resumed_run,
     refuse_changed_text,
 )
-from lmp.training.recovery import proposing_retries
-from lmp.training.speed import Speed
-from lmp.training.sweep_inputs import inputs_of, refuse_changes
+from lmp.planning.speed import Speed
+from lmp.running import report
+from lmp.running.recovery import proposing_retries
+from lmp.running.sweep_inputs import inputs_of, refuse_changes
+from lmp.settings import Overrides, Settings, differences
+from lmp.tasks.spec import model_spec, open_dataset, outline
+from lmp.terminal import log
+from lmp.training import checkpoint, loop
+from lmp.training.callbacks import Callbacks
+from lmp.training.mlperf import Events
+from lmp.training.monitor import FEWEST_TRACED_STEPS, tracing
 from lmp.training.trackers import Feed
 from lmp.training.trainer import Trainer
 
@@ -166,7 +168,9 @@ def _train(
         if strategy.is_main:
             experiment.checkpoints.set_aside_after(trainer.state.step)
             feed.start(request.tracker)
-        events = Events(plan, trainer, experiment.path, request.began)
+        events = Events(
+            trainer, plan.data.train_tokens / plan.step_tokens, experiment.path, request.began
+        )
         callbacks.track = feed.put
         try:
             loop.train(trainer, experiment, events, callbacks, after_step)

@@ -5,14 +5,14 @@ import math
 import time
 
 from lmp.distributed.strategy import Strategy
+from lmp.planning.autoconfig import resolve
+from lmp.planning.cost import COMPILE_SECONDS, pause_seconds
+from lmp.planning.speed import Build, Speed
 from lmp.settings import Draft, Settings
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import sizing_for
 from lmp.terminal import duration, log
 from lmp.training import checkpoint
-from lmp.training.autoconfig import resolve
-from lmp.training.cost import COMPILE_SECONDS, pause_seconds
-from lmp.training.speed import Build, Speed
 
 _PROBES = 3
 # These are shares of the time budget. A short timing chooses the model, and a longer one the number

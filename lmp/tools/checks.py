@@ -24,9 +24,10 @@ from lmp.distributed.strategy import Strategy
 from lmp.errors import RunError
 from lmp.experiment.checkpoints import Checkpoint, Checkpoints
 from lmp.experiment.folder import Experiment
+from lmp.planning import Request
+from lmp.planning.plan import plan_new_run
 from lmp.settings import Overrides
-from lmp.training import Request, checkpoint
-from lmp.training.plan import plan_new_run
+from lmp.training import checkpoint
 from lmp.training.trainer import Trainer
 
 TINY = {"model.layers": 2, "model.width": 64, "model.context": 32, "train.batch_size": 5}

@@ -23,12 +23,14 @@ from lmp.experiment.folder import Experiment, Manifest
 from lmp.experiment.history import History
 from lmp.experiment.lookup import SWEEP_FORMAT
 from lmp.hardware import devices
+from lmp.planning import Request, cost
+from lmp.planning.plan import Plan, plan_new_run
+from lmp.running import report
+from lmp.running.run import manifest_of
+from lmp.running.sweep_inputs import inputs_of, refuse_changes
 from lmp.settings import DataSettings, Overrides, differences, without_none
 from lmp.terminal import log
-from lmp.training import Request, cost, report, side_by_side
-from lmp.training.plan import Plan, plan_new_run
-from lmp.training.run import manifest_of
-from lmp.training.sweep_inputs import inputs_of, refuse_changes
+from lmp.tools import side_by_side
 
 
 class Sweep(BaseModel, defer_build=True):

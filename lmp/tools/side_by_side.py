@@ -21,10 +21,10 @@ from lmp.distributed.job import Outcome
 from lmp.distributed.strategy import Strategy
 from lmp.errors import Diverged, Interrupted, LmpError
 from lmp.hardware import devices, host
+from lmp.planning import Request
+from lmp.running.recovery import retrying
+from lmp.running.run import run
 from lmp.terminal import log
-from lmp.training import Request
-from lmp.training.recovery import retrying
-from lmp.training.run import run
 
 
 class _Worker(NamedTuple):

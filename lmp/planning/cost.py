@@ -4,11 +4,11 @@ import math
 
 from lmp.distributed.layout import Layout
 from lmp.experiment.scores import curve_is_final
+from lmp.planning import memory
+from lmp.planning.autoconfig import save_seconds, scored_tokens, scoring_cost
 from lmp.settings import Settings
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import outline, sizing_for
-from lmp.training import memory
-from lmp.training.autoconfig import save_seconds, scored_tokens, scoring_cost
 from lmp.training.checkpoint import saves_in_background
 
 NOTHING = dict.fromkeys(("flops", "seconds_left", "peak_memory_bytes", "disk_bytes"), 0)

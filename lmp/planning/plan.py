@@ -23,13 +23,13 @@ from lmp.experiment.checkpoints import Checkpoint
 from lmp.experiment.folder import Experiment
 from lmp.experiment.stored import StoredModel
 from lmp.hardware import devices
+from lmp.planning import Request, autoconfig, init_from
+from lmp.planning.time_budget import TimeBudget
 from lmp.settings import Draft, Overrides, Settings, TokenizerSettings, differences, without_none
 from lmp.tasks.context import fitting_context
 from lmp.tasks.sizing import BYTES_PER_TOKEN, DataStats
 from lmp.tasks.spec import open_dataset, sizing_for, task_spec
 from lmp.terminal import log
-from lmp.training import Request, autoconfig, init_from
-from lmp.training.time_budget import TimeBudget
 from lmp.training.trainer import Trainer
 
 

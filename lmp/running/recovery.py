@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from lmp.errors import Retry, RunError
+from lmp.planning import Request
 from lmp.terminal import log
-from lmp.training import Request
 
 if TYPE_CHECKING:
     from lmp.distributed.strategy import Strategy

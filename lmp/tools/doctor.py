@@ -16,13 +16,14 @@ from lmp import kernels, terminal
 from lmp.config.catalog import draft
 from lmp.distributed.layout import Layout
 from lmp.hardware import devices, gpus
+from lmp.planning import memory
 from lmp.settings import Overrides, TaskSettings
 from lmp.tasks.samples import ROWS, write_sample
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import model_spec, sizing_for, task_spec
 from lmp.terminal import human
-from lmp.training import checks, memory
-from lmp.training.checks import Outcome
+from lmp.tools import checks
+from lmp.tools.checks import Outcome
 from lmp.training.trainer import Trainer
 
 _MAIN_TASK = TaskSettings().kind

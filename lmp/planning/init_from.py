@@ -1,7 +1,5 @@
 """Decide what a new run inherits from its parent, the model that it starts or branches from."""
 
-from torch import Tensor
-
 from lmp.config.catalog import draft
 from lmp.config.overrides import flatten, merge
 from lmp.data.prepared import prepared_tokenizer
@@ -14,10 +12,8 @@ from lmp.experiment.stored import StoredModel, open_stored
 from lmp.hardware import devices
 from lmp.settings import Overrides, Settings, differences, without_none
 from lmp.tasks import TASKS
-from lmp.tasks.base import Task
 from lmp.tasks.sizing import rounded
 from lmp.tasks.spec import model_spec, task_spec
-from lmp.tensorfile import Fetch
 from lmp.terminal import log
 from lmp.training.optim import decay_start, learning_rate
 
@@ -159,20 +155,6 @@ def published_context(parent: StoredModel | None) -> int | None:
         return None
     is_decoder = task_spec(parent.settings.task.kind).architecture == "decoder"
     return parent.settings.model.context if is_decoder else None
-
-
-def first_weights(parent: StoredModel | None, task: Task) -> tuple[Fetch, set[str]]:
-    """Return a function that fetches each initial weight, and the names that `parent` supplies."""
-    if parent is None:
-        return task.initial_value, set()
-    inherited = {name for name in parent.names if task.inherits(name, parent.settings)}
-    if new := {name.partition(".")[0] for name in task.model.declarations.keys() - inherited}:
-        log.info(f"Newly initialised, not from {parent.source}: {', '.join(sorted(new))}.")
-
-    def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
-        return (parent.fetch if name in inherited else task.initial_value)(name, shape)
-
-    return fetch, inherited
 
 
 def ready_tokenizer(

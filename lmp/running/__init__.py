@@ -1,0 +1,1 @@
+"""Internal: turn a request into a finished run. Start at run.py."""
