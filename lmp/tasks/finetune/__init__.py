@@ -115,8 +115,8 @@ class FineTuningSpec(TaskSpec[Any]):
 
 
 class ClassifierSpec(EncoderSpec):
-    network = Lazy("lmp.tasks.finetune.classify:Classifier")
-    format = Lazy("lmp.tasks.finetune.classify:ClassifierFormat")
+    network = Lazy("lmp.tasks.finetune.heads:Classifier")
+    format = Lazy("lmp.tasks.finetune.heads:ClassifierFormat")
 
 
 class ClassifySpec(FineTuningSpec):
@@ -132,8 +132,8 @@ class ClassifySpec(FineTuningSpec):
 
 
 class TaggerSpec(EncoderSpec):
-    network = Lazy("lmp.tasks.finetune.task:FineTuned")
-    format = Lazy("lmp.tasks.finetune.tag:TaggerFormat")
+    network = Lazy("lmp.tasks.finetune.heads:FineTuned")
+    format = Lazy("lmp.tasks.finetune.heads:TaggerFormat")
 
 
 class TagSpec(FineTuningSpec):
@@ -150,8 +150,8 @@ class TagSpec(FineTuningSpec):
 
 
 class SpanFinderSpec(EncoderSpec):
-    network = Lazy("lmp.tasks.finetune.span:SpanFinder")
-    format = Lazy("lmp.tasks.finetune.span:SpanFinderFormat")
+    network = Lazy("lmp.tasks.finetune.heads:SpanFinder")
+    format = Lazy("lmp.tasks.finetune.heads:SpanFinderFormat")
 
 
 class SpanSpec(FineTuningSpec):

@@ -9,7 +9,6 @@ from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
-from torch import Tensor
 
 from lmp.data.dataset import quoted
 from lmp.data.encoder_inputs import EncoderInput, frame
@@ -19,13 +18,11 @@ from lmp.data.readers.source import ReadStats
 from lmp.data.readers.table import BadRow, Table
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
-from lmp.models.encoder import EncoderSettings
-from lmp.models.layers import Linear
 from lmp.settings import Settings
 from lmp.tasks.base import share
 from lmp.tasks.finetune import ClassifySettings
 from lmp.tasks.finetune.data import Item, LabelledDataset
-from lmp.tasks.finetune.task import FineTuned, FineTuningTask, LabelFormat, Prediction, Scored
+from lmp.tasks.finetune.task import FineTuningTask, Prediction, Scored
 
 _LABELS = ("label", "labels", "gold_label")
 _OTHER_LABELS = ("class", "category", "sentiment", "target", "y")
@@ -167,22 +164,6 @@ class Texts(LabelledDataset):
     item = Text
 
 
-class Classifier(FineTuned):
-    """This encoder classifies from the hidden state of [CLS]. Its logits are [batch, labels]."""
-
-    def __init__(self, settings: Settings[Any, EncoderSettings], vocab_size: int) -> None:
-        super().__init__(settings, vocab_size)
-        self.pooler = Linear(self.shape.width, self.shape.width)
-        self._family = settings.model.family
-
-    def logits(self, hidden: Tensor, lengths: Tensor) -> Tensor:
-        ops = self.ops()
-        pooled = self.pooler(hidden[:, 0], ops)
-        return super().logits(
-            pooled.tanh() if self._family == "bert" else ops.gelu(pooled), lengths
-        )
-
-
 class ClassifyTask(FineTuningTask):
     item = Text
 
@@ -212,13 +193,4 @@ def classification(found: Sequence[Hashable], wanted: Sequence[Hashable]) -> dic
         "accuracy": right.total() / count,
         "macro_f1": fmean(2 * right[label] / total for label, total in (said + true).items()),
         "mcc": share(agreement, math.sqrt(math.prod(spreads))),
-    }
-
-
-class ClassifierFormat(LabelFormat):
-    network, head_class = Classifier, "SequenceClassification"
-    pipeline, purpose = "text-classification", "labels texts"
-    head_names = {
-        "bert": {"pooler": "bert.pooler.dense", "output": "classifier"},
-        "electra": {"pooler": "classifier.dense", "output": "classifier.out_proj"},
     }

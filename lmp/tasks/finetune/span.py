@@ -12,8 +12,6 @@ from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lmp.data.dataset import quoted
 from lmp.data.encoder_inputs import EncoderInput, frame
@@ -24,13 +22,11 @@ from lmp.data.readers.table import BadRow, Record, Table
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.data.words import is_unspaced
 from lmp.errors import InputError
-from lmp.kernels.plain import within
-from lmp.models.encoder import EncoderSettings
 from lmp.settings import Settings
 from lmp.tasks.context import remedy
 from lmp.tasks.finetune import SpanSettings
 from lmp.tasks.finetune.data import Item, LabelledDataset, parsed
-from lmp.tasks.finetune.task import FineTuned, FineTunedFormat, FineTuningTask, Prediction, Scored
+from lmp.tasks.finetune.task import FineTuningTask, Prediction, Scored
 
 _COLUMNS = {
     "field": ("context", "passage", "paragraph", "context_text"),
@@ -201,20 +197,6 @@ class Questions(LabelledDataset):
         return f"Cut {len(cut):,} of {total:,} questions to {min(half, most):,} tokens. {advice}"
 
 
-class SpanFinder(FineTuned):
-    """This encoder's logits are [batch, tokens, 2], for the start and the end of the answer."""
-
-    choice_axis = 1
-
-    def __init__(self, settings: Settings[Any, EncoderSettings], vocab_size: int) -> None:
-        super().__init__(settings, vocab_size, outputs=2)
-
-    def logits(self, hidden: Tensor, lengths: Tensor) -> Tensor:
-        # Padding is masked out, or a sequence's loss would depend on the rest of its batch.
-        real = within(lengths, hidden.shape[1])[..., None]
-        return self.output(hidden, self.ops()).float().masked_fill(~real, -torch.inf)
-
-
 class SpanTask(FineTuningTask):
     settings: Settings[SpanSettings]
     item = Question
@@ -276,21 +258,3 @@ def _word_f1(found: list[str], wanted: list[str]) -> float:
     if not (found and wanted):
         return float(found == wanted)
     return 2 * (Counter(found) & Counter(wanted)).total() / (len(found) + len(wanted))
-
-
-class SpanFinderFormat(FineTunedFormat):
-    network, head_class = SpanFinder, "QuestionAnswering"
-    pipeline, purpose = "question-answering", "finds answers in a passage"
-    head_names = {family: {"output": "qa_outputs"} for family in FineTunedFormat.model_types}
-
-    def logits(self, model: FineTuned, hidden: Tensor, lengths: Tensor) -> Sequence[Tensor]:
-        return model.logits(hidden, lengths).unbind(-1)
-
-    def usage(self, path: str) -> str:
-        """Return example code that calls the model, as transformers 5 has no pipeline for it."""
-        return (
-            "from transformers import AutoModelForQuestionAnswering, AutoTokenizer\n\n"
-            f"tokenizer = AutoTokenizer.from_pretrained({path!r})\n"
-            f"model = AutoModelForQuestionAnswering.from_pretrained({path!r})\n"
-            'model(**tokenizer("Your question", "Your passage", return_tensors="pt"))'
-        )

@@ -17,7 +17,7 @@ from lmp.tasks.base import share
 from lmp.tasks.finetune import TagSettings
 from lmp.tasks.finetune.data import Item, LabelledDataset
 from lmp.tasks.finetune.tag_files import OUTSIDE, read_sentences
-from lmp.tasks.finetune.task import FineTuned, FineTuningTask, LabelFormat, Prediction, Scored
+from lmp.tasks.finetune.task import FineTuningTask, Prediction, Scored
 
 _BIO = re.compile(r"O|[BI](-.+)?")
 _SHOWN_WORDS = 30
@@ -148,14 +148,3 @@ def tagging(found: Sequence[Sequence[str]], wanted: Sequence[Sequence[str]]) -> 
         "precision": share(right, len(said)),
         "recall": share(right, len(true)),
     }
-
-
-class TaggerFormat(LabelFormat):
-    network, head_class = FineTuned, "TokenClassification"
-    pipeline, purpose = "token-classification", "finds entities"
-
-    @classmethod
-    def claims(cls, config: dict[str, Any]) -> int:
-        tags = cls.published_labels(config)
-        bio = all(tag == OUTSIDE or tag.startswith(("B-", "I-")) for tag in tags)
-        return super().claims(config) * bio

@@ -14,11 +14,7 @@ from lmp.data import encoder_inputs
 from lmp.data.encoder_inputs import EncoderInput
 from lmp.distributed.strategy import Batch
 from lmp.kernels.plain import IGNORED
-from lmp.models.encoder.format import EncoderFormat
-from lmp.models.encoder.model import Encoder
-from lmp.models.layers import Linear
-from lmp.models.parameters import normal
-from lmp.settings import Overrides, Settings
+from lmp.settings import Settings
 from lmp.tasks.base import BATCH_TOKENS, EncoderObjective, ExampleTask, Sums, as_batch, total
 from lmp.tasks.finetune import labels_of
 from lmp.tasks.finetune.data import Item, Labelled, LabelledSets
@@ -27,22 +23,6 @@ from lmp.terminal import log
 Prediction = dict[str, Any]
 Scored = Sequence[tuple[EncoderInput, np.ndarray]]
 """These are the sequences of one example, each with its logits."""
-
-
-class FineTuned(Encoder):
-    """This encoder has one output head. By default its logits are [batch, time, labels]."""
-
-    choice_axis = -1
-    """The softmax runs over this axis of the logits."""
-
-    def __init__(self, settings: Settings[Any, Any], vocab_size: int, outputs: int = 0) -> None:
-        super().__init__(settings, vocab_size)
-        outputs = outputs or len(labels_of(settings.task))
-        self.output = Linear(self.width, outputs, normal(0.02), "head")
-
-    def logits(self, hidden: Tensor, lengths: Tensor) -> Tensor:
-        ops = self.ops()
-        return self.output(ops.dropout(hidden, self.dropout_rate), ops).float()
 
 
 class Labelling(EncoderObjective):
@@ -139,45 +119,3 @@ class FineTuningTask(ExampleTask[Labelled]):
             {"prompt": prompt, **self.predict(item, [(one, next(logits)) for one in group])}
             for prompt, item, group in zip(prompts, items, groups, strict=True)
         ]
-
-
-class FineTunedFormat(EncoderFormat):
-    head_class: str
-    """This ends the name of the stock class, as in BertFor..."""
-    head_names = {family: {"output": "classifier"} for family in EncoderFormat.model_types}
-
-    def stock_class(self) -> str:
-        return f"{self.family().capitalize()}For{self.head_class}"
-
-    def logits(self, model: FineTuned, hidden: Tensor, lengths: Tensor) -> Sequence[Tensor]:
-        return [model.logits(hidden, lengths)]
-
-    def config(self) -> dict[str, Any]:
-        names = dict(enumerate(labels_of(self.settings.task)))
-        labels = {"id2label": names, "label2id": {name: number for number, name in names.items()}}
-        return super().config() | (labels if names else {})
-
-    @classmethod
-    def claims(cls, config: dict[str, Any]) -> int:
-        """Outrank BERT's format, which reads any encoder, if the model has this task's head."""
-        has_head = cls.head_class in str(config.get("architectures"))
-        return 2 * (super().claims(config) and has_head)
-
-
-class LabelFormat(FineTunedFormat):
-    """This format reads single-label heads, and not regression or multi-label ones."""
-
-    @classmethod
-    def published_labels(cls, config: dict[str, Any]) -> list[str]:
-        named = config.get("id2label")
-        named = named if isinstance(named, dict) else {"0": "LABEL_0", "1": "LABEL_1"}
-        return [str(named.get(str(number), f"LABEL_{number}")) for number in range(len(named))]
-
-    @classmethod
-    def claims(cls, config: dict[str, Any]) -> int:
-        single = config.get("problem_type") in (None, "single_label_classification")
-        return super().claims(config) * (single and len(cls.published_labels(config)) > 1)
-
-    @classmethod
-    def overrides(cls, config: dict[str, Any]) -> Overrides:
-        return super().overrides(config) | {"task.labels": cls.published_labels(config)}
