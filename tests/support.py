@@ -94,7 +94,7 @@ def folder(name):
 
 
 def checkpoints(name):
-    return sorted((folder(name) / "checkpoints").glob("step-*"))
+    return sorted((folder(name) / "checkpoints").glob("step-[0-9]*"))
 
 
 def kept_steps(name):

@@ -144,7 +144,7 @@ class Experiment:
     def is_source_in(self, given: Overrides) -> bool:
         """Say whether a run with these settings starts from this one."""
         source = given.get("train.init_from") or given.get("train.branch_from")
-        return bool(source) and project.parent_of(source)[0] == self.path.resolve()
+        return source is not None and project.parent_of(source)[0] == self.path.resolve()
 
     def was_begun_by(self, given: Overrides) -> bool:
         """Say whether a run is here, whose first request had all the fixed values of `given`."""

@@ -49,7 +49,7 @@ def upload(folder: Path, repository: str, public: bool) -> str:
     api = HfApi()
     with _explained(repository):
         url = api.create_repo(repository, private=not public, exist_ok=True)
-        present = [file.rfilename for file in api.repo_info(repository).siblings or []]
+        present = [file.rfilename for file in api.model_info(repository).siblings or []]
         stale = [name for name in present if _is_of_a_model(name) and not (folder / name).exists()]
         api.upload_folder(
             repo_id=repository,

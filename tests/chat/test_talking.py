@@ -35,10 +35,9 @@ def asked(monkeypatch):
 def test_a_pipe_gets_one_reply_for_each_line(tuned, asked):
     typed = "\ufeffWho paints?\r\n\nAnd then?\n/new\nWho counts?"
     result = run("chat", tuned, "--temperature=0", stdin=typed)
-    assert (result.stdout, result.stderr.count("\n")) == (
-        "My aunt.\nThe cat sees\nships.\nOld Tom.\n",
-        1,
-    )
+    assert result.stdout == "My aunt.\nThe cat sees\nships.\nOld Tom.\n"
+    checkpoint, _new_conversation = result.stderr.splitlines()
+    assert checkpoint.startswith("Using ")
     assert asked[1:] == [["Who paints?", "My aunt.", "And then?"], ["Who counts?"]]
     run("chat", tuned, "--system=Be brief.", "--max-tokens=1", stdin="a\\\nb\n/exit\nc\n")
     assert asked[3:] == [["Be brief.", "a\nb"]]

@@ -73,7 +73,7 @@ def test_verify_finds_damage_that_left_no_trace_in_the_file_system(text, own_cac
 
 def test_a_resumed_fine_tuning_shows_an_example_and_tokenizes_nothing(data, own_cache):
     with interrupted_at(2):
-        train_case(data, "classify", "a", EAGER, status=130)
+        train_case(data, "classify", "a", EAGER | {"model.context": 256}, status=130)
     with mock.patch.object(Text, "sequences", side_effect=AssertionError):
         assert "Example: " in run("train", "--name", "a").stderr
 
@@ -93,7 +93,12 @@ def test_resuming_says_that_an_earlier_reading_was_corrected(text, exp):
 LINES = [f"Козы спят {n} дней, и это хорошо." for n in range(200)]
 GUESSED = {
     "encoding": ("a.txt", "\n".join(LINES).encode("utf-16-le"), "utf-16-le", "utf-16-be"),
-    "field": ("a.csv", table([("id", "kind"), *enumerate(["goat", "ewe"] * 400)]), "2", "id"),
+    "field": (
+        "a.csv",
+        table([("id", "kind"), *enumerate(["goat", "ewe"] * 400)]),
+        "2",
+        "id",
+    ),
     "label_field": (
         "a.csv",
         table([("text", "category", "sentiment"), *((x, len(x), "1" in x) for x in LINES)]),
@@ -106,7 +111,7 @@ GUESSED = {
 @pytest.mark.parametrize("name", GUESSED)
 def test_what_an_earlier_reader_guessed_can_be_named_on_resume(name, exp, tmp_path):
     (file, content, right, wrong), key = GUESSED[name], f"data.{name}"
-    task = CASES["classify"] if name == "label_field" else {}
+    task = CASES["classify"] if name == "label_field" else {"data.keep_apart": False}
     with interrupted_at(2):
         train(write(tmp_path / file, content), "a", task | EAGER | {key: right}, status=130)
     # An earlier lmp stored no such setting, and counted its absence among the fixed ones.

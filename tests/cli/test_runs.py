@@ -30,7 +30,7 @@ def test_the_table_has_progress_scores_and_only_the_settings_that_differ(two_run
     assert (odd["state"], odd["step"], odd["steps"], odd["tokens"]) == ("stopped", 3, 6, 192)
     assert (whole["state"], whole["step"], whole["tokens"]) == ("finished", 6, 384)
     assert whole["best_loss"] == run_json("eval", "whole")["loss"]
-    assert whole["best_bits_per_byte"] == min(values("whole", "valid/bits_per_byte"))
+    assert whole["best_bits_per_byte"] == run_json("eval", "whole")["bits_per_byte"]
     assert (odd["settings"], whole["settings"]) == ({"optim.lr": 0.01}, {"optim.lr": 0.02})
     lines = run("runs").stdout.splitlines()
     assert lines[1].startswith(f"{ODD}  stopped     3/6")

@@ -76,6 +76,7 @@ def test_what_it_says_of_resuming_is_true(described, text, exp, change):
 
 def test_settings_are_read_without_torch(text, exp):
     train(text, "run")
+    run("runs")  # This scores the whole validation text, once.
     script = (
         "import sys; from lmp.cli import lmp\n"
         "for words in ['settings'], ['runs']:\n"

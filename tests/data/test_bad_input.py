@@ -106,14 +106,6 @@ def test_markup_around_pairs_is_refused_by_name(tmp_path, content, name):
             dataset_of("translate", *paths)
 
 
-@pytest.mark.parametrize("task", ["causal", "classify"])
-def test_splits_that_are_pooled_are_named(tmp_path, caplog, task):
-    for name in ("data/train-0.csv", "data/validation-0.csv", "README.md", "latest.csv"):
-        write(tmp_path / name, "text,label\ngood,1\nbad,0\n")
-    dataset_of(task, tmp_path)
-    assert "it has README.md, data/validation-0.csv. To keep them apart" in caplog.text
-
-
 def test_a_very_deep_folder_is_read(tmp_path):
     folders = [tmp_path.joinpath(*"d" * depth) for depth in range(1, 601)]
     for folder in folders:

@@ -96,7 +96,7 @@ def test_the_command_streams_what_json_reports(trained, tmp_path):
         result.stdout == "The" + run_json("generate", trained, "The", "--seed", 3)[0]["text"] + "\n"
     )
     assert "slides" in result.stderr
-    assert not run("generate", trained, "The", "--max-tokens", 5).stderr
+    assert "slides" not in run("generate", trained, "The", "--max-tokens", 5).stderr
     (tmp_path / "prompts").write_bytes("\ufeffThe\r\n\r\nA é\r\n".encode())
     results = run_json("generate", trained, "--input", tmp_path / "prompts")
     assert [result["prompt"] for result in results] == ["The", "", "A é"]

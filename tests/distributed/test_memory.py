@@ -38,7 +38,7 @@ def watch_the_blocks(note, trainer):
     seen = {"weights": set(), "whole gradients": 0}
 
     def look(block, _):
-        seen["weights"].add(str(block.qkv.dtype))
+        seen["weights"].add(str(block.attention.qkv.weight.dtype))
         for other in trainer.model.blocks:
             for own in other._get_fsdp_state()._fsdp_param_group.fsdp_params:
                 whole = own.unsharded_accumulated_grad, own.unsharded_param.grad

@@ -93,7 +93,7 @@ def test_normalising_by_length_stops_favouring_short_choices(model, tmp_path):
 def test_words_that_the_tokenizer_lacks_earn_no_credit(tmp_path):
     (text := tmp_path / "rare.txt").write_text(" ".join(f"the word{n}" for n in range(2000)))
     settings = {"tokenizer.kind": "whitespace", "tokenizer.vocab_size": 6, "train.steps": 20}
-    train(text, "words", settings)
+    train(text, "words", settings | {"data.keep_apart": False})  # As ids, the text repeats.
     model = lmp.load("words", device="cpu")
     file = save(tmp_path / "lambada.jsonl", [{"text": "the cat the dog"}, {"text": "the cat the"}])
     result = lmp.score(model, file, benchmark="lambada")

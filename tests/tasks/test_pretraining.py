@@ -63,12 +63,9 @@ def test_one_word_lines_give_finite_losses_even_without_a_target(tmp_path, task,
     settings = (
         {"task.kind": "electra"} if task == "electra" else {"task.kind": "bert", "task.pairs": task}
     )
-    settings |= {"data.keep_apart": False}
-    train(
-        tmp_path / "words.txt",
-        "run",
-        settings | {"data.document": "line", "task.whole_words": True},
-    )
+    (tmp_path / "valid.txt").write_text("b\n" * 20)
+    settings |= {"data.document": "line", "task.whole_words": True}
+    train(tmp_path / "words.txt", "run", settings, "--valid", tmp_path / "valid.txt")
     for tag in ("train/loss", "train/grad_norm", "valid/loss"):
         assert all(map(math.isfinite, values("run", tag)))
     if task == "none":  # the long word is more than a row's share, so a batch may have no target

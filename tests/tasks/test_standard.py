@@ -19,7 +19,7 @@ def test_one_batch_is_learned(data, case):
     kind = CASES[case].get("task.kind", "causal")
     task = task_spec(kind).task
     examples, settings = task.examples, {"train.steps": 80, "optim.weight_decay": 0.0}
-    settings |= {"train.batch_size": 2, "schedule.decay_ratio": 0.2}
+    settings |= {"train.batch_size": 2, "schedule.kind": "wsd", "schedule.decay_ratio": 0.2}
     settings |= {"model.layers": 1} if "-" in case else {}
     lr = 0.004 if task_spec(kind).fine_tunes else 0.04  # AdamW's, or Muon's
     with mock.patch.object(task, "examples", lambda self, _: examples(self, 0)):

@@ -98,6 +98,7 @@ def events(name):
 @pytest.mark.usefixtures("exp")
 def test_a_target_stops_the_run_and_missing_it_is_a_failure(data):
     settings = {"train.steps": 400, "train.batch_size": 38, "train.mlperf_log": True}
+    settings |= {"data.keep_apart": False}  # Ten steps make an epoch.
     train_case(data, "translate", "easy", settings | {"train.best_by": "chrf", "train.target": 30})
     scores = values("easy", "valid/chrf")
     assert max(scores[:-1]) < 30 <= scores[-1]

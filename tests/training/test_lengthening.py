@@ -45,6 +45,6 @@ def test_a_score_that_decides_or_stands_alone_is_taken_on_more_text(given):
     assert settings.train.eval_tokens == 2**15
 
 
-def test_a_score_from_a_small_sample_is_called_rough(text):
-    assert "rough sample" in train(text, "sample", {"train.eval_tokens": 32}).stdout
-    assert "rough sample" not in train(text, "all", {"train.eval_tokens": 0}).stdout
+def test_a_score_from_a_small_sample_is_marked(text):
+    assert "a sample of" in train(text, "sample", {"train.eval_tokens": 32}).stdout
+    assert "a sample of" not in train(text, "all", {"train.eval_tokens": 0}).stdout

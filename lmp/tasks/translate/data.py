@@ -156,7 +156,8 @@ class PairDataset(Dataset):
         }
         if not self.train:
             return PairSets(Pairs((), np.arange(0)), valid, [])
-        train, copies = encode(*self.train), []
+        train = encode(*self.train)
+        copies: list[str] = []
         label = self.train[0].label
         keys = _keys(self.train[0]) if self.settings.data.keep_apart else None
         if not valid:
