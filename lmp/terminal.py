@@ -1,9 +1,9 @@
 """Show log messages and progress bars in a terminal or a notebook, with users' text escaped."""
 
-import html
 import re
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from logging import INFO, Handler, LogRecord, NullHandler, getLogger
@@ -189,37 +189,18 @@ def _live_bar(title: str, total: float, done: float) -> Iterator[Callable[[float
 @contextmanager
 def _cell_bar(title: str, total: float, start: float) -> Iterator[Callable[[float, str], None]]:
     """Show a bar that stays in the notebook. Work that ends at once gets none."""
-    from IPython.display import DisplayHandle
+    with warnings.catch_warnings(action="ignore"):  # Without ipywidgets, the bar is text.
+        from tqdm.auto import tqdm
 
-    handle, latest, is_shown = DisplayHandle(), (start, ""), False
-    began = drawn = time.monotonic()
+    layout = "{desc} {bar} {remaining} left{postfix}"
+    options = {"bar_format": layout, "delay": _REFRESH_SECONDS, "file": sys.stdout}
+    with tqdm(desc=printable(title), total=total, initial=start, **options) as bar:
 
-    def draw(timing: str) -> None:
-        nonlocal is_shown, drawn
-        done, detail = latest[0], printable(f"{latest[1]}, {timing}")
-        bar = f'<progress value="{done}" max="{total}" style="width: 16em"></progress>'
-        markup = (
-            f'<span class="tex2jax_ignore">{html.escape(title)} {bar} {html.escape(detail)}</span>'
-        )
-        forms = {"text/html": markup, "text/plain": f"{printable(title)}: {detail}"}
-        (handle.update if is_shown else handle.display)(forms, raw=True)
-        is_shown, drawn = True, time.monotonic()
+        def report(done: float, detail: str) -> None:
+            bar.set_postfix_str(printable(detail), refresh=False)
+            bar.update(done - bar.n)
 
-    def report(done: float, detail: str) -> None:
-        nonlocal latest
-        latest, now = (done, detail), time.monotonic()
-        if now - drawn >= _REFRESH_SECONDS and done > start:
-            draw(_time_left(now - began, done - start, total - done))
-
-    try:
         yield report
-    finally:
-        if is_shown:
-            draw(f"{duration(time.monotonic() - began)} in all")
-
-
-def _time_left(seconds: float, done: float, remaining: float) -> str:
-    return f"{duration(seconds * max(0, remaining) / done)} left"
 
 
 def _plain_lines(title: str, total: float, start: float) -> Callable[[float, str], None]:
@@ -229,6 +210,7 @@ def _plain_lines(title: str, total: float, start: float) -> Callable[[float, str
         nonlocal shown
         if (now := time.monotonic()) - shown >= _PLAIN_LINE_SECONDS and done > start:
             shown = now
-            log.info(f"{title}: {detail}, {_time_left(now - began, done - start, total - done)}")
+            left = (now - began) * max(0, total - done) / (done - start)
+            log.info(f"{title}: {detail}, {duration(left)} left")
 
     return report

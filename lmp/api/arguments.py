@@ -1,109 +1,55 @@
 """Check the arguments of the public functions, and convert them to the forms used inside."""
 
 import inspect
-import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, wraps
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, TypeVar, Union, cast, get_args, get_origin
+from typing import Annotated, Any, TypeVar, cast
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, ConfigDict, ValidationError, validate_call
 
 from lmp import terminal
-from lmp.api.advice import in_python_terms
 from lmp.config import plugins
 from lmp.data.cache import Metadata, cached
-from lmp.errors import InputError, LmpError
+from lmp.errors import InputError
 
 Place = str | os.PathLike[str]
-Data = Place | Sequence[Place]
+Data = Annotated[Place | Sequence[Place], BeforeValidator(lambda data: _saved(data))]
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-_KINDS: dict[Any, str] = {
-    str: "a string",
-    int: "a whole number",
-    float: "a number",
-    bool: "True or False",
-    os.PathLike: "a path",
-    Mapping: "a dict",
-    Callable: "a function",
-}
-# The first release took these beyond the annotations, such as seed=time.time().
-_ALSO_TAKEN: dict[str, Callable[[Any], bool]] = {
-    "seed": lambda value: isinstance(value, float | str | bool),
-    "max_tokens": lambda value: isinstance(value, float) and value == math.inf,
-    "prompts": lambda value: isinstance(value, Mapping),
-    "settings": lambda value: isinstance(value, list | tuple) and not value,
-    "ids": lambda value: isinstance(value, bytes),
-}
 
 
 def public(function: Function) -> Function:
-    """Make a function fit to be called from Python.
+    """Check a function's arguments against their annotations, and show progress in a notebook."""
 
-    Its arguments are checked against their annotations, after NumPy's values and data sets have
-    been converted. Its errors advise in Python's terms, and in a notebook it shows its progress.
-    """
-    signature = inspect.signature(function)
+    @cache
+    def validated() -> Callable[..., Any]:
+        return validate_call(config=ConfigDict(arbitrary_types_allowed=True))(function)
 
     @wraps(function)
     def call(*positional: Any, **named: Any) -> Any:
         if terminal.in_command():
             return function(*positional, **named)
         try:
-            bound = signature.bind(*positional, **named)
-        except TypeError as error:
-            raise TypeError(f"{function.__qualname__}() {error}") from None
-        try:
             with terminal.notices_in_notebook():
                 plugins.load()
-                for name, value in bound.arguments.items():
-                    bound.arguments[name] = _converted(signature.parameters[name], value)
-                return function(*bound.args, **bound.kwargs)
-        except LmpError as error:
-            error.args = (in_python_terms(str(error)),)
-            raise
+                named = {name: _plain(value) for name, value in named.items()}
+                return validated()(*map(_plain, positional), **named)
+        except ValidationError as error:
+            if not error.title.endswith(function.__name__):  # It is a callback's own.
+                raise
+            raise _refusal(error, list(inspect.signature(function).parameters)) from None
 
     return cast(Function, call)
 
 
-def _converted(parameter: inspect.Parameter, value: Any) -> Any:
-    name, wanted = parameter.name, parameter.annotation
-    if wanted is parameter.empty or (name in _ALSO_TAKEN and _ALSO_TAKEN[name](value)):
-        return value
-    if value is None and parameter.default is not parameter.empty:
-        return parameter.default
-    if parameter.kind is parameter.VAR_POSITIONAL:
-        wanted = Sequence[wanted]  # type: ignore[valid-type]
-    value = _plain(value)
-    if wanted == Data:
-        value = [*map(_saved, value)] if isinstance(value, list) else _saved(value)
-    try:
-        return _adapter(wanted).validate_python(value)
-    except ValidationError:
-        also = " or a datasets.Dataset" * (wanted == Data)
-        inside = sorted({type(item).__name__ for item in value}) if isinstance(value, list) else []
-        found = f"a list of {' and '.join(inside)}" if inside else type(value).__name__
-        if isinstance(value, dict) and not all(isinstance(key, str) for key in value):
-            found = "a dict with keys that are not strings"
-        raise InputError(f"`{name}` must be {_in_words(wanted)}{also}, not {found}.") from None
-
-
-@cache
-def _adapter(wanted: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(wanted, config=ConfigDict(arbitrary_types_allowed=True))
-
-
-def _in_words(wanted: Any) -> str:
-    kind, parts = get_origin(wanted) or wanted, get_args(wanted)
-    if kind in (Union, UnionType):
-        return " or ".join(_in_words(part) for part in parts if part is not NoneType)
-    if kind is Sequence:
-        return f"a list (each {_in_words(parts[0])})"
-    return _KINDS.get(kind) or f"an lmp.{kind.__name__}"
+def _refusal(error: ValidationError, parameters: list[str]) -> InputError:
+    first, *others = error.errors()
+    place = first["loc"][0]
+    name = parameters[min(place, len(parameters) - 1)] if isinstance(place, int) else place
+    reasons = {problem["msg"] for problem in (first, *others) if problem["loc"][0] == place}
+    return InputError(f"{error.title}() cannot take that `{name}`: {'; '.join(sorted(reasons))}.")
 
 
 def _plain(value: Any) -> Any:
@@ -115,8 +61,10 @@ def _plain(value: Any) -> Any:
     if type(value).__module__.startswith("datasets.") and hasattr(value, "column_names"):
         return value
     if isinstance(value, Mapping):
-        own = {key: _plain(item) for key, item in value.items()}
-        return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in own.items()}
+        return {
+            key: os.fspath(item) if isinstance(item, os.PathLike) else _plain(item)
+            for key, item in value.items()
+        }
     # Iterating over a table would give the names of its columns.
     if isinstance(value, Iterable) and not (
         isinstance(value, str | bytes) or hasattr(value, "columns")
@@ -127,6 +75,8 @@ def _plain(value: Any) -> Any:
 
 def _saved(data: Any) -> Any:
     """Return the path of a cached copy of a `datasets.Dataset`, and anything else as it is."""
+    if data is None or isinstance(data, list):
+        return [_saved(item) for item in data or ()]
     # Path.exists would raise for a text that is too long to be a name.
     if isinstance(data, str) and "\n" in data and not os.path.lexists(data):
         raise InputError(

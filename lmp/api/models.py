@@ -20,7 +20,7 @@ from lmp.tasks.spec import task_spec
 from lmp.terminal import human, log
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import nn
 
     from lmp.experiment.stored import StoredModel
 
@@ -79,7 +79,7 @@ class Model:
         return self.tokenizer.decode(ids)
 
     @public
-    def logits(self, text: str | Sequence[int]) -> "Tensor":
+    def logits(self, text: str | Sequence[int]) -> Any:
         """Return a causal model's logits for the token after each position, as [time, vocabulary].
 
         A string is read as a prompt, after the start token. A list of ids is read as it is.

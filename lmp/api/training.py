@@ -11,15 +11,8 @@ from typing import TYPE_CHECKING, Any
 from lmp import extras, kernels
 from lmp.api.arguments import Data, Place, public, sources
 from lmp.config import effects, grid, plugins
-from lmp.config.catalog import TIME, as_when_stored, draft, is_complete
-from lmp.config.overrides import (
-    earlier_recipes,
-    flatten,
-    from_file,
-    from_recipe,
-    merge,
-    normalise,
-)
+from lmp.config.catalog import TIME, draft
+from lmp.config.overrides import flatten, from_file, from_recipe, merge, normalise
 from lmp.distributed.layout import Method, Rank, is_main_process
 from lmp.errors import InputError
 from lmp.experiment import project
@@ -81,7 +74,7 @@ def train(
     )
     _check_new_run(request, name)
     with _in_its_project(request):
-        return _work_here(request, Method(), (on_log, on_score, on_save))
+        return _work_here(request, Method(), on_log=on_log, on_score=on_score, on_save=on_save)
 
 
 def train_in_parallel(job: "Job | None", method: Method, **arguments: Any) -> dict[str, Any] | None:
@@ -155,12 +148,8 @@ def _request(
     chosen = own, flags, budget, flatten(settings or {})
     given = normalise(merge(shipped, *chosen))
     experiment = Experiment(default_name(given, recipe) if name is None else name)
-    for earlier in earlier_recipes(recipe) if recipe and not replace else ():
-        if experiment.was_begun_by(then := normalise(merge(earlier, *chosen))):
-            given = then
-    if is_complete(own):  # Only the stored run itself goes on reading secrets.
-        stored = as_when_stored(given)
-        given = {key: stored[key] for key in stored if key in given or key != "data.keep_secrets"}
+    if recipe and not replace and experiment.was_begun_with(recipe):
+        given = normalise(merge(*chosen))  # The run has the recipe's values, as they were then.
     trace = None if profile is None else Path(profile)
     if trace and trace.is_dir():
         raise InputError(f"{trace} is a folder. Give --profile a file, such as trace.json.")
@@ -188,6 +177,7 @@ def _request(
         assumed,
         tracker,
         replaced,
+        recipe=recipe,
         demanded=demanded,
     )
 
@@ -209,13 +199,13 @@ def _check_new_run(request: Request, name: str | None) -> None:
         draft(given)
 
 
-def _work_here(request: Request, method: Method, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
+def _work_here(request: Request, method: Method, **callbacks: Any) -> dict[str, Any]:
     if Rank.from_environment():  # Under torchrun, one process cannot start the others again.
-        return _work(request, method, callbacks)
-    return retrying(lambda own: _work(own, method, callbacks), request)
+        return _work(request, method, **callbacks)
+    return retrying(lambda attempt: _work(attempt, method, **callbacks), request)
 
 
-def _work(request: Request, method: Method, callbacks: Sequence[Any] = ()) -> dict[str, Any]:
+def _work(request: Request, method: Method, **callbacks: Any) -> dict[str, Any]:
     """Run the training in this process, as one rank of the job."""
     if request.given.get("train.kernels") is not False:
         # The kernels compile on another core while torch is imported.
@@ -224,10 +214,9 @@ def _work(request: Request, method: Method, callbacks: Sequence[Any] = ()) -> di
     from lmp.distributed.group import run_in_group
     from lmp.distributed.strategy import Strategy
     from lmp.running.run import run
-    from lmp.training.callbacks import Callbacks
 
     if request.assumed and request.assumed.gpu:
         pretending = Strategy()
         pretending.layout = request.assumed.layout(method)
         return run(request, pretending)
-    return run_in_group(partial(run, request, callbacks=Callbacks(*callbacks)), method)
+    return run_in_group(partial(run, request, **callbacks), method)

@@ -106,12 +106,6 @@ def as_when_stored(given: Overrides) -> Overrides:
     return {key: value for key, value in without_none(before).items() if takes(spec, key)} | given
 
 
-def is_complete(given: Overrides) -> bool:
-    """Say whether a file lists most settings, as a run's config.toml does and a typed one not."""
-    listed = [key in given for key, _, _ in _shared()]
-    return 2 * sum(listed) > len(listed)
-
-
 def _shared() -> Iterator[tuple[str, type[Section], str]]:
     for table, section in SHARED.items():
         yield from ((f"{table}.{name}", section, name) for name in section.model_fields)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from lmp.config.catalog import declaration, is_complete
+from lmp.config.catalog import SHARED, declaration
 from lmp.config.plugins import OPTIMIZERS
 from lmp.errors import InputError
 from lmp.settings import Draft, Overrides, without_none
@@ -168,7 +168,12 @@ def demanded(config: Overrides, flags: Overrides, varied: Collection[str] = ()) 
         if key in NEEDS and value != _default(key) and not later & {*NEEDS[key].decided_by}
     }
     from_flags = {key: value for key, value in flags.items() if key in NEEDS}
-    return ({} if is_complete(config) else from_file) | ({} if is_complete(flags) else from_flags)
+    return ({} if _lists_all(config) else from_file) | ({} if _lists_all(flags) else from_flags)
+
+
+def _lists_all(given: Overrides) -> bool:
+    """A run's config.toml leaves out a few settings, and a typed file nearly all."""
+    return 2 * len(given) > sum(len(section.model_fields) for section in SHARED.values())
 
 
 def _default(key: str) -> Any:

@@ -28,12 +28,6 @@ def from_recipe(name: str) -> Overrides:
     return flatten(tomllib.loads((_RECIPES / f"{name}.toml").read_text(encoding="utf-8")))
 
 
-def earlier_recipes(name: str) -> list[Overrides]:
-    """Return the values that a recipe had in releases before it was retuned."""
-    files = (own for own in (_RECIPES / "earlier").iterdir() if own.name.startswith(f"{name}."))
-    return [flatten(tomllib.loads(file.read_text(encoding="utf-8"))) for file in files]
-
-
 def from_file(path: Path) -> Overrides:
     overrides = read_toml(path)
     try:

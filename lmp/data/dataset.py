@@ -5,10 +5,8 @@ import os
 import re
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path, PurePath
 from typing import Any, Protocol
 
@@ -73,7 +71,7 @@ class Dataset(ABC):
     def __init__(
         self, settings: Settings, scoring: bool = False, opener: Opener = open_source
     ) -> None:
-        """With `scoring`, all of `data.valid` is one set, and there is nothing to train on."""
+        """With `scoring`, there is only `data.valid`, and nothing to train on."""
         if not (settings.data.train or settings.data.valid):
             raise InputError("There is no text to train on. Give DATA: a file, a folder or a glob.")
         self.settings = settings
@@ -164,8 +162,6 @@ class Streams:
     train: list[TokenStream]
     valid: dict[str, TokenStream]
     remarks: list[str] = field(default_factory=list)
-    apart: Callable[[], dict[str, TokenStream]] = dict
-    """If several DATA arguments were joined into one validation set, this gives each by itself."""
 
     @property
     def train_tokens(self) -> int:
@@ -189,7 +185,9 @@ class TextDataset(Dataset):
         super().__init__(settings)
         data, train, valid = settings.data, self.sources.train, self.sources.valid
         if scoring:
-            self.train, self.valid = [], [_open(valid, data)]
+            is_one_set = len(valid) > _MOST_SETS or data.max_bytes or data.max_documents
+            groups = [valid] if is_one_set else [[source] for source in valid]
+            self.train, self.valid = [], [_open(sources, data) for sources in groups]
         else:
             groups = [[source] for source in train] if data.weights else [train]
             self.train = [_open(sources, data) for sources in groups if sources]
@@ -212,22 +210,11 @@ class TextDataset(Dataset):
                 train[number], found = finder.remove_from(train[number], corpus.label)
                 remarks += found
         named = dict(zip(set_names(self.valid or self.train), valid, strict=True))
-        return Streams(train, named, remarks, partial(self._apart, tokenizer))
+        return Streams(train, named, remarks)
 
     def _is_vouched_for(self) -> bool:
         only, *others = self.train + self.valid
         return not others and isinstance(only, PreparedCorpus) and only.vouches_for_split
-
-    def _apart(self, tokenizer: Tokenizer) -> dict[str, TokenStream]:
-        data, corpora = self.settings.data, []
-        is_limited = data.max_bytes or data.max_documents
-        if len(self.valid) < len(data.valid) <= _MOST_SETS and not is_limited:
-            for source in self.sources.valid:
-                with suppress(InputError):  # They were read together, so this one is only empty.
-                    if (corpus := _open([source], data)).stats.documents:
-                        corpora.append(corpus)
-        streams = (_whole(corpus, tokenizer) for corpus in corpora)
-        return dict(zip(set_names(corpora), streams, strict=True))
 
     def report(self, given: Overrides) -> None:
         super().report(given)

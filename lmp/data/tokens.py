@@ -79,10 +79,6 @@ class TokenStream:
         offset = start * np.dtype(self.dtype).itemsize
         return np.fromfile(self.path, self.dtype, count, offset=offset)
 
-    def sample(self, count: int) -> np.ndarray:
-        """Return at most `count` ids from all over the stream."""
-        return self.ids[:: 1 + len(self.ids) // count]
-
     def excerpts(self, count: int, length: int) -> list[np.ndarray]:
         """Cut the stream into `count` equal parts, and return the first `length` ids of each."""
         size, longer = divmod(len(self.ids), count)

@@ -65,6 +65,7 @@ class Manifest(BaseModel, defer_build=True):
     parameters: int | None = None  # which a plug-in's checkpoint mixes with its buffers
     parent: str | None = None  # the checksum of the weights of the run that this one starts from
     sweep: str | None = None  # the name of the sweep that began the run
+    recipe: str | None = None
 
 
 class Experiment:
@@ -146,10 +147,10 @@ class Experiment:
         source = given.get("train.init_from") or given.get("train.branch_from")
         return source is not None and project.parent_of(source)[0] == self.path.resolve()
 
-    def was_begun_by(self, given: Overrides) -> bool:
-        """Say whether a run is here, whose first request had all the fixed values of `given`."""
-        fixed = {key: own for key, own in given.items() if rules_of(key).on_resume == "fixed"}
-        return self._manifest.exists() and fixed.items() <= self.manifest().request.items()
+    def was_begun_with(self, recipe: str) -> bool:
+        """Say whether a run of that recipe is here. An earlier lmp recorded only the command."""
+        manifest = self.manifest() if self._manifest.exists() and self.has_run() else None
+        return manifest is not None and recipe in (manifest.recipe, *manifest.command)
 
     def stamp(self) -> int | None:
         """Return a number that tells this run from a later one of the same name."""

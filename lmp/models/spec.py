@@ -72,11 +72,9 @@ class ModelSpec(Generic[Own]):
     def narrow_feed_forward(self, model: Own) -> None:
         """Choose a narrower feed-forward layer than usual, if the model has one."""
 
-    def muon_rates(self, width: int) -> tuple[float, float, float, float]:
-        """Return the learning rates of matrices, embeddings, heads and vectors under Muon."""
-        narrowness = math.sqrt(min(1, 256 / width))
-        small = 0.008 * narrowness
-        return 0.03 if width <= 128 else 0.02, 0.2 * narrowness, small, small
+    def muon_rates(self, width: int) -> tuple[float, float, float, float] | None:
+        """Return the `Rates` under Muon, if those of a causal Transformer do not suit."""
+        return None
 
     def warmup_steps(self, optimizer: str, steps: int) -> int:
         """Return the warmup's length. Muon needs little, since its updates are bounded in size."""

@@ -11,20 +11,13 @@ from lmp.experiment.folder import Experiment
 from lmp.experiment.stored import StoredModel, open_stored
 from lmp.hardware import devices
 from lmp.settings import Overrides, Settings, differences, without_none
-from lmp.tasks import TASKS
-from lmp.tasks.sizing import rounded
+from lmp.tasks import TASKS, rates
 from lmp.tasks.spec import model_spec, task_spec
 from lmp.terminal import log
 from lmp.training.optim import decay_start, learning_rate
 
-# Trained weights would not survive the learning rate that suits random ones.
-_CONTINUED_LR = 0.25
 # A branch warns if its learning rate is more than this many times its parent's last.
 _LR_JUMP = 1.25
-# A published model names no learning rate. Adam's is this constant divided by the model's width,
-# and the other optimizers use these multiples of Adam's.
-_IMPORTED_LR_TIMES_WIDTH = 0.015
-_IMPORTED_LR_FACTORS = {"muon": 5, "sgd": 20}
 
 
 def open_parent(given: Overrides) -> StoredModel | None:
@@ -118,35 +111,29 @@ def _new_run_defaults(given: Overrides, task: str, parent: StoredModel) -> Overr
 
 
 def _continued_lrs(given: Overrides, old: Settings) -> Overrides:
-    if given.get("optim.kind", old.optim.kind) != old.optim.kind:
-        return _gentle_lrs(given["optim.kind"], old)
-    optim = flatten(dict(old.optim), "optim.")
-    kept = {key: optim[key] for key in optim if key.endswith(("_lr_scale", ".sparse_tables"))}
-    if given.get("optim.sparse_tables", old.optim.sparse_tables) != old.optim.sparse_tables:
-        kept = {}  # The tables' learning rates suit only the rule that updated them.
+    kind = given.get("optim.kind", old.optim.kind)
+    is_sparse = old.optim.sparse_tables
+    if kind != old.optim.kind:
+        return _gentle_lrs(kind, old)
+    chosen = rates.continued(old.optim)
     if given.get("train.keep_optimizer"):
-        kept = optim | {"schedule.kind": old.schedule.kind}
-    return kept | {"optim.kind": old.optim.kind, "optim.lr": old.optim.lr * _CONTINUED_LR}
+        return flatten(dict(old.optim) | chosen, "optim.") | {"schedule.kind": old.schedule.kind}
+    if given.get("optim.sparse_tables", is_sparse) != is_sparse:
+        # The tables' learning rates suit only the rule that updated them.
+        return {"optim.kind": kind, "optim.lr": chosen["lr"]}
+    return flatten({"kind": kind, "sparse_tables": is_sparse, **chosen}, "optim.")
 
 
-def _imported_defaults(given: Overrides, old: Settings, lr_scale: float) -> Overrides:
+def _imported_defaults(given: Overrides, old: Settings, boost: float) -> Overrides:
     """Choose gentle learning rates, and sequences far shorter than the model's longest."""
     longest = model_spec(old).imported_context
     context = min(old.model.context, longest, given.get("train.batch_tokens", longest))
-    lrs = _gentle_lrs(given.get("optim.kind", "adamw"), old)
-    return lrs | {"optim.lr": lr_scale * lrs["optim.lr"], "model.context": context}
+    return _gentle_lrs(given.get("optim.kind", "adamw"), old, boost) | {"model.context": context}
 
 
-def _gentle_lrs(kind: str, old: Settings) -> Overrides:
-    """Choose learning rates for trained weights, if this optimizer has not trained them."""
-    factor = _IMPORTED_LR_FACTORS.get(kind, 1)
-    # Beside Muon, the embeddings and the vectors are still trained by Adam.
-    scale = 1 / factor if kind == "muon" else 1.0
-    return {
-        "optim.kind": kind,
-        "optim.lr": rounded(factor * _IMPORTED_LR_TIMES_WIDTH / old.model.width),
-        **{f"optim.{role}_lr_scale": scale for role in ("embedding", "head", "vector")},
-    }
+def _gentle_lrs(kind: str, old: Settings, boost: float = 1) -> Overrides:
+    chosen = rates.for_published(kind, old.model.width, boost).settings()
+    return flatten({"kind": kind, **chosen}, "optim.")
 
 
 def published_context(parent: StoredModel | None) -> int | None:

@@ -38,7 +38,8 @@ from lmp.tasks.spec import model_spec, open_dataset, outline
 from lmp.terminal import log
 from lmp.training import checkpoint, loop
 from lmp.training.callbacks import Callbacks
-from lmp.training.mlperf import Events
+from lmp.training.listeners import Listener
+from lmp.training.mlperf import MlperfLog
 from lmp.training.monitor import FEWEST_TRACED_STEPS, tracing
 from lmp.training.trackers import Feed
 from lmp.training.trainer import Trainer
@@ -46,7 +47,7 @@ from lmp.training.trainer import Trainer
 _DRY_RUN_SECONDS = 0.3
 
 
-def run(own: Request, strategy: Strategy, callbacks: Callbacks | None = None) -> dict[str, Any]:
+def run(own: Request, strategy: Strategy, **callbacks: Any) -> dict[str, Any]:
     # Every process uses rank 0's request. Another host may only give its own paths to the text.
     places = _places(own.given) if strategy.rank else {}
     request = replace(strategy.broadcast(own), began=own.began)
@@ -73,7 +74,8 @@ def run(own: Request, strategy: Strategy, callbacks: Callbacks | None = None) ->
             refuse_changes([request.sweep_inputs, inputs_of(manifest_of(plan, request))])
         if request.dry_run:
             return _dry_run(plan, request, experiment, strategy)
-        state = _train(plan, request, experiment, strategy, callbacks or Callbacks())
+        following = Callbacks(experiment.checkpoints, **callbacks)
+        state = _train(plan, request, experiment, strategy, following)
         vocab_size = plan.tokenizer.vocab_size
         result = report.summary(experiment, plan.settings, vocab_size, state, plan.step_tokens)
         scoring = cost.final_scoring_tokens(plan.settings, plan.stats, strategy.layout)
@@ -156,7 +158,7 @@ def _train(
     trace = trace if strategy.is_main else None
     strategy.run_on_main(lambda: _write_folder(plan, request, experiment))
     feed = Feed(experiment, plan.settings, trainer.state)
-    with experiment.logging(strategy.rank), tracing(trace) as after_step, closing(feed):
+    with experiment.logging(strategy.rank), tracing(trace) as tracer, closing(feed):
         report.announce(plan, request.given, strategy.layout)
         conditions = report.conditions(plan.settings, strategy.layout)
         if plan.checkpoint:
@@ -165,15 +167,16 @@ def _train(
                 notice = "These have changed. The batches stay the same, but not every last bit:"
                 log.warning("\n".join([notice, *lines]))
         trainer.state.conditions = conditions
+        listeners: list[Listener] = []
         if strategy.is_main:
             experiment.checkpoints.set_aside_after(trainer.state.step)
             feed.start(request.tracker)
-        events = Events(
-            trainer, plan.data.train_tokens / plan.step_tokens, experiment.path, request.began
-        )
-        callbacks.track = feed.put
+            listeners += [tracer, feed, callbacks]
+            if plan.settings.train.mlperf_log:
+                epoch_steps = plan.data.train_tokens / plan.step_tokens
+                listeners.append(MlperfLog(trainer, epoch_steps, experiment.path, request.began))
         try:
-            loop.train(trainer, experiment, events, callbacks, after_step)
+            loop.train(trainer, experiment, listeners)
         except Diverged as error:
             if strategy.is_main and RUN.may_write(experiment.divergence):
                 storage.write_text(experiment.divergence, f"{error}\n")
@@ -228,5 +231,6 @@ def manifest_of(plan: Plan, request: Request) -> Manifest:
         plugins=plugins.records(settings),
         parameters=outline(settings, plan.tokenizer.vocab_size).parameter_count(),
         sweep=request.sweep,
+        recipe=request.recipe,
         parent=parent.checksums["model"] if parent else None,
     )

@@ -15,6 +15,7 @@ import numpy as np
 
 from lmp.models.spec import ModelSpec, multiple, power_of_two
 from lmp.settings import Draft
+from lmp.tasks import rates
 
 if TYPE_CHECKING:
     from lmp.data.dataset import Prepared
@@ -63,7 +64,9 @@ class Sizing:
     """A time budget never repeats the data more often than this."""
 
     def __init__(self, draft: Draft, stats: DataStats, model_spec: ModelSpec) -> None:
-        self.draft, self.stats, self.model_spec = draft, stats, model_spec
+        self.draft = draft
+        self.stats = stats
+        self.model_spec = model_spec
 
     @property
     def is_fresh_muon_run(self) -> bool:
@@ -71,19 +74,29 @@ class Sizing:
         return self.draft.optim.kind == "muon" and not self.draft.train.init_from
 
     def fill(self) -> BatchShape:
-        """Choose the model, the batch, the steps and the optimizer's settings."""
-        train, corpus = self.draft.train, self.stats.train_tokens
+        """This is the whole rule. Each step fills in only what the user has left open."""
+        train = self.draft.train
+
+        # 1. The budget, in tokens. Repeated text counts for less (Muennighoff et al., 2023).
         given = self.given_tokens()
         budget = given or self.default_tokens()
-        if train.steps:
-            batch = self._step_tokens(train.steps)
-        else:
-            batch = train.batch_tokens or self.batch_tokens(budget)
-        self.fill_model(budget)
-        self.fill_batch(batch)
-        shape, fewest = self.batch_shape(), 1 if given else _MIN_DEFAULT_STEPS
-        train.fill(steps=max(fewest, math.ceil(budget / shape.tokens - 1e-9)))
-        self.fill_optimizer(train.steps * shape.tokens / corpus)
+        useful = self.useful_tokens(budget)
+        batch_tokens = self._step_tokens(train.steps) if train.steps else train.batch_tokens
+
+        # 2. The model, with a parameter for so many useful tokens (Hoffmann et al., 2022).
+        self.fill_model(useful)
+
+        # 3. The batch, which grows with the square root of the budget.
+        self.fill_batch(batch_tokens or self.batch_tokens(budget))
+        shape = self.batch_shape()
+
+        # 4. The steps that spend the budget.
+        steps = math.ceil(budget / shape.tokens - 1e-9)
+        train.fill(steps=max(steps, 1 if given else _MIN_DEFAULT_STEPS))
+        epochs = train.steps * shape.tokens / self.stats.train_tokens
+
+        # 5. The learning rates of rates.py, and weight decay and dropout against repeated text.
+        self.fill_optimizer(epochs)
         return shape
 
     def given_tokens(self) -> float | None:
@@ -126,7 +139,9 @@ class Sizing:
         return tokens / self.model_spec.tokens_per_parameter
 
     def fill_model(self, tokens: float) -> None:
-        model, spec, tokens = self.draft.model, self.model_spec, self.useful_tokens(tokens)
+        """Take the size on the ladder that is nearest to what this many useful tokens want."""
+        model = self.draft.model
+        spec = self.model_spec
 
         def misfit(size: tuple[int, int]) -> tuple[float, float]:
             count = spec.layer_size * (model.layers or size[0]) * (model.width or size[1]) ** 2
@@ -164,29 +179,20 @@ class Sizing:
         return BatchShape(sequences * self.sequence_tokens(), sequences, self.draft.model.context)
 
     def fill_optimizer(self, epochs: float) -> None:
-        optim, train, width = self.draft.optim, self.draft.train, self.draft.model.width
+        optim = self.draft.optim
+        train = self.draft.train
         if optim.kind == "muon":
-            lr, embedding, head, vector = self.muon_lrs(epochs)
             # A short run needs less momentum, which averages over fewer steps.
             optim.fill(momentum=0.9 if train.steps < 1500 else 0.95, betas=[0.8, 0.99])
         else:
-            lr = embedding = head = vector = 0.3 if optim.kind == "sgd" else min(3e-3, 0.5 / width)
             optim.fill(momentum=0.9, betas=[0.9, 0.95])
-        optim.fill(
-            lr=rounded(lr),
-            embedding_lr_scale=rounded(embedding / lr),
-            head_lr_scale=rounded(head / lr),
-            vector_lr_scale=rounded(vector / lr),
-        )
+        usual = rates.from_scratch(self.draft, self.model_spec, epochs).settings()
+        optim.fill(**usual, sparse_tables=False)
         # The rule is for decoupled weight decay, and would erase what an earlier run has learned.
         decays = optim.kind in ("muon", "adamw") and not train.init_from
-        decay = self.weight_decay(max(rounded(lr), optim.lr), train.steps, epochs)
-        optim.fill(weight_decay=decay if decays else 0.0, sparse_tables=False)
+        decay = self.weight_decay(max(usual["lr"], optim.lr), train.steps, epochs)
+        optim.fill(weight_decay=decay if decays else 0.0)
         self.draft.model.fill(dropout=self.dropout(epochs))
-
-    def muon_lrs(self, epochs: float) -> tuple[float, float, float, float]:
-        """Return the learning rates of matrices, embeddings, heads and vectors under Muon."""
-        return self.model_spec.muon_rates(self.draft.model.width)
 
     def dropout(self, epochs: float) -> float:
         """Return a dropout rate that grows with the epochs, since repeated text is memorised."""
@@ -198,11 +204,7 @@ class Sizing:
         The timescale, over which weights forget an update, is 1 / (lr × decay) steps.
         """
         timescale = steps * min(1, 1.5 / epochs)
-        return rounded(min(0.5, 1 / (lr * timescale)))
-
-
-def rounded(value: float) -> float:
-    return float(f"{value:.2g}")
+        return rates.rounded(min(0.5, 1 / (lr * timescale)))
 
 
 def _distance(value: float, wanted: float | None) -> float:

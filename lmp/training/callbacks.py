@@ -1,4 +1,4 @@
-"""Tell the user's callbacks and the tracker what a run has logged, scored and saved."""
+"""Tell the user's callbacks what a run has logged, scored and saved."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,35 +10,34 @@ import numpy as np
 import torch
 
 from lmp.experiment.checkpoints import Checkpoints
+from lmp.training.listeners import Listener
 
 Callback = Callable[[int, Any], object]
 
 
 @dataclass
-class Callbacks:
+class Callbacks(Listener):
     """Callbacks get plain numbers and paths, and never the model."""
 
+    checkpoints: Checkpoints
     on_log: Callback | None = None
     on_score: Callback | None = None
     on_save: Callback | None = None
-    track: Callable[[dict[str, float]], None] | None = None
-    stop: bool = False
-    """This turns true once a callback has returned True, or has raised."""
     error: Exception | None = None
     """A callback raised this, and it is raised again once the run is saved."""
 
-    def logged(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self.track:
-            self.track({"step": step, **metrics})
-        for callback, prefix in ((self.on_log, "train/"), (self.on_score, "valid/")):
-            own = {k.removeprefix(prefix): v for k, v in metrics.items() if k.startswith(prefix)}
-            if own:
-                self._call(callback, step, own)
+    def __post_init__(self) -> None:
+        self.reads_checkpoints = self.on_save is not None
 
-    def saved(self, step: int, checkpoints: Checkpoints) -> None:
-        """Call this once the checkpoint is complete on disk."""
+    def logged(self, step: int, metrics: Mapping[str, float]) -> None:
+        for callback, prefix in ((self.on_log, "train/"), (self.on_score, "valid/")):
+            part = {k.removeprefix(prefix): v for k, v in metrics.items() if k.startswith(prefix)}
+            if part:
+                self._call(callback, step, part)
+
+    def saved(self, step: int) -> None:
         if self.on_save:
-            self._call(self.on_save, step, checkpoints.at(step, ()).path)
+            self._call(self.on_save, step, self.checkpoints.at(step, ()).path)
 
     def _call(self, callback: Callback | None, step: int, value: object) -> None:
         if callback is None or self.error:
@@ -48,7 +47,7 @@ class Callbacks:
                 answer = callback(step, value)
         except Exception as error:
             answer, self.error = True, error
-        self.stop |= isinstance(answer, bool | np.bool_) and bool(answer)
+        self.wants_stop |= isinstance(answer, bool | np.bool_) and bool(answer)
 
 
 @contextmanager

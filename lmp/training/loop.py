@@ -3,7 +3,7 @@
 import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import closing
 from types import FrameType
 
@@ -17,42 +17,45 @@ from lmp.settings import Settings
 from lmp.tasks.spec import best_metric
 from lmp.terminal import log
 from lmp.training import checkpoint
-from lmp.training.callbacks import Callbacks
-from lmp.training.mlperf import Events
+from lmp.training.listeners import Listener
 from lmp.training.monitor import Monitor
 from lmp.training.optim import decay_start
 from lmp.training.trainer import Trainer
 
 
-def train(
-    trainer: Trainer,
-    experiment: Experiment,
-    events: Events,
-    callbacks: Callbacks,
-    after_step: Callable[[], None],
-) -> None:
+def train(trainer: Trainer, experiment: Experiment, listeners: Sequence[Listener]) -> None:
     """Train from the trainer's current step until the run is finished, or is asked to stop."""
     settings, state, strategy = trainer.settings.train, trainer.state, trainer.strategy
     steps, first = settings.steps, state.step + 1
-    # Only the main process logs metrics.
+    # Only the main process logs metrics, and has listeners.
     logger = MetricsLogger(experiment.path, state) if strategy.is_main else None
     if logger and not state.record_sizes:
         logger.settings(state.step, trainer.settings)
-        events.start()
+        for listener in listeners:
+            listener.started()
     began = time.monotonic() - state.seconds
-    monitor, branch_point = Monitor(trainer), decay_start(trainer.settings)
+    monitor = Monitor(trainer)
+    branch_point = decay_start(trainer.settings)
+    waits_for_saves = any(listener.reads_checkpoints for listener in listeners)
 
     def due(every: int) -> bool:
         return state.step % every == 0 or state.step == steps
+
+    def record(metrics: dict[str, float]) -> None:
+        if logger and metrics:
+            logger.scalars(state.step, metrics)
+            for listener in listeners:
+                listener.logged(state.step, metrics)
+
+    def is_asked_to_stop() -> bool:
+        return bool(strategy.all_reduce_max(sum(listener.wants_stop for listener in listeners)))
 
     stop = StopRequest()
     # This comes before the progress bar, whose time left would count it as part of the first step.
     if settings.eval_at_start and not state.step:
         with host.signals_handled_by(stop):
             _announce(trainer, scores := _evaluate(trainer))
-        if logger:
-            logger.scalars(0, metrics := {f"valid/{k}": v for k, v in scores.items()})
-            callbacks.logged(0, metrics)
+        record({f"valid/{key}": value for key, value in scores.items()})
         monitor.resume()
     with (
         host.signals_handled_by(stop),
@@ -62,32 +65,32 @@ def train(
     ):
         while not state.finished:
             monitor.note(trainer.update())
-            after_step()
+            for listener in listeners:
+                listener.updated()
             saver.check()
-            events.stepped()
+
             step, signal = state.step, strategy.all_reduce_max(stop.signal)
             logging, scoring = due(settings.log_every), due(settings.eval_every)
             saving = due(settings.save_every) or step == branch_point or bool(signal)
             if pausing := logging or scoring or saving or step == first:
                 monitor.settle()
                 metrics = monitor.take_metrics() if logging else {}
-                if scoring:
-                    metrics |= _validate(trainer, logger, events)
-                if logger and metrics:
-                    logger.scalars(step, metrics)
-                    callbacks.logged(step, metrics)
+                record(metrics | (_validate(trainer, logger, listeners) if scoring else {}))
                 state.finished = _stops_early(trainer.settings, state) or step == steps
-            events.go_on(scoring, success=target_reached(trainer.settings, state) is not False)
-            stopping = pausing and strategy.all_reduce_max(int(callbacks.stop))
+            for listener in listeners:
+                listener.step_ended()
+
+            stopping = pausing and is_asked_to_stop()
             if saving or stopping or state.finished or state.best_step == step:
                 state.seconds = time.monotonic() - began
                 state.record_sizes = logger.sizes() if logger else {}
-                saver.save(wait=state.finished or bool(signal or callbacks.on_save))
-                if logger:
-                    callbacks.saved(step, experiment.checkpoints)
-                stopping = strategy.all_reduce_max(int(callbacks.stop))
+                saver.save(wait=state.finished or bool(signal) or waits_for_saves)
+                for listener in listeners:
+                    listener.saved(step)
+                stopping = is_asked_to_stop()
             if pausing:
                 monitor.resume()
+
             report(step, f"step {step:,}/{steps:,}, {monitor}")
             if signal and not state.finished:
                 raise Interrupted(
@@ -100,8 +103,11 @@ def train(
                 return
 
 
-def _validate(trainer: Trainer, logger: MetricsLogger | None, events: Events) -> dict[str, float]:
-    events.scoring()
+def _validate(
+    trainer: Trainer, logger: MetricsLogger | None, listeners: Sequence[Listener]
+) -> dict[str, float]:
+    for listener in listeners:
+        listener.scoring()
     state, scores = trainer.state, _evaluate(trainer)
     if not math.isfinite(loss := scores["loss"]):
         raise checkpoint.diverged(state.step, "the validation loss")
@@ -113,7 +119,6 @@ def _validate(trainer: Trainer, logger: MetricsLogger | None, events: Events) ->
     if best is None or (shortfall(score, best), loss) < (0, state.best_loss):
         state.best_step, state.best_loss, state.best_score = state.step, loss, score
         state.stale_evaluations = 0
-    events.scored(score)
     _announce(trainer, scores)
     if logger and (sample := trainer.sample()) is not None:
         logger.text(state.step, "sample", sample)

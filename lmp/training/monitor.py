@@ -1,7 +1,7 @@
 """Measure a run's throughput and losses, and record a profiler trace on request."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from lmp.errors import InputError, RunError
 from lmp.terminal import human, log
 from lmp.training import TRACE_MAKER, refuse_foreign_trace
 from lmp.training.checkpoint import diverged
+from lmp.training.listeners import Listener
 from lmp.training.trainer import Trainer, Update
 
 # The trace skips the first steps, which compile and allocate and so are not typical.
@@ -71,14 +72,22 @@ class Monitor:
         return f"loss {self._latest['loss']:.3f}, {human(self._speed)} tokens/s"
 
 
+class _Tracer(Listener):
+    def __init__(self, profile: profiler.profile) -> None:
+        self._profile = profile
+
+    def updated(self) -> None:
+        self._profile.step()
+
+
 @contextmanager
-def tracing(path: Path | None) -> Iterator[Callable[[], None]]:
-    """Yield a function to call after each step. Without a path, it does nothing.
+def tracing(path: Path | None) -> Iterator[Listener]:
+    """Yield a listener that traces a few steps. Without a path, it does nothing.
 
     If no trace could be written, this raises, but only once the run has ended and is saved.
     """
     if path is None:
-        yield lambda: None
+        yield Listener()
         return
     failure: str | None = f"it ended in fewer than {FEWEST_TRACED_STEPS} steps"
 
@@ -100,6 +109,6 @@ def tracing(path: Path | None) -> Iterator[Callable[[], None]]:
     profile = profiler.profile(schedule=schedule, on_trace_ready=write)
     profile.preset_metadata_json("writtenBy", f'"{TRACE_MAKER}"')
     with profile:
-        yield profile.step
+        yield _Tracer(profile)
     if failure:
         raise RunError(f"The run is saved, but no trace of it was written to {path}: {failure}.")

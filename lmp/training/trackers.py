@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from queue import SimpleQueue
@@ -20,6 +20,7 @@ from lmp.experiment.folder import Experiment
 from lmp.experiment.history import Line, read_metrics
 from lmp.settings import Overrides, Settings, without_none
 from lmp.terminal import log
+from lmp.training.listeners import Listener
 
 FORMAT = 1
 _PROJECT = "lmp"
@@ -94,7 +95,7 @@ class Mlflow:
 _CLIENTS: dict[str, Any] = {"wandb": Wandb, "mlflow": Mlflow}
 
 
-class Feed:
+class Feed(Listener):
     """This feeds one tracked run. No failure of it reaches the caller."""
 
     def __init__(self, experiment: Experiment, settings: Settings, state: TrainState) -> None:
@@ -120,9 +121,9 @@ class Feed:
                     self._queue.put(line)
             self._thread.start()
 
-    def put(self, line: Line) -> None:
+    def logged(self, step: int, metrics: Mapping[str, float]) -> None:
         if self._thread.is_alive():
-            self._queue.put(line)
+            self._queue.put({"step": step, **metrics})
 
     def close(self) -> None:
         if self._thread.is_alive():

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from nbclient import NotebookClient
 
 import lmp
-from lmp.api.advice import in_python_terms
 from tests.support import TINY, folder, snapshot, train, values, weight_bytes
 
 
@@ -80,37 +79,24 @@ def test_a_dataset_trains_as_the_same_rows_in_a_file_do(text, exp, tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: lmp.generate(5), "`model` must be an lmp.Model or a string or a path, not int"),
-        (lambda: lmp.generate("trained", ["a", None]), "not a list of NoneType and str"),
-        (lambda: lmp.generate("trained", max_tokens=2.5), "must be a whole number, not float"),
-        (lambda: lmp.train(pd.DataFrame({"text": ["a"]})), "datasets.Dataset, not DataFrame"),
+        (lambda: lmp.generate(5), "generate() cannot take that `model`"),
+        (lambda: lmp.generate("trained", ["a", None]), "`prompts`"),
+        (lambda: lmp.generate("trained", max_tokens=2.5), "`max_tokens`: Input should be a valid"),
+        (lambda: lmp.generate("trained", tokens=2), "`tokens`: Unexpected keyword"),
+        (lambda: lmp.train(pd.DataFrame({"text": ["a"]})), "train() cannot take that `data`"),
         (lambda: lmp.train(datasets.DatasetDict()), "one of its splits"),
-        (lambda: lmp.train("a", settings=["train.steps=1"]), "`settings` must be a dict"),
-        (lambda: lmp.train("a", settings={1: 2}), "`settings` must be a dict"),
-        (lambda: lmp.train("a", on_log=3), "must be a function"),
+        (lambda: lmp.train("a", settings=["train.steps=1"]), "`settings`"),
+        (lambda: lmp.train("a", settings={1: 2}), "`settings`"),
+        (lambda: lmp.train("a", on_log=3), "`on_log`: Input should be callable"),
         (lambda: lmp.train("a", tracker="neptune"), "wandb or mlflow"),
         (lambda: lmp.Tokenizer("trained").decode([-1]), "-1 is not one"),
         (lambda: lmp.load("trained").logits("a" * 99), "1 to 32 tokens"),
-        (
-            lambda: lmp.score("trained", carry=True),
-            '`carry` has no effect on a model of task.kind="',
-        ),
-        (lambda: lmp.train(name="trained", settings={"optim.lr": 1}), 'lmp.train(name="trained")'),
+        (lambda: lmp.score("trained", carry=True), "carry has no effect"),
     ],
 )
-def test_an_error_speaks_of_python(trained, call, message):
-    with pytest.raises(lmp.LmpError) as raised:
+def test_a_wrong_argument_is_named(trained, call, message):
+    with pytest.raises(lmp.LmpError, match=re.escape(message)):
         call()
-    assert message in str(raised.value)
-    assert " --" not in str(raised.value)
-
-
-def test_advice_is_reworded_but_the_users_own_text_is_not():
-    shell = 'a/--name has "x --name DATA". Use --set data.skip_bad=true, or --set data.field=Body.'
-    assert in_python_terms(shell) == (
-        'a/--name has "x --name DATA". Use settings={"data.skip_bad": True}, or '
-        'settings={"data.field": "Body"}.'
-    )
 
 
 def test_a_run_is_replaced_only_on_purpose_and_only_by_a_valid_one(text, exp):
@@ -118,7 +104,7 @@ def test_a_run_is_replaced_only_on_purpose_and_only_by_a_valid_one(text, exp):
     lmp.train(text, name="run", settings=TINY)
     before = snapshot(folder("run"))
     for settings, replace, message in (
-        (other, False, "`replace`"),
+        (other, False, "--replace"),
         (other | {"schedule.warmup_steps": 9}, True, "warmup"),
         ({"train.init_from": "run:best"}, True, "starts from"),
     ):
@@ -140,28 +126,19 @@ def test_the_example_notebook_runs_in_a_real_kernel(exp, tmp_path, monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     shown = [output.get("data", {}) for output in outputs]
     pages = [own.get("text/html", "") for own in shown]
-    assert sum("<progress" in page and "Training" in page for page in pages) == 2
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert re.search(r"Training .* left, step", printed)
     assert any("<table" in page and "lstm" in page for page in pages)
     assert any("image/png" in own for own in shown)
-    assert any("validation loss" in output.get("text", "") for output in outputs)
+    assert "validation loss" in printed
     assert not [output for output in outputs if output.get("name") == "stderr"]
 
 
-def test_arguments_that_the_first_release_took_are_still_taken(trained, tmpdir):
-    def generate(**options):
-        return lmp.generate(model, "A", **{"max_tokens": 4} | options)
-
-    model = lmp.load(trained)
-    assert lmp.score(model, text="The", carry=None, settings=[]) == lmp.score(model, text="The")
-    assert generate(seed=None) == generate(max_tokens=8 / 2) == generate()
-    assert lmp.generate(model, {"A": "an answer"}, max_tokens=4) == generate()
-    assert model.decode(bytes([70, 71])) == model.decode([70, 71])
-    assert generate(seed=1.5) == generate(seed=1.5)
-    [result] = generate(on_text=(listener := mock.Mock()))
+def test_a_callback_or_a_path_that_is_iterable_is_left_as_it_is(trained, tmpdir):
+    [result] = lmp.generate(trained, "A", max_tokens=4, on_text=(listener := mock.MagicMock()))
     assert "".join(call.args[1] for call in listener.call_args_list) == result["text"]
-    [result] = generate(max_tokens=float("inf"), stop=" ")
-    assert " " not in result["text"]
-    lmp.export(trained, tmpdir / "out", format="gguf")  # This kind of path is iterable.
+    lmp.export(trained, tmpdir / "out", format="gguf")
+    assert (tmpdir / "out").exists()
 
 
 def test_text_in_place_of_a_path_is_not_echoed(exp):

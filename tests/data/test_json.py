@@ -70,7 +70,7 @@ def test_half_an_emoji_is_replaced_and_reported(tmp_path):
     assert stats.repaired == {"broken character": 1}
 
 
-def test_a_long_wrapped_array_is_streamed(tmp_path):
+def test_a_long_wrapped_array_is_read(tmp_path):
     texts = [f"{number} " * 2000 for number in range(1000, 2000)]
     content = json.dumps({"data": [{"text": text} for text in texts], "version": 1})
     assert read(write(tmp_path / "a.json", content)) == texts

@@ -30,6 +30,7 @@ def peak_bytes(work):
 @pytest.mark.parametrize("suffix", ENDLESS)
 def test_an_endless_record_is_refused_without_reading_on(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(limits, "RECORD_CHARACTERS", 1_000_000)
+    monkeypatch.setattr(limits, "JSON_CHARACTERS", 1_000_000)
     # Reading on would meet the missing end of this file, and give another error.
     content = gzip.compress(ENDLESS[suffix].encode() + b"word " * 1_000_000, 1)[:-100]
     with pytest.raises(InputError, match=r"line \d: a record is longer than the limit"):

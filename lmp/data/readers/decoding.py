@@ -78,18 +78,17 @@ def byte_chunks(file: File, stats: ReadStats) -> Generator[bytes, None, None]:
 def _decoded(file: File, named: str | None, stats: ReadStats) -> Iterator[str]:
     chunks = byte_chunks(file, stats)
     head = next(chunks, b"")
-    detected: str = json.detect_encoding(head)  # This knows UTF-8, UTF-16 and UTF-32.
-    encoding = detected
-    if named and detected == "utf-8":
-        telling = (chunk for chunk in byte_chunks(file, ReadStats()) if not chunk.isascii())
-        if not _is_mostly_utf8(next(telling, head)):
-            encoding = f"{named}-le" if named in ("utf-16", "utf-32") else named
-    # Chinese in UTF-16 may hold no white space, but then its encoding and its suffix vouch for it.
-    is_vouched = encoding != detected and file.format != "unknown"
-    may_be_noise = encoding.endswith(("-le", "-be")) and not is_vouched
-    _refuse_binary(file, head[:4096].decode(encoding, "replace"), may_be_noise)
+    encoding: str = json.detect_encoding(head)  # This knows UTF-8, UTF-16 and UTF-32.
+    # ASCII is the same in UTF-8 and in the named encoding, so the first other chunk decides.
+    is_open = named is not None and encoding == "utf-8"
     decoder, end = codecs.getincrementaldecoder(encoding)(), 0
     for chunk in chain([head], chunks, [b""]):
+        if is_open and not _is_mostly_utf8(chunk):
+            encoding = f"{named}-le" if named in ("utf-16", "utf-32") else str(named)
+            decoder = codecs.getincrementaldecoder(encoding)()
+        is_open = is_open and encoding == "utf-8" and chunk.isascii()
+        if not end:
+            _refuse_binary(file, head, encoding, is_named=named is not None)
         end += len(chunk)
         try:
             yield decoder.decode(chunk, final=not chunk)
@@ -115,8 +114,11 @@ def _is_mostly_utf8(data: bytes) -> bool:
     )
 
 
-def _refuse_binary(file: File, head: str, may_be_noise: bool) -> None:
-    # Most bytes are valid UTF-16, but they then hold no white space.
+def _refuse_binary(file: File, start: bytes, encoding: str, is_named: bool) -> None:
+    head = start[:4096].decode(encoding, "replace")
+    # Most bytes are valid UTF-16, but they then hold no white space. Chinese holds none either,
+    # so a named encoding and a suffix vouch for it.
+    may_be_noise = encoding.endswith(("-le", "-be")) and not (is_named and file.format != "unknown")
     is_noise = may_be_noise and not (head.isascii() or re.search(r"[ \n]", head))
     is_noise |= len(_CONTROL.findall(head)) > max(2, len(head) // 50) or "\x1b$B" in head
     if is_noise or head.startswith(("%PDF-", "PK\x03\x04")):

@@ -131,7 +131,7 @@ class FileSource(Source):
             )
             return Table(file.name, "line", rows.records, data, stats)
         values = JsonFile(partial(text_chunks, file, data.encoding), file, data.field or "")
-        return Table(file.name, "line", values.records, data, stats)
+        return Table(file.name, values.unit, values.records, data, stats)
 
     def read_file(self, file: File, stats: ReadStats) -> Iterator[Fragment]:
         if file.format not in TABLES:

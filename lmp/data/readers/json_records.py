@@ -1,4 +1,4 @@
-"""Stream JSON Lines and JSON files as records. Either may have the other's suffix.
+"""Read JSON Lines and JSON files as records. Either may have the other's suffix.
 
 Python's `json` parses each record. Streaming parsers such as ijson are stricter than it is, and
 refuse the NaN and the halves of emoji that Python itself writes.
@@ -7,8 +7,7 @@ refuse the NaN and the halves of emoji that Python itself writes.
 import json
 import re
 from collections.abc import Callable, Iterator
-from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from lmp.data.readers import limits
@@ -24,6 +23,7 @@ _decode = json.JSONDecoder(strict=False).raw_decode
 _PADDING = " \t\r\n\ufeff\x1e,"
 _SKIP = re.compile(f"(?:[{_PADDING}]++|(?://|```).*+(?:\n|\\Z))*+")
 _OPENS_DOCUMENT = re.compile(rf"{_SKIP.pattern}(\[\s*[{{\]\n]|\{{[ \t]*\n)")
+_OPENS_OBJECT = re.compile(rf"{_SKIP.pattern}\{{")
 # Comments, numbers and the captions beside an array are all shorter than this.
 _SHORT = 1000
 
@@ -33,32 +33,28 @@ class JsonFile:
         self, reopen: Callable[[ReadStats], Iterator[str]], file: File, wanted: str
     ) -> None:
         """`reopen` yields the text. Of several arrays, the field `wanted` may name one."""
-        self._reopen, self._file, self._wanted = reopen, file, wanted
+        self._reopen = reopen
+        self._file = file
+        self._wanted = wanted
+        head = next(reopen(ReadStats()), "")
+        self._has_lines = file.format != "json" and not _OPENS_DOCUMENT.match(head)
+        self._whole: dict[str, Any] | None = None
+        """A file that is one object is held in memory. All others are read record by record."""
+        if not self._has_lines and _OPENS_OBJECT.match(head):
+            (_, first), *more = islice(_values(reopen(ReadStats()), file), 2)
+            self._whole = None if more else first
+        self.unit = "line" if self._whole is None else "record"
 
     def records(self, stats: ReadStats, _: object = None) -> Iterator[Record]:
-        chunks = self._reopen(stats)
-        head = next(chunks, "")
-        chunks = chain([head], chunks)
-        if self._file.format != "json" and not _OPENS_DOCUMENT.match(head):
-            return _line_records(chunks, self._file)
-        parser = _Parser(chunks, self._file)
-        if parser.peek() != "{" or self._outline is None:
-            return parser.records()
-        if (key := _wrapped_array(self._outline, self._file, self._wanted, stats)) is None:
-            return ((1, row) for row in _unwrapped(parser.value()))
-        for name in parser.members():
-            if name == key:
-                break
-            parser.abridged()
+        if self._whole is None:
+            read = _line_records if self._has_lines else _values
+            return read(self._reopen(stats), self._file)
+        key = _wrapped_array(self._whole, self._file, self._wanted, stats)
+        if key is None:
+            return enumerate(_unwrapped(self._whole), 1)
         is_named = self._wanted.startswith(f"{key}.")
-        return ((line, {key: row} if is_named else row) for line, row in parser.array())
-
-    @cached_property
-    def _outline(self) -> dict[str, Any] | None:
-        """This is the file's only object with its arrays abridged, or None if more follow it."""
-        parser = _Parser(self._reopen(ReadStats()), self._file)
-        members = {key: parser.abridged() for key in parser.members()}
-        return None if parser.peek() else members
+        rows = map(_with_fields, self._whole[key])
+        return enumerate(({key: row} if is_named else row for row in rows), 1)
 
 
 def _line_records(chunks: Iterator[str], file: File) -> Iterator[Record]:
@@ -76,99 +72,48 @@ def _line_records(chunks: Iterator[str], file: File) -> Iterator[Record]:
             yield number, _with_fields(value)
 
 
-class _Parser:
-    """This follows the outer brackets of a JSON file, and leaves what is inside to `json`."""
-
-    def __init__(self, chunks: Iterator[str], file: File) -> None:
-        self._chunks, self._file = chunks, file
-        self._text, self._at, self._line = "", 0, 1
-
-    def records(self) -> Iterator[Record]:
-        while opening := self.peek():
-            yield from self.array() if opening == "[" else [(self._line, self.value())]
-
-    def abridged(self) -> Any:
-        """Read the next value. Of an array, keep only the first item."""
-        if self.peek() != "[":
-            return self.value()
-        items = (self.value() for _ in self._items("]"))
-        first = next(items, None)
-        size = sum(len(str(item)) for item in items if not isinstance(item, dict))
-        # An array that is too long for one record can only be the list of the records.
-        return [{"text": first} if size > limits.RECORD_CHARACTERS // 2 else first]
-
-    def members(self) -> Iterator[str]:
-        """Yield each key of an object. The caller then reads its value."""
-        for _ in self._items("}"):
-            key = self.value()
-            if self.peek() != ":":
-                raise self._refusal(ValueError("a colon is missing"))
-            self._advance(self._at + 1)
-            yield key
-
-    def array(self) -> Iterator[Record]:
-        return ((self._line, _with_fields(self.value())) for _ in self._items("]"))
-
-    def value(self) -> Any:
-        self.peek()
-        while True:
+def _values(chunks: Iterator[str], file: File) -> Iterator[Record]:
+    """Yield each value of the file with its line. An outermost array stands for its items."""
+    text, line, in_array, left_over = "", 1, False, 0
+    for chunk in chain(chunks, [None]):
+        text += chunk or ""
+        is_last = chunk is None
+        # Doubling keeps the repeated attempts at one long value linear in its length.
+        if not is_last and len(text) < min(2 * left_over, limits.JSON_CHARACTERS):
+            continue
+        done, safe_end = 0, len(text) if is_last else len(text) - _SHORT
+        while (start := _SKIP.match(text, done).end()) < safe_end:  # type: ignore[union-attr]
+            first_line = line + text.count("\n", done, start)
+            if text[start] == ("]" if in_array else "["):
+                in_array, done, line = not in_array, start + 1, first_line
+                continue
             try:
-                value, end = _decode(self._text, self._at)
+                value, done = _decode(text, start)
             except (ValueError, RecursionError) as error:
-                length = len(self._text) - self._at
-                is_cut = len(self._text) - getattr(error, "pos", 0) < 16 or "Unterm" in str(error)
-                if is_cut and length > limits.RECORD_CHARACTERS:
-                    raise limits.record_too_long(f"{self._file.name}, line {self._line}") from error
-                # Doubling keeps the repeated attempts linear in the record's length.
-                if not (is_cut and self._read(min(length, limits.RECORD_CHARACTERS - length) + 1)):
-                    raise self._refusal(error) from error
-            else:
-                self._advance(end)
-                return value
-
-    def peek(self) -> str:
-        """Skip padding and comments, and return the next character, or "" if there is none."""
-        while True:
-            end = _SKIP.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if len(self._text) - end > _SHORT or not self._read(end - self._at + 1):
-                self._advance(end)
-                return self._text[end : end + 1]
-
-    def _items(self, closing: str) -> Iterator[None]:
-        """Yield once at the start of each item between the next bracket and `closing`."""
-        self.peek()
-        self._advance(self._at + 1)
-        while (mark := self.peek()) != closing:
-            if not mark:
-                raise self._refusal(ValueError("the file is cut short"))
-            yield
-        self._advance(self._at + 1)
-
-    def _advance(self, to: int) -> None:
-        self._line, self._at = self._line + self._text.count("\n", self._at, to), to
-
-    def _read(self, wanted: int) -> bool:
-        """Buffer at least `wanted` more characters. Return False if the file has none left."""
-        added = ""
-        while len(added) < wanted and (chunk := next(self._chunks, None)) is not None:
-            added += chunk
-        if added:
-            self._text, self._at = self._text[self._at :] + added, 0
-        return bool(added)
-
-    def _refusal(self, error: Exception) -> InputError:
-        self._advance(getattr(error, "pos", self._at))
-        return InputError(f"{self._file.name}, line {self._line} {_problem(error)}. Repair it.")
+                place = getattr(error, "pos", start)
+                if not is_last and (place > safe_end or "Unterminated" in str(error)):
+                    break
+                raise _refusal(file, first_line + text.count("\n", start, place), error) from error
+            yield first_line, _with_fields(value)
+            line = first_line + text.count("\n", start, done)
+        text = text[done:]
+        if (left_over := len(text)) > limits.JSON_CHARACTERS:
+            raise limits.record_too_long(f"{file.name}, line {line}", limits.JSON_CHARACTERS)
+    if in_array:
+        raise _refusal(file, line, ValueError("the file is cut short"))
 
 
-def _wrapped_array(
-    outline: dict[str, Any], file: File, wanted: str, stats: ReadStats
-) -> str | None:
+def _refusal(file: File, line: int, error: Exception) -> InputError:
+    return InputError(f"{file.name}, line {line} {_problem(error)}. Repair it.")
+
+
+def _wrapped_array(whole: dict[str, Any], file: File, wanted: str, stats: ReadStats) -> str | None:
     """Return the key of the array that holds the records, or None if the object wraps none."""
-    texts = {key: value for key, value in outline.items() if isinstance(value, str)}
+    texts = {key: value for key, value in whole.items() if isinstance(value, str)}
     if any(folded(key) in USUAL_NAMES or len(text) > _SHORT for key, text in texts.items()):
         return None
-    arrays = {key: v[0] for key, v in outline.items() if type(v) is list and type(v[0]) is dict}
+    firsts = {key: value[0] for key, value in whole.items() if type(value) is list and value}
+    arrays = {key: first for key, first in firsts.items() if type(first) is dict}
     keys = (
         [key for key in arrays if wanted.startswith(f"{key}.")]
         or [key for key in arrays if {wanted, *USUAL_NAMES} & {*map(folded, arrays[key])}]

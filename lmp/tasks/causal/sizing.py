@@ -13,14 +13,8 @@ import numpy as np
 from lmp.errors import InputError
 from lmp.models.spec import ModelSpec, multiple, power_of_two
 from lmp.settings import Draft
-from lmp.tasks.sizing import (
-    BYTES_PER_TOKEN,
-    LARGE_VOCABULARY,
-    BatchShape,
-    DataStats,
-    Sizing,
-    rounded,
-)
+from lmp.tasks.rates import rounded
+from lmp.tasks.sizing import BYTES_PER_TOKEN, LARGE_VOCABULARY, BatchShape, DataStats, Sizing
 
 # Each of these maps a number of training tokens to the best value for it. The values for a billion
 # tokens or more follow nanochat.
@@ -112,13 +106,6 @@ class CausalSizing(Sizing):
         if optim.sparse_tables and optim.kind == "muon":
             optim.fill(betas=[0.8, 0.995])
         super().fill_optimizer(epochs)
-
-    def muon_lrs(self, epochs: float) -> tuple[float, float, float, float]:
-        matrix, embedding, head, vector = super().muon_lrs(epochs)
-        if self.draft.optim.sparse_tables:
-            embedding, head = (0.04, 0.01) if epochs > 1.5 else (0.02, 0.02)
-            head *= math.sqrt(min(1, 64 / self.draft.model.width))
-        return matrix, embedding, head, vector
 
     def weight_decay(self, lr: float, steps: int, epochs: float) -> float:
         """Large tables memorise a repeated text sooner, so they forget within half an epoch."""

@@ -167,25 +167,21 @@ class CausalTask(Task[Window]):
         if stride is not None and not 1 <= stride <= context:
             raise InputError(f"The stride must be from 1 to the context ({context}), not {stride}.")
         if text is None:
-            data = request.load()
-            texts, apart = (
-                {name: (own.ids, own.bytes) for name, own in streams.items()}
-                for streams in (data.valid, data.apart())
-            )
+            texts = {name: (one.ids, one.bytes) for name, one in request.load().valid.items()}
         elif request.sources:
             raise InputError("Give either DATA or --text, not both.")
         elif ids := tokenizer.encode(text):
-            texts, apart = {"text": (np.array([tokenizer.start_id, *ids]), len(text.encode()))}, {}
+            texts = {"text": (np.array([tokenizer.start_id, *ids]), len(text.encode()))}
         else:
             raise InputError("The text is empty, so there is nothing to score.")
         windows = partial(scoring.total_loss, context=context, stride=stride or context)
         measure: Any = scoring.carried_loss if carry else windows
-        sums, sets = (
-            {name: (*measure(model, ids, unscored=self._unscored), n) for name, (ids, n) in items}
-            for items in (texts.items(), apart.items())
-        )
+        sums = {
+            name: (*measure(model, ids, unscored=self._unscored), size)
+            for name, (ids, size) in texts.items()
+        }
         joint = scoring.scores(*map(sum, zip(*sums.values(), strict=True)))
-        return joint | each_set({k: scoring.scores(*own) for k, own in (sets or sums).items()})
+        return joint | each_set({name: scoring.scores(*each) for name, each in sums.items()})
 
     def _benchmark(self, kind: str, request: EvalRequest) -> dict[str, Any]:
         given = dict(request.overrides)

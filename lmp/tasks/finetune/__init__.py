@@ -9,8 +9,8 @@ from lmp.errors import InputError
 from lmp.models.encoder import EncoderSettings, EncoderSpec
 from lmp.models.spec import Lazy, power_of_two
 from lmp.settings import Draft, Positive, TaskSettings, automatic, setting
+from lmp.tasks import rates
 from lmp.tasks.examples import BatchingSettings, ExampleSizing
-from lmp.tasks.sizing import rounded
 from lmp.tasks.spec import ACCURACY, LOSS, TaskSpec
 
 
@@ -75,30 +75,9 @@ class FineTuningSizing(ExampleSizing):
         return round(32 * self.sequence_tokens())
 
     def fill_optimizer(self, epochs: float) -> None:
-        """Choose fine-tuning's learning rates.
-
-        They apply to a run from random weights too, since those of pretraining are too high for a
-        small labelled set.
-        """
         optim = self.draft.optim
-        # The narrower a model is, the larger its weights are, and the more it has left to learn.
-        narrowness = 768 / self.draft.model.width
-        wanted = min(1e-3, 5e-5 * narrowness**1.5)
-        # At a higher learning rate, pretrained layers can collapse to one answer for every text.
-        adam = min(3e-4, wanted) if self.draft.train.init_from else wanted
-        factor = {"muon": 10, "sgd": 100}.get(optim.kind, 1)
-        scale = 1 / factor if optim.kind == "muon" else 1.0
-        uncapped = scale * wanted / adam
-        optim.fill(
-            lr=rounded(adam * factor),
-            # A small model learns much of its task in the embeddings, whose rows are seldom used.
-            embedding_lr_scale=rounded(min(10, max(1, narrowness)) * uncapped),
-            vector_lr_scale=scale,
-            # A short run would end before the new head had moved.
-            head_lr_scale=rounded(10 * uncapped),
-            weight_decay=0.01 if optim.kind == "adamw" else 0.0,
-            sparse_tables=False,
-        )
+        optim.fill(**rates.for_fine_tuning(self.draft).settings())
+        optim.fill(weight_decay=0.01 if optim.kind == "adamw" else 0.0, sparse_tables=False)
 
 
 class FineTuningSpec(TaskSpec[Any]):

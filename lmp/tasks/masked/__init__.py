@@ -20,7 +20,8 @@ from lmp.settings import (
     automatic,
     setting,
 )
-from lmp.tasks.sizing import LARGE_VOCABULARY, Sizing, rounded
+from lmp.tasks.rates import rounded
+from lmp.tasks.sizing import LARGE_VOCABULARY, Sizing
 from lmp.tasks.spec import ACCURACY, LOSS, TEXT_SETTINGS, TaskSpec
 
 

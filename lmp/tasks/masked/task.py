@@ -30,8 +30,6 @@ from lmp.tasks.masked import MaskedSettings
 from lmp.tasks.masked.data import Masking, Segments
 from lmp.tasks.masked.model import MaskedModel, fill_masks, top_tokens
 
-_COUNTED_TOKENS = 2**20
-
 
 def mlm_sums(logits: Tensor, batch: Batch, scoring: bool) -> dict[str, Tensor]:
     """Sum the loss at every chosen position and, if `scoring`, the right predictions at [MASK]."""
@@ -98,26 +96,19 @@ class MaskedTask(Task[Instance]):
         return Order([*map(len, self._train)], self.settings.data.weights, self.settings.train.seed)
 
     def initial_value(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        text = Text.of(self.data, self.settings, self.tokenizer.vocab_size)
         if name == self.model.mlm_bias:
-            return self._log_frequencies(shape[0])
+            # Otherwise the layers learn the frequencies first, and to ignore their input meanwhile.
+            logs = np.log1p(np.pad(text.counts(), (0, shape[0] - text.vocab_size)))
+            return torch.from_numpy(logs - logs.mean()).float()
         value = super().initial_value(name, shape)
         if name == "embeddings.tokens" and self.settings.train.start_from_counts:
-            text = Text.of(self.data, self.settings, self.tokenizer.vocab_size)
             table = tied_table(text, shape[1], derive_seed(self.settings.train.seed, "counts"))
             # The text says nothing of [MASK] and its like, so they keep their random values.
             control = list(self.tokenizer.control_ids)
             table[control] = value[control] / TOKEN_STD
             value[: len(table)] = TOKEN_STD * table
         return value
-
-    def _log_frequencies(self, size: int) -> Tensor:
-        """The MLM head's bias starts as the log-frequencies of the tokens.
-
-        Otherwise the layers learn those first, and learn to ignore their input while they do.
-        """
-        spread = [own.sample(_COUNTED_TOKENS) for own in self.data.train]
-        logs = np.log1p(np.bincount(np.concatenate(spread), minlength=size))
-        return torch.from_numpy(logs - logs.mean()).float()
 
     def examples(self, step: int) -> list[Instance]:
         return [self._instance(position) for position in self.positions(step)]
