@@ -32,9 +32,9 @@ class Diverged(RunError):
 class Retry(RunError):
     """The run failed in a way that these `changes` to its settings may avoid."""
 
-    def __init__(self, message: str, changes: dict[str, object]) -> None:
+    def __init__(self, message: str, changes: dict[str, object] | None = None) -> None:
         super().__init__(message)
-        self.changes = changes
+        self.changes = changes or {}
 
 
 class LostContact(RunError):
@@ -44,6 +44,6 @@ class LostContact(RunError):
 class Interrupted(LmpError):
     """A signal stopped the run after it had saved its state."""
 
-    def __init__(self, message: str, signal: int) -> None:
+    def __init__(self, message: str, signal: int = 0) -> None:
         super().__init__(message)
         self.exit_status = 128 + signal

@@ -258,6 +258,9 @@ class OptimSettings(Section):
     clip: AtLeastZero = 1.0
     """The gradient is scaled down to at most this norm. 0 turns clipping off."""
 
+    def lr_scale(self, role: str) -> float:
+        return 1.0 if role == "matrix" else getattr(self, f"{role}_lr_scale")
+
 
 class ScheduleSettings(Section):
     kind: Literal["constant", "linear", "square", "cosine", "inverse-sqrt", "multistep", "wsd"] = (

@@ -11,36 +11,61 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from lmp.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+_TYPE_NAMES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_TYPE_NAMES |= {"int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8"}
+_TYPE_NAMES |= {"bool": "BOOL", "complex64": "C64"}
 
 Fetch = Callable[[str, tuple[int, ...]], Any]
 """A fetch function returns a stored tensor, given its name and the shape that it should have."""
 
 
+class Outline(NamedTuple):
+    """This is all of a tensor but its values."""
+
+    shape: tuple[int, ...]
+    dtype: "torch.dtype"
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
 @dataclass(frozen=True)
 class Tensors:
-    """These named fp32 tensors are fetched one at a time as they are written, sorted by name."""
+    """These named tensors are fetched one at a time as they are written."""
 
-    shapes: Mapping[str, tuple[int, ...]]
-    fetch: Callable[[str], Any]
+    outlines: Mapping[str, Outline]
+    fetch: Callable[[str], "torch.Tensor"]
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, "torch.Tensor"]) -> "Tensors":
+        outlines = {name: Outline(tuple(t.shape), t.dtype) for name, t in tensors.items()}
+        return cls(outlines, tensors.__getitem__)
+
+    def names(self) -> list[str]:
+        """Return the order of the file. The widest types come first, so that all are aligned."""
+        return sorted(self.outlines, key=lambda name: (-self.outlines[name].dtype.itemsize, name))
 
 
-def write_tensors(
-    path: Path, tensors: Tensors, metadata: dict[str, str] | None = None, *, bf16: bool = False
-) -> str:
-    """Write the file and return its SHA-256. Equal tensors give equal bytes.
+def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> str:
+    """Write the file and return its SHA-256. Equal tensors give equal bytes."""
+    import torch
 
-    With `bf16`, only the upper half of each value is kept, so the caller must have rounded it.
-    """
-    index, end, (dtype, size) = {}, 0, ("BF16", 2) if bf16 else ("F32", 4)
-    for name, shape in sorted(tensors.shapes.items()):
-        start, end = end, end + size * math.prod(shape)
-        index[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    index, end = {}, 0
+    for name in tensors.names():
+        outline = tensors.outlines[name]
+        start, end = end, end + outline.bytes
+        kind = _TYPE_NAMES[str(outline.dtype).removeprefix("torch.")]
+        index[name] = {"dtype": kind, "shape": outline.shape, "data_offsets": [start, end]}
     extra = {"__metadata__": metadata} if metadata else {}
     header = json.dumps(extra | index, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
@@ -49,8 +74,8 @@ def write_tensors(
     with path.open("wb") as file:
         file.write(header)
         for name in index:
-            whole = np.ascontiguousarray(tensors.fetch(name), "<f4")
-            values = (whole.view("<u2")[..., 1::2].copy() if bf16 else whole).data
+            tensor = tensors.fetch(name).detach().to("cpu", tensors.outlines[name].dtype)
+            values = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
             sha256.update(values)
             file.write(values)
     return sha256.hexdigest()

@@ -12,8 +12,8 @@ from statistics import median
 import click
 
 import lmp
+from lmp.data.chat_template import Message
 from lmp.experiment.stored import as_task
-from lmp.interop.chat_template import Message
 
 
 @click.command(help=__doc__)

@@ -106,7 +106,9 @@ def weight_bytes(name):
 
 
 def weights(name, index=-1, part="model"):
-    return load_file(checkpoints(name)[index] / f"{part}.safetensors")
+    found = load_file(checkpoints(name)[index] / f"{part}.safetensors")
+    frozen = folder(name) / "checkpoints" / "frozen.safetensors"
+    return found | load_file(frozen) if part == "model" and frozen.exists() else found
 
 
 def metrics(name, tag):

@@ -134,7 +134,7 @@ def load(source: Place, *, checkpoint: str | int | None = None, device: str = "a
     with project.cache_for(project.run_in(spelled)):
         kernels.start_build("fp32")
 
-        from lmp.experiment.stored import open_stored
+        from lmp.interop.published import open_stored
 
         model = Model(stored := open_stored(spelled, choice), device)
     if stored.experiment is None:
@@ -270,8 +270,8 @@ def chat(
     Each of `messages` has a "role" ("system", "user" or "assistant") and a "content", and the last
     is the user's. `on_text(chunk)` is called as the reply grows. The rest is as for `generate`.
     """
+    from lmp.data.chat_template import Message
     from lmp.experiment.stored import as_task
-    from lmp.interop.chat_template import Message
 
     turns = tuple(Message(own.get("role", ""), own.get("content", "")) for own in messages)
     roles, stops = [turn.role for turn in turns], strings(stop)
@@ -328,7 +328,7 @@ def export(
     `out` must not exist yet. `dtype` may also be "bf16" for "hf", and "f16" or "q8_0" for the
     others. `push` uploads an "hf" export to the Hub as "ORG/NAME", privately unless `public`.
     """
-    from lmp.experiment import export
+    from lmp.interop import export
 
     if isinstance(source, Model) and checkpoint is not None:
         raise InputError("A loaded model has its checkpoint already. Leave out --checkpoint.")

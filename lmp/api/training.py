@@ -1,6 +1,5 @@
 """Start or resume a run, in this process or in several, or a sweep of many runs."""
 
-import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -105,14 +104,10 @@ def sweep(
     vary: Sequence[str], seeds: int | None, jobs: int | None, replace: bool, **arguments: Any
 ) -> list[dict[str, Any]]:
     """Start or resume a sweep, and return what `lmp sweep --json` prints."""
-    from lmp.distributed import workers
-
     varied = grid.parse(vary)
     request = _request(profile=None, varied=varied, **arguments)
     if Rank.from_environment():
         raise InputError("A sweep starts its own processes. Run it without torchrun or srun.")
-    if sys.platform != "win32" and not request.dry_run:
-        workers.preload(["lmp.tools.side_by_side"])  # It imports torch while this process does.
 
     from lmp.tools import sweep
 

@@ -15,7 +15,7 @@ import numpy as np
 from lmp.data.copies import CopyFinder
 from lmp.data.corpus import Corpus
 from lmp.data.prepared import PreparedCorpus
-from lmp.data.readers import open_source
+from lmp.data.readers import ReadStats, open_source
 from lmp.data.readers.files import FileSource, PreparedSource
 from lmp.data.sources import Opener, Sources
 from lmp.data.tokenizers import train_tokenizer
@@ -186,7 +186,9 @@ class TextDataset(Dataset):
         data, train, valid = settings.data, self.sources.train, self.sources.valid
         if scoring:
             is_one_set = len(valid) > _MOST_SETS or data.max_bytes or data.max_documents
-            groups = [valid] if is_one_set else [[source] for source in valid]
+            groups = [valid]
+            if len(valid) > 1 and not is_one_set:
+                groups = [[one] for one in valid if next(one.read(ReadStats()), None)] or groups
             self.train, self.valid = [], [_open(sources, data) for sources in groups]
         else:
             groups = [[source] for source in train] if data.weights else [train]

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from lmp.distributed.strategy import Collate, Distributed, Size, Totals
+from lmp.distributed.strategy import Collate, Distributed, Totals
 from lmp.hardware import devices, host
+from lmp.tensorfile import Outline
 
 
 class Fsdp(Distributed):
@@ -48,15 +49,15 @@ class Fsdp(Distributed):
         dist.all_to_all_single(outgoing, back.contiguous())
         return outgoing[:count, :own_rows]
 
-    def whole_shapes(self, tensors: Mapping[str, Tensor]) -> dict[str, Size]:
-        parts = self._all_gather(super().whole_shapes(tensors))
+    def outlines(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Outline]:
+        parts = self._all_gather(super().outlines(tensors))
         return {
-            name: (sum(part[name][0] for part in parts), *shape[1:])
-            for name, shape in parts[0].items()
+            name: Outline((sum(part[name].shape[0] for part in parts), *shape[1:]), dtype)
+            for name, (shape, dtype) in parts[0].items()
         }
 
-    def whole(self, tensors: Mapping[str, Tensor], name: str, shape: Size) -> Tensor:
-        own = tensors[name]
+    def _whole(self, tensors: Mapping[str, Tensor], name: str, outline: Outline) -> Tensor:
+        own, shape = tensors[name], outline.shape
         padded = own.new_zeros(self._share(shape[0]), *shape[1:])
         padded[: len(own)] = own
         if not self.is_main:

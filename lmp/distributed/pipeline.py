@@ -19,9 +19,10 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from lmp.distributed.ddp import map_in_shares
 from lmp.distributed.group import subgroup
-from lmp.distributed.strategy import Batch, Collate, Distributed, Size, Totals, add_to, coarse, part
+from lmp.distributed.strategy import Batch, Collate, Distributed, Totals, add_to, coarse, part
 from lmp.errors import InputError
 from lmp.hardware import devices
+from lmp.tensorfile import Outline
 
 # A schedule keeps a buffer for each of its micro-batches, so evaluation runs in rounds.
 _SCORED_PER_STAGE = 4
@@ -55,17 +56,18 @@ class Pipeline(Distributed):
     ) -> Tensor:
         return map_in_shares(function, stack, self._copies)
 
-    def whole_shapes(self, tensors: Mapping[str, Tensor]) -> dict[str, Size]:
-        shapes: dict[str, Size] = {}
-        by_rank = list(enumerate(self._all_gather(super().whole_shapes(tensors))))
+    def outlines(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Outline]:
+        outlines: dict[str, Outline] = {}
+        by_rank = list(enumerate(self._all_gather(super().outlines(tensors))))
         for rank, held in reversed(by_rank):
-            shapes |= held
+            outlines |= held
             self._holders |= dict.fromkeys(held, rank)
-        return shapes
+        return outlines
 
-    def whole(self, tensors: Mapping[str, Tensor], name: str, shape: Size) -> Tensor:
+    def _whole(self, tensors: Mapping[str, Tensor], name: str, outline: Outline) -> Tensor:
         holder = self._holders[name]
-        value = tensors[name] if name in tensors else torch.empty(shape, device=self.device)
+        if (value := tensors.get(name)) is None:
+            value = torch.empty(outline.shape, dtype=outline.dtype, device=self.device)
         if holder and self.rank == holder:
             dist.send(value.detach(), 0)
         elif holder and self.is_main:
@@ -89,7 +91,7 @@ class Pipeline(Distributed):
                 users[parameter] += (stage,)
         for parameter, using in users.items():
             if self._number not in using:
-                parameter.data = torch.empty(0)
+                parameter.data = parameter.new_empty(0)
         held = {n: p for n, p in super()._place().items() if self._number in users[p]}
 
         self._chain = subgroup(
@@ -101,7 +103,7 @@ class Pipeline(Distributed):
         for using in sorted(set(users.values())):
             group = subgroup([self._ranks(using)]) if len(using) > 1 else self._copies
             if self._number in using and len(self._ranks(using)) > 1:
-                same = [p for p in held.values() if users[p] == using]
+                same = [p for p in held.values() if users[p] == using and p.requires_grad]
                 self._replicated.append((same, group))
         self._counted = [p for p in held.values() if self.rank == self._ranks(users[p])[0]]
 
@@ -233,7 +235,8 @@ class Stage(nn.Module):
             for block in self._blocks:
                 hidden = self.objective.through(block, hidden, batch)
             if not self.is_last:
-                return hidden
+                # A schedule runs the backward pass even of a stage that is all frozen.
+                return hidden if hidden.requires_grad else hidden.detach().requires_grad_()
             sums = self.objective.finish(hidden, batch)
         self.terms = list(sums)
         return torch.stack([value.double().reshape(1) for value in sums.values()], 1)

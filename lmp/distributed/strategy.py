@@ -14,6 +14,7 @@ from lmp.distributed.layout import Layout, Rank
 from lmp.errors import InputError
 from lmp.hardware import devices
 from lmp.settings import TrainSettings
+from lmp.tensorfile import Outline, Tensors
 
 Batch = dict[str, Tensor]
 Collate = Callable[[Sequence[Any]], Batch]
@@ -67,7 +68,14 @@ class Strategy:
         devices.configure(self.device)
         self.precision, self.micro_batch_size = settings.precision, settings.micro_batch_size
         self.objective = self.forward = objective
-        self.parameters = self._place()
+        frozen = objective.model.frozen()
+        if frozen == objective.model.declarations.keys():
+            raise InputError("Every parameter is frozen, so there is nothing to train.")
+        for name, value in objective.model.weights().items():
+            value.requires_grad_(name not in frozen)
+        placed = self._place()
+        self.parameters = {name: value for name, value in placed.items() if name not in frozen}
+        self.frozen = {name: value for name, value in placed.items() if name in frozen}
         objective.model.build_tables()
         if settings.compile:
             # Otherwise two sizes that happen to be equal in the first batch are compiled as one.
@@ -77,7 +85,7 @@ class Strategy:
     def release(self) -> None:
         """Let go of the prepared module."""
         self.objective = self.forward = None
-        self.parameters = {}
+        self.parameters = self.frozen = {}
 
     def arithmetic(self) -> AbstractContextManager[None]:
         deterministic = bool(self.settings and self.settings.deterministic)
@@ -167,11 +175,16 @@ class Strategy:
     # Loading and saving. `tensors` is this process's part of the weights, the optimizer state or
     # the weight average.
 
-    def whole_shapes(self, tensors: Mapping[str, Tensor]) -> dict[str, Size]:
-        """Return the unsharded shape of every tensor that any process has a part of."""
-        return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    def outlines(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Outline]:
+        """Return the unsharded outline of every tensor that any process has a part of."""
+        return Tensors.of(tensors).outlines
 
-    def whole(self, tensors: Mapping[str, Tensor], name: str, shape: Size) -> Tensor:
+    def gathered(self, tensors: Mapping[str, Tensor]) -> Tensors:
+        """Every process must fetch each of these, which gathers it on the main process."""
+        outlines = self.outlines(tensors)
+        return Tensors(outlines, lambda name: self._whole(tensors, name, outlines[name]).detach())
+
+    def _whole(self, tensors: Mapping[str, Tensor], name: str, outline: Outline) -> Tensor:
         """Gather one tensor on the main process. Other processes must ignore the result."""
         return tensors[name]
 
@@ -216,7 +229,7 @@ class Strategy:
         return torch.device(name)
 
     def _place(self) -> dict[str, Tensor]:
-        """Put this process's part of the module on its device, and return what it updates."""
+        """Put this process's part of the module on its device, and return its weights."""
         return self.objective.to(self.device).model.weights()
 
     def _compile(self) -> None:
@@ -273,8 +286,8 @@ class Distributed(Strategy):
 
     @torch.no_grad()
     def fill(self, tensors: Mapping[str, Tensor], fetch: Callable[[str, Size], Tensor]) -> None:
-        for name, shape in self.whole_shapes(tensors).items():
-            value = torch.empty(shape, device=self.device)
+        for name, (shape, dtype) in self.outlines(tensors).items():
+            value = torch.empty(shape, dtype=dtype, device=self.device)
             if self.is_main:
                 value.copy_(fetch(name, shape))
             dist.broadcast(value, 0)

@@ -1,10 +1,14 @@
-"""Store each checkpoint as one folder of safetensors files and their checksums."""
+"""Store each checkpoint as one folder of safetensors files and their checksums.
+
+The frozen weights are one file beside the folders, which all of them share.
+"""
 
 import re
 import shlex
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,14 +17,16 @@ from pydantic import BaseModel, ValidationError
 
 from lmp import ownership, storage
 from lmp.errors import InputError, NewerFormat
-from lmp.experiment.contents import CHECKPOINT, CLEANED, DAMAGED_STEP, STEP
+from lmp.experiment.contents import CHECKPOINT, CLEANED, DAMAGED_STEP, FROZEN, STEP
 from lmp.tensorfile import Tensors, open_tensors, write_tensors
 from lmp.terminal import log
 
 if TYPE_CHECKING:
     from torch import Tensor
-FORMAT = 1
-PARTS = ("model", "optimizer", "average", "buffers")
+FORMAT = 2  # Version 1 has the frozen weights in each checkpoint, among the others.
+PARTS = ("model", "frozen", "optimizer", "average", "buffers")
+UNTRAINED = ("frozen", "buffers")
+"""With either "model" or "average", these parts make a whole model."""
 _STATE = "state.json"
 _QUICKLY_READ_BYTES = 2**25
 
@@ -81,13 +87,21 @@ class Checkpoint:
         return "optimizer" not in self.checksums and (self.path.parent / CLEANED).exists()
 
     def file(self, part: str) -> Path:
-        return self.path / f"{part}.safetensors"
+        return (self.path.parent if part == "frozen" else self.path) / f"{part}.safetensors"
 
     def names(self, part: str) -> list[str]:
         if part not in self.checksums:
             return []
         with open_tensors(self.file(part), "np") as file:
             return list(file.keys())
+
+    def weight(self, name: str, shape: tuple[int, ...], trained: str = "model") -> "Tensor":
+        """Return a weight or a buffer, from whichever part has it."""
+        return self.tensor(self._untrained.get(name, trained), name, shape)
+
+    @cached_property
+    def _untrained(self) -> dict[str, str]:
+        return {name: part for part in UNTRAINED for name in self.names(part)}
 
     def tensor(self, part: str, name: str, shape: tuple[int, ...]) -> "Tensor":
         with open_tensors(self.file(part)) as file:
@@ -152,27 +166,30 @@ class Checkpoints:
         name, steps = self.path.parent.name, self.steps()
         for step in reversed(steps):
             with suppress(InputError):
-                if step != damaged and self.at(step, ("model", "buffers")):
+                if step != damaged and self.at(step, ("model", *UNTRAINED)):
                     remedy = f"Step {step} is sound: give --checkpoint {step}, or {name}:{step}."
                     again = f" To train the rest again: lmp train --name {shlex.quote(name)}"
                     return remedy + again * (damaged == steps[-1])
         return "No intact checkpoint is left. Restore one from a copy."
 
-    def save(
-        self, state: TrainState, parts: Mapping[str, Tensors], buffers: dict[str, "Tensor"]
-    ) -> None:
+    def frozen_checksum(self) -> str | None:
+        """Return the checksum of the frozen weights, if a checkpoint vouches for them."""
+        steps = self.steps()
+        return self.at(steps[-1], ()).checksums.get("frozen") if steps else None
+
+    def save_frozen(self, tensors: Tensors) -> str:
+        path = self.path / "frozen.safetensors"
+        ownership.refuse_foreign(path, FROZEN, "file of frozen weights")
+        with storage.staged(path) as aside:
+            return write_tensors(aside, tensors, {"writtenBy": "lmp"})
+
+    def save(self, state: TrainState, parts: Mapping[str, Tensors], frozen: str | None) -> None:
+        """`frozen` is the checksum of the frozen weights, if the run has any."""
         with CHECKPOINT.staged(self.folder(state.step)) as aside:
             aside.mkdir()
-            checksums = {
-                part: write_tensors(aside / f"{part}.safetensors", tensors)
-                for part, tensors in parts.items()
-            }
-            if buffers:  # They are small, and of any type.
-                from safetensors.torch import save
-
-                copies = {name: value.contiguous().clone() for name, value in buffers.items()}
-                (file := aside / "buffers.safetensors").write_bytes(save(copies))
-                checksums["buffers"] = storage.file_sha256(file)
+            checksums = {"frozen": frozen} if frozen else {}
+            for part, tensors in parts.items():
+                checksums[part] = write_tensors(aside / f"{part}.safetensors", tensors)
             stored = {"format": FORMAT, "progress": state.model_dump(), "sha256": checksums}
             storage.write_sealed(aside / _STATE, stored)
 

@@ -13,7 +13,11 @@ STEP, DAMAGED_STEP = r"step-([0-9]{8,})", r"damaged-[0-9]+-step-[0-9]{8,}"
 CHECKPOINT = Contents(
     {r"state\.json": ANYTHING, r"(model|optimizer|average|buffers)\.safetensors": ANYTHING}
 )
-CHECKPOINTS = Contents({r"cleaned\.json": SEALED}, {STEP: CHECKPOINT, DAMAGED_STEP: CHECKPOINT})
+FROZEN = rb'(?s).{8}\{"__metadata__":\{"writtenBy":"lmp"'
+CHECKPOINTS = Contents(
+    {r"cleaned\.json": SEALED, r"frozen\.safetensors": FROZEN},
+    {STEP: CHECKPOINT, DAMAGED_STEP: CHECKPOINT},
+)
 EVENTS = Contents({r"events\.out\.tfevents\.[0-9]+\.lmp": ANYTHING})
 LOGS = Contents({r"rank-[0-9]+\.log": rb"\Z|[0-9-]{10} [0-9:,]{12} (INFO|WARNING|ERROR|Level)"})
 # A run need not have the files with a signature, so a user may have taken their names.

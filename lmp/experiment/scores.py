@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 from lmp import storage
 from lmp.errors import InputError, NewerFormat, RunError
 from lmp.experiment import project
-from lmp.experiment.checkpoints import Checkpoint
+from lmp.experiment.checkpoints import UNTRAINED, Checkpoint
 from lmp.experiment.contents import RUN
 from lmp.experiment.folder import Experiment
 from lmp.settings import RELIABLE_TOKENS
@@ -27,7 +27,7 @@ FORMAT = 1
 FILE_NAME = "scores.json"
 # A larger model may not fit the machine that lists it, so its 16-bit scores stand.
 _MOST_RESCORED_PARAMETERS = 5e8
-_WEIGHTS = ("model", "buffers")
+_WEIGHTS = ("model", *UNTRAINED)
 
 Values = dict[str, float]
 
@@ -93,7 +93,7 @@ class Scores:
         return Score(state.step, values, sampled=False) if values else from_curve
 
     def _average(self) -> Checkpoint:
-        last = self._checkpoints.last(("average", "buffers"))
+        last = self._checkpoints.last(("average", *UNTRAINED))
         if "average" not in last.checksums:
             raise InputError(
                 f"{self._experiment.path} has no averaged weights. They are kept over the last "
@@ -128,7 +128,7 @@ class Scores:
         if (values := self._read().scores.get(checksum)) or not self._may_compute:
             return values
         name, step = self._experiment.name, checkpoint.state.step
-        self._checkpoints.sound(step, (part, "buffers"))
+        self._checkpoints.sound(step, (part, *UNTRAINED))
         log.info(f"Scoring {name} at step {step:,} on the whole validation text.")
         from lmp.experiment.scoring import validation_scores
 

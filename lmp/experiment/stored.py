@@ -1,35 +1,24 @@
-"""Open a stored model, whether it is an lmp run or was published for transformers.
+"""Open the model of a run. interop/published.py opens those that were trained elsewhere."""
 
-Reading a published model needs no transformers, and runs none of the model's code.
-"""
-
-import json
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from lmp import kernels
 from lmp.config.catalog import draft
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
 from lmp.experiment import project
-from lmp.experiment.checkpoints import Checkpoint
+from lmp.experiment.checkpoints import UNTRAINED, Checkpoint
 from lmp.experiment.folder import Experiment
 from lmp.experiment.scores import Scores
 from lmp.hardware import host
-from lmp.interop.hf_files import open_files
 from lmp.models.base import Network
 from lmp.settings import Settings
-from lmp.tasks.spec import (
-    build_model,
-    outline,
-    task_spec,
-    tasks_and_models,
-)
+from lmp.tasks.spec import build_model, outline, task_spec
 from lmp.tensorfile import Fetch
 from lmp.terminal import log
 
@@ -71,12 +60,8 @@ class StoredModel:
             )
 
 
-def open_stored(source: str, choice: str | None = None) -> StoredModel:
-    """Open `RUN[:CHECKPOINT]` by its name or path, a Hugging Face folder or `hf:ORG/MODEL`."""
-    if project.run_in(source) is None:
-        if choice not in (None, "last"):
-            raise InputError(f"{source} is not a run, so it has no checkpoints to choose from.")
-        return _open_published(source)
+def open_run(source: str, choice: str | None = None) -> StoredModel:
+    """Open `RUN[:CHECKPOINT]` by its name or path."""
     name, suffix = project.split_checkpoint(source)
     if suffix and choice:
         raise InputError(f'"{source}" already names a checkpoint. Leave out one of the two.')
@@ -103,33 +88,10 @@ def _announce_default(experiment: Experiment, checkpoint: Checkpoint) -> None:
 
 def open_checkpoint(experiment: Experiment, checkpoint: Checkpoint, part: str) -> StoredModel:
     pinned = f"{experiment.reference}:{'average' if part == 'average' else checkpoint.state.step}"
-    parts = {name: own for own in (part, "buffers") for name in checkpoint.names(own)}
-
-    def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
-        return checkpoint.tensor(parts.get(name, part), name, shape)
-
+    names = {name for kind in (part, *UNTRAINED) for name in checkpoint.names(kind)}
+    fetch = partial(checkpoint.weight, trained=part)
     settings, tokenizer = experiment.settings(), experiment.load_tokenizer()
-    return StoredModel(pinned, settings, tokenizer, fetch, parts, experiment, checkpoint)
-
-
-def _open_published(source: str) -> StoredModel:
-    files = open_files(source)
-    config = files.json("config.json")
-    specs = {run: task_spec(run[0]).model_spec(run[1]) for run in tasks_and_models()}
-    formats = {run: spec.format for run, spec in specs.items() if spec.format}
-    (task, model), best = max(formats.items(), key=lambda item: item[1].claims(config))
-    try:
-        if not best.claims(config):
-            known = dict.fromkeys(name for one in formats.values() for name in one.model_types)
-            kind = json.dumps(config.get("model_type"))
-            raise InputError(f"model_type is {kind}. Only these can be read: {', '.join(known)}.")
-        settings = draft(best.overrides(config) | {"task.kind": task, "model.kind": model})
-    except InputError as error:
-        ours = r"\b(?:model|tokenizer)\.(\w+)"
-        reason = re.sub(ours, lambda key: best.config_keys.get(key[1], key[1]), str(error))
-        raise InputError(f"{source} cannot be imported. In its config.json, {reason}") from None
-    tokenizer, weights = best.read(files, config, settings)
-    return StoredModel(files.source, settings, tokenizer, weights.fetch, weights.parts.keys())
+    return StoredModel(pinned, settings, tokenizer, fetch, names, experiment, checkpoint)
 
 
 def as_task(stored: StoredModel, kind: str) -> StoredModel:

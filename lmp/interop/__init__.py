@@ -1,1 +1,1 @@
-"""Internal: read and write the files of transformers and llama.cpp, for any model."""
+"""Internal: import and export, for transformers, llama.cpp and Ollama. Start at families.py."""

@@ -1,22 +1,23 @@
 """Define what a model must provide to be exported to transformers, and imported from it."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError, RunError
-from lmp.interop.chat_template import ChatTemplate
+from lmp.interop.families import Family, TensorNames
 from lmp.interop.hf_files import Files, Part, Weights
-from lmp.settings import Draft, Overrides, Settings
-from lmp.tensorfile import Fetch, Tensors, write_tensors
+from lmp.settings import Draft, Overrides, Settings, without_none
+from lmp.tasks.spec import build_model, outline
+from lmp.tensorfile import Fetch, Outline, Tensors, write_tensors
 
 PROBE_TEXTS = (
     "It was the best of times, wasn't it? In 1859... (Yes!)",
@@ -29,19 +30,18 @@ PROBE_TEXTS = (
 FAST_CONFIG = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
 # This is a share of the largest logit, since rounding grows with the values.
 _TOLERANCE = 1e-4
+_DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+# These have a row for each token, and then rows of padding.
+_BY_TOKEN = ("embedding", "head", "embeddings.tokens", "masked.bias")
 
 
 class Format(ABC):
     """A `Format` maps one stored model to its stock class in transformers."""
 
-    network: Any
-    """This is the model's `Network` class in lmp."""
-    model_types: tuple[str, ...]
-    """These are the values of `model_type` in the config.json files that it can read."""
-    config_keys: Mapping[str, str]
-    """This gives the name in config.json of each of our model's settings."""
-    required: Mapping[str, Any]
-    """A config.json must have these values, or the model computes something else."""
+    families: Mapping[str, Family]
+    """It reads and writes these, by their `model_type`."""
+    head_class: str
+    """This ends the name of the stock class, as in LlamaFor..."""
     pipeline: str
     """This is the name of the task on the Hub."""
     purpose: str
@@ -50,23 +50,48 @@ class Format(ABC):
     """These are the arguments to try the pipeline with."""
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer, fetch: Fetch) -> None:
-        self.settings, self.tokenizer, self.fetch = settings, tokenizer, fetch
+        self.settings = settings
+        self.tokenizer = tokenizer
+        self.fetch = fetch
+        self.model_type = next(
+            name
+            for name, family in self.families.items()
+            if family.settings.items() <= dict(settings.model).items()
+        )
+        self.family = self.families[self.model_type]
 
-    @abstractmethod
-    def family(self) -> str:
-        """Return the model's own `model_type`."""
-
-    @abstractmethod
     def stock_class(self) -> str:
-        """Return the name of the class of transformers that loads the export."""
+        return f"{self.family.class_prefix}For{self.head_class}"
 
     @abstractmethod
     def files(self) -> dict[str, Any]:
         """Return the content of each JSON file of the export."""
 
-    @abstractmethod
-    def parts(self) -> Iterator[Part]:
-        """Yield each tensor of the export."""
+    def tensor_names(self) -> TensorNames:
+        return self.family.tensors
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Return the shapes of those of our parameters that the stock class has."""
+        declared = outline(self.settings, self.tokenizer.vocab_size).declarations
+        return {name: declaration.size for name, declaration in declared.items()}
+
+    def parts(self, names: TensorNames | None = None) -> Iterator[Part]:
+        """Yield each tensor of the export, by its name in the family's table or in `names`."""
+        names = names or self.tensor_names()
+        for ours, shape in self.shapes().items():
+            theirs = _look_up(names, ours)
+            edges = accumulate(self._rows(ours, shape, len(theirs)), initial=0)
+            for name, rows in zip(theirs, pairwise(edges), strict=True):
+                yield Part(name, ours, shape, slice(*rows))
+
+    def _rows(self, name: str, shape: tuple[int, ...], count: int) -> list[int]:
+        """Return the number of rows in each of the `count` parts of a tensor."""
+        model: Any = self.settings.model
+        if name in _BY_TOKEN:
+            return [self.tokenizer.vocab_size]
+        if count == 3 and hasattr(model, "kv_heads"):
+            return [n * model.head_width for n in (model.heads, model.kv_heads, model.kv_heads)]
+        return [shape[0] // count] * count
 
     @abstractmethod
     def probe(self, model: Any, theirs: Any) -> tuple[dict[str, Tensor], Tensor]:
@@ -84,19 +109,22 @@ class Format(ABC):
     @classmethod
     def claims(cls, config: dict[str, Any]) -> int:
         """Rate how well this format fits a published model. The highest reads it; 0 is no fit."""
-        return config.get("model_type") in cls.model_types
+        return config.get("model_type") in [*cls.families]
 
     @classmethod
     def overrides(cls, config: dict[str, Any]) -> Overrides:
-        """Return the settings that a config.json gives, once it has its defaults."""
-        for key, value in cls.required.items():
+        """Return the settings that a config.json gives."""
+        family = cls.families[config["model_type"]]
+        config = {**family.defaults, **without_none(config)}
+        for key, value in family.required.items():
             if config.get(key, value) != value:
                 found = json.dumps(config[key])[:100]
                 raise InputError(f"{key} is {found}. Only {json.dumps(value)} is supported.")
-        for key in ("vocab_size", *cls.config_keys.values()):
+        for key in ("vocab_size", *family.config_keys.values()):
             if key not in config:
                 raise InputError(f"{key} is missing.")
-        model = {f"model.{ours}": config[theirs] for ours, theirs in cls.config_keys.items()}
+        sizes = {ours: config[theirs] for ours, theirs in family.config_keys.items()}
+        model = {f"model.{name}": value for name, value in {**sizes, **family.settings}.items()}
         tokenizer = {"tokenizer.kind": "imported", "tokenizer.vocab_size": config["vocab_size"]}
         return {"model.dropout": 0.0} | model | tokenizer
 
@@ -110,30 +138,27 @@ class Format(ABC):
     def config(self) -> dict[str, Any]:
         """Return the entries that every config.json has."""
         model = self.settings.model
-        sizes = {theirs: getattr(model, ours) for ours, theirs in self.config_keys.items()}
-        sizes["vocab_size"] = self.tokenizer.vocab_size
-        return {"model_type": self.family(), **sizes}
-
-    def tensor(self, part: Part) -> np.ndarray:
-        return self.fetch(part.ours, part.whole)[part.rows].numpy()
-
-    def _rounded(self, dtype: str, name: str, shape: tuple[int, ...]) -> Tensor:
-        value = self.fetch(name, shape)
-        return value.bfloat16().float() if dtype == "bf16" else value
+        return {
+            "architectures": [self.stock_class()],
+            "model_type": self.model_type,
+            "hidden_act": self.family.required["hidden_act"],
+            "vocab_size": self.tokenizer.vocab_size,
+            **{theirs: getattr(model, ours) for ours, theirs in self.family.config_keys.items()},
+        }
 
     def write(self, folder: Path, dtype: str = "f32") -> None:
-        files, parts = self.files(), {part.hf: part for part in self.parts()}
-        files["config.json"]["dtype"] = "bfloat16" if dtype == "bf16" else "float32"
+        files, parts = self.files(), {part.theirs: part for part in self.parts()}
+        files["config.json"]["dtype"] = str(_DTYPES[dtype]).removeprefix("torch.")
         folder.mkdir()
         for name, value in files.items():
             (folder / name).write_bytes(json.dumps(value, indent=2).encode() + b"\n")
 
-        def fetch(name: str) -> np.ndarray:
+        def fetch(name: str) -> Tensor:
             part = parts[name]
-            return self._rounded(dtype, part.ours, part.whole)[part.rows].numpy()
+            return self.fetch(part.ours, part.whole)[part.rows]
 
-        tensors = Tensors({name: part.shape for name, part in parts.items()}, fetch)
-        write_tensors(folder / "model.safetensors", tensors, {"format": "pt"}, bf16=dtype == "bf16")
+        outlines = {name: Outline(part.shape, _DTYPES[dtype]) for name, part in parts.items()}
+        write_tensors(folder / "model.safetensors", Tensors(outlines, fetch), {"format": "pt"})
         for name, companion in self.companions().items():
             companion.write(folder / name, dtype)
 
@@ -147,11 +172,11 @@ class Format(ABC):
         from transformers.utils import logging
 
         theirs = transformers.AutoTokenizer.from_pretrained(folder)
-        fetch, stock = partial(self._rounded, dtype), getattr(transformers, self.stock_class())
-        # Our model is gone before theirs is loaded, or both would be in memory at once.
-        inputs, expected = self.probe(
-            self.network.create(self.settings, self.tokenizer.vocab_size).load(fetch), theirs
-        )
+        stock = getattr(transformers, self.stock_class())
+        ours = build_model(self.settings, self.tokenizer.vocab_size)
+        ours.load(lambda name, shape: self.fetch(name, shape).to(_DTYPES[dtype]))
+        inputs, expected = self.probe(ours, theirs)
+        del ours  # Or both would be in memory at once.
         bars = logging.is_progress_bar_enabled()
         logging.disable_progress_bar()
         try:
@@ -167,23 +192,15 @@ class Format(ABC):
         return max([difference, *others])
 
 
-class GgufFormat(Format):
-    """This is the format of a model that llama.cpp can run too."""
-
-    chat: ChatTemplate | None
-    """This lays out the model's conversations, if it has a template for them."""
-
-    @abstractmethod
-    def for_ollama(self) -> "GgufFormat":
-        """Return the model in a form that Ollama reads rightly, which is often this one."""
-
-    @abstractmethod
-    def add_gguf_shape(self, writer: Any) -> None:
-        """Give the model's settings to a `GGUFWriter`."""
-
-    @abstractmethod
-    def gguf_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Yield the name and the values of each tensor, as llama.cpp has them."""
+def _look_up(names: TensorNames, ours: str) -> list[str]:
+    """Return the other tool's names for the parts of one of our tensors."""
+    key, ending = re.sub(r"\d+", "{}", ours), ""
+    if key not in names:
+        key, dot, kind = key.rpartition(".")
+        ending = dot + kind
+    found = names[key]
+    numbers = re.findall(r"\d+", ours)
+    return [name.format(*numbers) + ending for name in ([found] if type(found) is str else found)]
 
 
 def mismatch(what: str) -> RunError:

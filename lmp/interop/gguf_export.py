@@ -3,6 +3,7 @@
 llama.cpp has fixed ways to tokenize, so one of them must fit the model's tokenizer.
 """
 
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,14 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType, TokenType
 
+from lmp.data.chat_template import ChatTemplate
 from lmp.data.tokenizers import Tokenizer
 from lmp.data.tokenizers.imported import BYTE_NAME, SPACE, stages
 from lmp.errors import InputError
 from lmp.interop import tokenizer_json
-from lmp.interop.chat_template import ChatTemplate
-from lmp.interop.format import GgufFormat
+from lmp.interop.decoder import DecoderFormat
+from lmp.interop.families import TensorNames
+from lmp.models.transformer.model import Rope
 from lmp.terminal import log
 
 _FILE_TYPES = {
@@ -25,6 +28,20 @@ _FILE_TYPES = {
     "q8_0": LlamaFileType.MOSTLY_Q8_0,
 }
 _Q8_BLOCK = 32
+_TENSORS: TensorNames = {
+    "embedding": "token_embd.weight",
+    "blocks.{}.attention_norm": "blk.{}.attn_norm.weight",
+    "blocks.{}.qkv": ("blk.{}.attn_q.weight", "blk.{}.attn_k.weight", "blk.{}.attn_v.weight"),
+    "blocks.{}.qkv_bias": ("blk.{}.attn_q.bias", "blk.{}.attn_k.bias", "blk.{}.attn_v.bias"),
+    "blocks.{}.q_norm": "blk.{}.attn_q_norm.weight",
+    "blocks.{}.k_norm": "blk.{}.attn_k_norm.weight",
+    "blocks.{}.attention_out": "blk.{}.attn_output.weight",
+    "blocks.{}.ffn_norm": "blk.{}.ffn_norm.weight",
+    "blocks.{}.gate_up": ("blk.{}.ffn_gate.weight", "blk.{}.ffn_up.weight"),
+    "blocks.{}.ffn_out": "blk.{}.ffn_down.weight",
+    "final_norm": "output_norm.weight",
+    "head": "output.weight",
+}
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -38,20 +55,59 @@ _PRE_TOKENIZERS = {
 }
 
 
-def write_file(model: GgufFormat, name: str, path: Path, dtype: str) -> None:
-    with closing(GGUFWriter(path, model.family())) as writer:
+def write_file(model: DecoderFormat, name: str, path: Path, dtype: str) -> None:
+    with closing(GGUFWriter(path, model.model_type)) as writer:
         writer.add_name(name)
         writer.add_file_type(_FILE_TYPES[dtype])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        model.add_gguf_shape(writer)
+        _add_shape(writer, model)
         _add_vocabulary(writer, model.tokenizer)
         _add_special_tokens(writer, model.tokenizer, model.chat)
-        for tensor, values in model.gguf_tensors():
+        for tensor, values in _tensors(model):
             kind = _storage(tensor, values, dtype)
             writer.add_tensor(tensor, gguf.quantize(values, kind), raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
+
+
+def _add_shape(writer: GGUFWriter, exported: DecoderFormat) -> None:
+    model = exported.settings.model
+    if model.qkv_bias and model.heads * model.head_width != model.width:
+        raise _refusal("needs the heads of a Qwen2 together to be as wide as the model")
+    if model.chat_template:
+        writer.add_chat_template(model.chat_template)
+    writer.add_vocab_size(exported.tokenizer.vocab_size)
+    writer.add_context_length(model.context)
+    writer.add_block_count(model.layers)
+    writer.add_embedding_length(model.width)
+    writer.add_feed_forward_length(model.ffn_width)
+    writer.add_head_count(model.heads)
+    writer.add_head_count_kv(model.kv_heads)
+    writer.add_key_length(model.head_width)
+    writer.add_value_length(model.head_width)
+    writer.add_rope_dimension_count(model.head_width)
+    writer.add_rope_freq_base(model.rope_base)
+    writer.add_layer_norm_rms_eps(model.norm_eps)
+    if exported.model_type == "dots1":
+        writer.add_leading_dense_block_count(model.layers)
+        writer.add_expert_feed_forward_length(0)
+        writer.add_expert_shared_count(0)
+        writer.add_expert_weights_scale(1.0)
+
+
+def _tensors(exported: DecoderFormat) -> Iterator[tuple[str, np.ndarray]]:
+    model = exported.settings.model
+    for name, ours, shape, rows in exported.parts(_TENSORS):
+        values = exported.fetch(ours, shape)[rows].float().numpy()
+        if exported.model_type == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
+            # llama.cpp's Llama rotates neighbouring features, where we rotate i with i + half.
+            halves = values.reshape(-1, 2, model.head_width // 2, values.shape[1])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        yield name, values
+    if model.rope_scaling:
+        rope = Rope(model)
+        yield "rope_freqs.weight", (rope.frequencies(scaled=False) / rope.frequencies()).numpy()
 
 
 def _storage(name: str, values: np.ndarray, dtype: str) -> GGMLQuantizationType:

@@ -24,8 +24,7 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 class Part(NamedTuple):
     """This maps another tool's tensor to rows of an lmp tensor, which may be fused or padded."""
 
-    hf: str
-    gguf: str
+    theirs: str
     ours: str
     whole: tuple[int, ...]
     rows: slice
@@ -145,12 +144,12 @@ class Weights:
         """Refuse missing, misshapen or extra tensors, before a model of that size is built."""
         unused = {name for name in self.names if not spare(name)}
         for part in parts:
-            if (found := self._shapes.get(part.hf)) != part.shape:
+            if (found := self._shapes.get(part.theirs)) != part.shape:
                 problem = "is missing" if found is None else f"has shape {found}, not {part.shape}"
                 raise InputError(
-                    f"{self._label} does not fit its config.json: {part.hf} {problem}."
+                    f"{self._label} does not fit its config.json: {part.theirs} {problem}."
                 )
-            unused.discard(part.hf)
+            unused.discard(part.theirs)
             self.parts[part.ours].append(part)
         if unused:
             raise InputError(f"{self._label} does not fit its config.json: {min(unused)} is extra.")
@@ -158,7 +157,7 @@ class Weights:
     def fetch(self, name: str, shape: tuple[int, ...]) -> Tensor:
         value = torch.zeros(shape)
         for part in self.parts[name]:
-            value[part.rows] = self.read(part.hf)
+            value[part.rows] = self.read(part.theirs)
         if not value.isfinite().all():
             raise InputError(f"{self._label} is damaged: the weight {name} is not finite.")
         return value

@@ -5,11 +5,15 @@ Ollama 0.24 runs no Jinja. It guesses one of its own Go templates instead, or us
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
-from lmp.interop import gguf_export
-from lmp.interop.chat_template import ChatTemplate, Message
-from lmp.interop.format import GgufFormat
+import torch
+from torch import Tensor
+
+from lmp.data.chat_template import ChatTemplate, Message
+from lmp.interop import gguf_export, tokenizer_json
+from lmp.interop.decoder import DecoderFormat
 from lmp.terminal import log
 
 # Each name in angle brackets stands for some text that the Jinja template writes around the turns.
@@ -22,14 +26,43 @@ _TEMPLATE = (
 _SYSTEM, _USER, _REPLY = (Message(role, "QQQ") for role in ("system", "user", "assistant"))
 
 
-def write_folder(model: GgufFormat, name: str, folder: Path, dtype: str) -> None:
+def write_folder(model: DecoderFormat, name: str, folder: Path, dtype: str) -> None:
     folder.mkdir()
-    gguf_export.write_file(model.for_ollama(), name, folder / "model.gguf", dtype)
+    readable = _as_dots1(model) if is_misread(model) else model
+    gguf_export.write_file(readable, name, folder / "model.gguf", dtype)
     # Ollama's own default penalises repeated tokens, even in greedy decoding.
     lines = ["FROM ./model.gguf", "PARAMETER repeat_penalty 1"]
     if model.chat:
         lines.append(f'TEMPLATE """{go_template(model.chat)}"""')
     (folder / "Modelfile").write_bytes("".join(f"{line}\n" for line in lines).encode())
+
+
+def is_misread(model: DecoderFormat) -> bool:
+    """Ollama 0.24 reads the vocabulary of any `qwen3` as byte-level BPE, and drops our spaces."""
+    has_byte_fallback = tokenizer_json.describe(model.tokenizer)["model"].get("byte_fallback")
+    return model.model_type == "qwen3" and bool(has_byte_fallback)
+
+
+def _as_dots1(qwen3: DecoderFormat) -> DecoderFormat:
+    """Return a Qwen3 as llama.cpp's dots1 without experts, which computes the same.
+
+    Ollama leaves `dots1` to llama.cpp, where that has neither grouped queries nor a tied head.
+    """
+    old = qwen3.settings.model
+
+    def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
+        if not name.endswith(".qkv"):
+            return qwen3.fetch("embedding" if name == "head" and old.tied else name, shape)
+        counts = old.heads, old.kv_heads, old.kv_heads
+        qkv = qwen3.fetch(name, (sum(counts) * old.head_width, old.width))
+        parts = qkv.unflatten(0, (-1, old.head_width)).split(counts)
+        repeated = [heads.repeat_interleave(old.heads // len(heads), 0) for heads in parts]
+        return torch.cat(repeated).flatten(0, 1)
+
+    model = old.model_copy(update={"kv_heads": old.heads, "tied": False})
+    dots1 = DecoderFormat(replace(qwen3.settings, model=model), qwen3.tokenizer, fetch)
+    dots1.model_type = "dots1"
+    return dots1
 
 
 def go_template(chat: ChatTemplate) -> str:

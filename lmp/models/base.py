@@ -18,7 +18,7 @@ from lmp.models.recompute import recomputed
 from lmp.models.spec import TyingSettings
 from lmp.seeding import derive_seed
 from lmp.settings import Settings
-from lmp.tensorfile import Fetch
+from lmp.tensorfile import Fetch, Outline
 
 
 class Module(nn.Module):
@@ -55,6 +55,7 @@ class Network(Module):
         model = settings.model
         super().__init__(model.dropout)
         self.vocab_size, self.context, self.width = vocab_size, model.context, model.width
+        self._optim = settings.optim
 
     @classmethod
     def create(cls, settings: Settings, vocab_size: int) -> Self:
@@ -103,14 +104,27 @@ class Network(Module):
     def roles(self) -> dict[str, Role]:
         return {name: declared.role for name, declared in self.declarations.items()}
 
-    def parameter_count(self, role: Role | None = None) -> int:
+    def frozen(self) -> set[str]:
+        """Name the parameters that are not trained, by their own wish or by a rate of 0."""
+        return {
+            name
+            for name, role in self.roles().items()
+            if not self.declarations[name].requires_grad or self._optim.lr_scale(role) == 0
+        }
+
+    def parameter_count(self, role: Role | None = None, *, only_trained: bool = False) -> int:
+        left_out = self.frozen() if only_trained else ()
         names = (name for name, own in self.roles().items() if role in (None, own))
-        return sum(math.prod(self.declarations[name].size) for name in names)
+        return sum(math.prod(self.declarations[n].size) for n in names if n not in left_out)
+
+    def frozen_bytes(self) -> int:
+        declared = map(self.declarations.__getitem__, self.frozen())
+        return sum(Outline(one.size, one.dtype).bytes for one in declared)
 
     def initial_value(self, name: str, seed: int) -> Tensor:
-        size, _, initializer = self.declarations[name]
+        declared = self.declarations[name]
         generator = torch.Generator().manual_seed(derive_seed(seed, "init", name))
-        return initializer(torch.empty(size), generator)
+        return declared.initializer(torch.empty(declared.size, dtype=declared.dtype), generator)
 
     def stored_buffers(self) -> dict[str, Tensor]:
         """Return the persistent buffers, which checkpoints hold beside the parameters."""

@@ -22,6 +22,8 @@ class Declaration(NamedTuple):
     size: tuple[int, ...]
     role: Role
     initializer: Initializer
+    dtype: torch.dtype = torch.float32
+    requires_grad: bool = True
 
 
 def parameter(role: Role, initializer: Initializer, *size: int) -> nn.Parameter:
@@ -32,11 +34,11 @@ def parameter(role: Role, initializer: Initializer, *size: int) -> nn.Parameter:
 
 def declaration_of(value: nn.Parameter, owner: nn.Module) -> Declaration:
     """Return a parameter's declaration. One of an ordinary torch layer keeps its initial values."""
-    if declared := getattr(value, "declaration", None):
-        return declared
-    role: Role = "matrix" if value.ndim == 2 else "vector"
-    role, initial = "embedding" if isinstance(owner, nn.Embedding) else role, value.detach()
-    return Declaration(tuple(value.shape), role, lambda new, _: new.copy_(initial))
+    if not (declared := getattr(value, "declaration", None)):
+        role: Role = "matrix" if value.ndim == 2 else "vector"
+        role, initial = "embedding" if isinstance(owner, nn.Embedding) else role, value.detach()
+        declared = Declaration(tuple(value.shape), role, lambda new, _: new.copy_(initial))
+    return declared._replace(dtype=value.dtype, requires_grad=value.requires_grad)
 
 
 def vocab_matrix(role: Role, initializer: Initializer, vocab_size: int, width: int) -> nn.Parameter:

@@ -34,11 +34,12 @@ def estimate(
     copy = size * (train.device == "cpu" and saves_in_background(size, settings, layout))
     tensors = memory.peak_bytes(settings, vocab_size, layout, shape) + copy
     tokens = (stats.train_tokens + stats.valid_tokens) * (2 if vocab_size <= 2**16 else 4)
+    model = outline(settings, vocab_size)
     return {
-        "flops": steps * shape.tokens * outline(settings, vocab_size).flops_per_token(),
+        "flops": steps * shape.tokens * model.flops_per_token(),
         "seconds_left": steps * step_seconds + pauses + COMPILE_SECONDS * (train.compile is True),
         "peak_memory_bytes": _PROCESS_BYTES + tensors,
-        "disk_bytes": min(train.keep + 3, saves) * size + tokens,
+        "disk_bytes": min(train.keep + 3, saves) * size + model.frozen_bytes() + tokens,
     }
 
 

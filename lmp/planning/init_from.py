@@ -8,8 +8,9 @@ from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
 from lmp.experiment import project
 from lmp.experiment.folder import Experiment
-from lmp.experiment.stored import StoredModel, open_stored
+from lmp.experiment.stored import StoredModel
 from lmp.hardware import devices
+from lmp.interop.published import open_stored
 from lmp.settings import Overrides, Settings, differences, without_none
 from lmp.tasks import TASKS, rates
 from lmp.tasks.spec import model_spec, task_spec

@@ -1,6 +1,7 @@
 """Estimate the memory that training needs, and choose a micro-batch size that fits."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -70,24 +71,26 @@ def peak_bytes(settings: Settings, vocab_size: int, layout: Layout, shape: Batch
 
 
 def stored_values(settings: Settings, vocab_size: int) -> int:
-    """Count what a checkpoint holds: the weights, the optimizer's moments and the average."""
+    """Count what a checkpoint holds: the trained weights, their moments and their average."""
     model, optim = outline(settings, vocab_size), settings.optim
-    parameters = model.parameter_count()
-    tables = model.parameter_count("embedding") + model.parameter_count("head")
+    trained = partial(model.parameter_count, only_trained=True)
+    parameters, tables = trained(), trained("embedding") + trained("head")
     moments = (parameters - tables * bool(optim.sparse_tables)) * (1 if optim.kind == "sgd" else 2)
     if optim.kind == "muon":
-        moments -= model.parameter_count("matrix")
+        moments -= trained("matrix")
     return (1 + bool(settings.train.average_ratio)) * parameters + moments
 
 
 def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
     """Estimate the memory per process that does not grow with the micro-batch.
 
-    It holds the stored values, the gradients, the 16-bit copies of the weights, and the logits.
+    It holds the stored and the frozen values, the gradients, the weights' 16-bit copies and the
+    logits.
     """
     model, train = outline(settings, vocab_size), settings.train
     parameters, copy = model.parameter_count(), 0 if train.precision == "fp32" else 2
-    size = 4 * (stored_values(settings, vocab_size) + parameters) / layout.shards
+    changing = stored_values(settings, vocab_size) + model.parameter_count(only_trained=True)
+    size = (4 * changing + model.frozen_bytes()) / layout.shards
     if layout.strategy == "fsdp":
         # The weights outside the blocks stay gathered, with their gradients. Two blocks at a time
         # are gathered, and one's gradient is copied to be reduced.

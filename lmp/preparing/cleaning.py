@@ -4,15 +4,17 @@ import hashlib
 import json
 import re
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lmp import storage
+from lmp.child import Child, Died, Failed
 from lmp.data.cache import checksums
 from lmp.data.readers.secrets import PRIVATE_KEY, without_keys
 from lmp.errors import InputError, MissingPackage
@@ -20,7 +22,6 @@ from lmp.preparing import chunks, filters
 from lmp.preparing.chunks import BATCH, NOTE, TEXT, Note, Record
 from lmp.preparing.ngrams import BINS, EMPTY, Words, groups
 from lmp.preparing.parsers import PDF, parse
-from lmp.preparing.sandbox import Failed, Sandbox
 
 # In a short text or a table of numbers, each word matters. Only an exact copy of it is dropped.
 _FEWEST_WORDS, _MOST_NUMBERS = 25, 0.1
@@ -131,7 +132,15 @@ def _assessed_checksum(result: Path) -> str | None:
         return None
 
 
-_sandbox = cache(Sandbox)
+_PARSER = Child(seconds=120, memory_bytes=2 * 2**30)
+
+
+def _parse_in_child(*arguments: Any) -> Any:
+    # The first death may be no fault of the document: someone may have killed the process.
+    for _ in range(2):
+        with suppress(Died):
+            return _PARSER.call(parse, *arguments)
+    raise Failed(f"its parser crashed, or took more than {_PARSER.seconds} seconds")
 
 
 def _parsed(record: Record, cleaning: Cleaning) -> list[Record]:
@@ -140,7 +149,7 @@ def _parsed(record: Record, cleaning: Cleaning) -> list[Record]:
         return [record]
     source = record.source
     try:
-        text = _sandbox().call(parse, record.kind, record.data, cleaning.encoding)
+        text = _parse_in_child(record.kind, record.data, cleaning.encoding)
     except Failed as problem:
         return [Note(source, "unreadable file", f"It cannot be parsed: {problem}.").record()]
     except ImportError as error:

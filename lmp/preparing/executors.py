@@ -3,22 +3,18 @@
 A task leaves its result in a file and may be run twice, so an executor needs only to call it.
 """
 
-import multiprocessing
 import os
 import pickle
 import shutil
-import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lmp import extras
+from lmp.child import Child, Died, shared_out
 from lmp.errors import InputError, LmpError, RunError
 from lmp.hardware.host import cores, keep_freed_memory
 
@@ -32,32 +28,20 @@ _AGAIN = "Run the same command again to go on, with fewer --workers if memory ra
 
 @contextmanager
 def local(workers: int | None, scratch: Path) -> Iterator[Executor]:
-    others, context = multiprocessing.active_children(), multiprocessing.get_context("spawn")
+    children = [Child(_ONE_THREAD) for _ in range(workers or cores())]
 
     def run(tasks: list[Task]) -> Iterator[object]:
         try:
-            for future in as_completed([pool.submit(_run, task) for task in tasks]):
-                yield future.result()
-        except BrokenProcessPool as error:
+            for call in shared_out(children, lambda child, task: child.call(_run, task), tasks):
+                yield call.result()
+        except Died as error:
             raise RunError(f"A worker was killed. {_AGAIN}") from error
 
-    with ProcessPoolExecutor(workers or cores(), context, _follow_parent) as pool:
-        try:
-            yield run
-        finally:
-            for worker in {*multiprocessing.active_children()} - {*others}:
-                worker.kill()
-
-
-def _follow_parent() -> None:
-    """Leave Ctrl-C to the main process, and exit with it however it ends."""
-
-    def wait() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=wait, daemon=True).start()
+    try:
+        yield run
+    finally:
+        for child in children:
+            child.close()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Extract the text of one document. These functions run in the process of `sandbox.py`."""
+"""Extract the text of one document. These functions run in a child process, with limits."""
 
 import codecs
 import io

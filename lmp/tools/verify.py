@@ -230,9 +230,10 @@ def _replay(
 def _differences(
     strategy: Strategy, tensors: Mapping[str, Tensor], end: Checkpoint, part: str
 ) -> Iterator[tuple[str, float]]:
-    for name, shape in strategy.whole_shapes(tensors).items():
-        found = strategy.whole(tensors, name, shape)
+    gathered = strategy.gathered(tensors)
+    for name in gathered.names():
+        found = gathered.fetch(name)
         if strategy.is_main:
-            found, stored = found.detach().cpu(), end.tensor(part, name, shape).float()
+            found, stored = found.cpu(), end.tensor(part, name, tuple(found.shape)).float()
             if not torch.equal(found.view(torch.int32), stored.view(torch.int32)):
                 yield name, float((found - stored).abs().max())

@@ -1,18 +1,17 @@
 """Save a trainer's tensors to checkpoints, and load them back."""
 
-import math
 from collections import defaultdict
 from collections.abc import Container, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lmp.distributed.layout import Layout
-from lmp.errors import Diverged
+from lmp.errors import Diverged, InputError
 from lmp.experiment.checkpoints import Checkpoint, Checkpoints, TrainState
 from lmp.experiment.stored import StoredModel
 from lmp.hardware import host
@@ -37,6 +36,7 @@ def load(trainer: Trainer, own: Checkpoint | None, parent: StoredModel | None) -
         return Checkpoint.open(parent.checkpoint.path)
 
     if own:
+        strategy.run_on_main(lambda: _refuse_other_frozen(trainer, own))
         _restore(trainer, own)
     elif train.branch_from:
         # A branch does not inherit the parent's scores, weight average or metrics.
@@ -50,6 +50,14 @@ def load(trainer: Trainer, own: Checkpoint | None, parent: StoredModel | None) -
         _load_buffers(trainer, fetch, inherited)
         if train.keep_optimizer:
             _take_over_optimizer(trainer, strategy.run_on_main(parents_checkpoint), inherited)
+
+
+def _refuse_other_frozen(trainer: Trainer, own: Checkpoint) -> None:
+    if (stored := set(own.names("frozen"))) and (changed := stored ^ trainer.model.frozen()):
+        raise InputError(
+            f"The run began with other frozen parameters, such as {min(changed)}. Undo that change "
+            "to the model, or start a new run with --branch-from."
+        )
 
 
 def first_weights(parent: StoredModel | None, task: Task) -> tuple[Fetch, set[str]]:
@@ -68,7 +76,8 @@ def first_weights(parent: StoredModel | None, task: Task) -> tuple[Fetch, set[st
 
 def initialise(trainer: Trainer, fetch: Fetch | None = None) -> None:
     """Start from the given weights, or from the task's initial values."""
-    trainer.strategy.fill(trainer.weights, fetch or trainer.task.initial_value)
+    strategy = trainer.strategy
+    strategy.fill(trainer.weights | strategy.frozen, fetch or trainer.task.initial_value)
 
 
 def _load_buffers(trainer: Trainer, fetch: Fetch, names: Container[str]) -> None:
@@ -84,22 +93,31 @@ def _take_over_optimizer(trainer: Trainer, parent: Checkpoint, weights: Containe
 
     The parent's update count comes along, since Adam's bias correction depends on it.
     """
-
-    def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
-        inherited = name.rpartition(".")[0] in weights
-        return parent.tensor("optimizer", name, shape) if inherited else torch.zeros(shape)
-
-    trainer.strategy.fill(trainer.optimizer.state, fetch)
+    trainer.strategy.fill(trainer.optimizer.state, _moments(parent, weights))
     trainer.state.earlier_updates = parent.state.earlier_updates + parent.state.step
 
 
+def _moments(checkpoint: Checkpoint, weights: Container[str]) -> Fetch:
+    """Fetch the optimizer state of those `weights` that were trained. The rest starts at zero."""
+    trained = cache(lambda: set(checkpoint.names("model")))  # Only the main process can read.
+
+    def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
+        weight = name.rpartition(".")[0]
+        is_kept = weight in weights and weight in trained()
+        return checkpoint.tensor("optimizer", name, shape) if is_kept else torch.zeros(shape)
+
+    return fetch
+
+
 def _restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    strategy = trainer.strategy
     trainer.state = checkpoint.state.model_copy(deep=True)
+    initialise(trainer, checkpoint.weight)
+    strategy.fill(trainer.optimizer.state, _moments(checkpoint, trainer.model.declarations))
     if trainer.state.averaged:
         trainer.start_average()
-    for part, tensors in tensors_by_part(trainer).items():
-        trainer.strategy.fill(tensors, partial(checkpoint.tensor, part))
-    _load_buffers(trainer, partial(checkpoint.tensor, "buffers"), trainer.model.stored_buffers())
+        strategy.fill(trainer.average, partial(checkpoint.tensor, "average"))
+    _load_buffers(trainer, checkpoint.weight, trainer.model.stored_buffers())
 
 
 def save(trainer: Trainer, checkpoints: Checkpoints) -> None:
@@ -118,23 +136,25 @@ class Saver:
         self._trainer, self._checkpoints = trainer, checkpoints
         self._writing: Future[None] | None = None
         self._copies: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        self._frozen_checksum: str | None = None
 
     def save(self, *, wait: bool) -> None:
         """Save the trainer's state. Without `wait`, the checkpoint may be complete only later."""
         self.close()
         trainer, strategy = self._trainer, self._trainer.strategy
-        parts = {part: _whole(trainer, own) for part, own in tensors_by_part(trainer).items()}
+        if self._frozen_checksum is None and trainer.model.frozen():
+            self._frozen_checksum = self._save_frozen()
+        parts = {part: strategy.gathered(held) for part, held in tensors_by_part(trainer).items()}
+        if buffers := trainer.model.stored_buffers():
+            parts["buffers"] = Tensors.of(buffers)
         if not strategy.is_main:
-            for tensors in parts.values():
-                for name in sorted(tensors.shapes):
-                    tensors.fetch(name)
+            _send(*parts.values())
         elif wait or not self._worth_copying(parts):
-            self._write(trainer.state, parts, trainer.model.stored_buffers())
+            self._write(trainer.state, parts)
         else:
-            copies = {part: _copied(own, self._copies[part]) for part, own in parts.items()}
-            buffers = {k: v.to("cpu", copy=True) for k, v in trainer.model.stored_buffers().items()}
-            state, pool = trainer.state.model_copy(deep=True), ThreadPoolExecutor(1)
-            self._writing = pool.submit(self._write, state, copies, buffers)
+            copies = {part: _copied(whole, self._copies[part]) for part, whole in parts.items()}
+            pool = ThreadPoolExecutor(1)
+            self._writing = pool.submit(self._write, trainer.state.model_copy(deep=True), copies)
             pool.shutdown(wait=False)
         strategy.barrier()
 
@@ -150,38 +170,48 @@ class Saver:
             writing.result()
 
     def _worth_copying(self, parts: Mapping[str, Tensors]) -> bool:
-        size = sum(4 * math.prod(shape) for own in parts.values() for shape in own.shapes.values())
+        size = sum(outline.bytes for part in parts.values() for outline in part.outlines.values())
         wanted = saves_in_background(size, self._trainer.settings, self._trainer.strategy.layout)
         return wanted and bool(self._copies or 3 * size < host.free_memory())
 
-    def _write(
-        self, state: TrainState, parts: Mapping[str, Tensors], buffers: dict[str, Tensor]
-    ) -> None:
-        def finite(tensors: Tensors, name: str) -> np.ndarray:
-            values = tensors.fetch(name).cpu().numpy()
-            if not np.isfinite(values).all():
+    def _save_frozen(self) -> str:
+        """Write the frozen weights, unless the run has them. Return their checksum."""
+        strategy = self._trainer.strategy
+        if checksum := strategy.run_on_main(self._checkpoints.frozen_checksum):
+            return checksum
+        frozen = strategy.gathered(strategy.frozen)
+        if strategy.is_main:
+            return self._checkpoints.save_frozen(frozen)
+        _send(frozen)
+        return ""
+
+    def _write(self, state: TrainState, parts: Mapping[str, Tensors]) -> None:
+        def finite(part: str, name: str) -> Tensor:
+            values = parts[part].fetch(name).cpu()
+            # A buffer, such as a mask, may hold infinities.
+            if part != "buffers" and not np.isfinite(values.numpy()).all():
                 raise diverged(state.step, name)
             return values
 
-        files = {part: Tensors(own.shapes, partial(finite, own)) for part, own in parts.items()}
-        self._checkpoints.save(state, files, buffers)
+        files = {part: replace(whole, fetch=partial(finite, part)) for part, whole in parts.items()}
+        self._checkpoints.save(state, files, self._frozen_checksum)
         settings = self._trainer.settings
         self._checkpoints.prune(settings.train.keep, (state.best_step, decay_start(settings)))
 
 
-def _whole(trainer: Trainer, tensors: Mapping[str, Tensor]) -> Tensors:
-    """Every process must fetch each of these, which gathers it on the main process."""
-    shapes = trainer.strategy.whole_shapes(tensors)
-    return Tensors(
-        shapes, lambda name: trainer.strategy.whole(tensors, name, shapes[name]).detach()
-    )
+def _send(*parts: Tensors) -> None:
+    """Take part in gathering the tensors, which the main process is writing."""
+    for tensors in parts:
+        for name in tensors.names():
+            tensors.fetch(name)
 
 
 def _copied(tensors: Tensors, room: dict[str, Tensor]) -> Tensors:
     """Copy the tensors into the `room` of their last copy, which is faster than new memory."""
-    for name, shape in sorted(tensors.shapes.items()):
-        room.setdefault(name, torch.empty(shape)).copy_(tensors.fetch(name))
-    return Tensors(tensors.shapes, room.__getitem__)
+    for name in tensors.names():
+        shape, dtype = tensors.outlines[name]
+        room.setdefault(name, torch.empty(shape, dtype=dtype)).copy_(tensors.fetch(name))
+    return Tensors.of(room)
 
 
 def diverged(step: int, what: str) -> Diverged:
@@ -192,7 +222,7 @@ def diverged(step: int, what: str) -> Diverged:
 
 
 def tensors_by_part(trainer: Trainer) -> dict[str, Mapping[str, Tensor]]:
-    """Return the trainer's tensors, grouped by the checkpoint file that holds them."""
+    """Return the tensors that training changes, grouped by the checkpoint file that holds them."""
     parts = {
         "model": trainer.weights,
         "optimizer": trainer.optimizer.state,

@@ -210,7 +210,7 @@ class Optimizer:
         iterate = partial(
             strategy.map_matrices, partial(orthogonalize, dtype=dtype, kernels=kernels)
         )
-        shapes = strategy.whole_shapes(parameters)
+        shapes = {name: whole.shape for name, whole in strategy.outlines(parameters).items()}
         self._groups: list[tuple[Role, Group]] = []
         for role in dict.fromkeys(roles[name] for name in parameters):
             members = {name: value for name, value in parameters.items() if roles[name] == role}
@@ -236,19 +236,11 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, update: int, lr: float) -> None:
-        settings = self._settings
-        scales = {
-            "matrix": 1.0,
-            "embedding": settings.embedding_lr_scale,
-            "head": settings.head_lr_scale,
-            "vector": settings.vector_lr_scale,
-        }
         for role, group in self._groups:
-            if scale := scales[role]:
-                # Embeddings and matrices all decay by the same fraction, whatever their learning
-                # rate scale.
-                decay = 0.0 if role == "vector" else settings.weight_decay / scale
-                group.step(update, lr * scale, decay)
+            scale = self._settings.lr_scale(role)
+            # Embeddings and matrices decay by the same fraction, whatever their learning rates.
+            decay = 0.0 if role == "vector" else self._settings.weight_decay / scale
+            group.step(update, lr * scale, decay)
 
 
 def _stacks(

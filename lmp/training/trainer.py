@@ -56,8 +56,11 @@ class Trainer:
             self.model.recompute_blocks()
         self.model.use_kernels(kernels := train.kernels is True)
         strategy.prepare(self.task.objective, train)
-        self.weights, roles, optim = strategy.parameters, self.model.roles(), settings.optim
-        self.optimizer = Optimizer(self.weights, roles, optim, train.precision, kernels, strategy)
+        self.weights = strategy.parameters
+        """These are the weights that are trained. The others are `strategy.frozen`."""
+        self.optimizer = Optimizer(
+            self.weights, self.model.roles(), settings.optim, train.precision, kernels, strategy
+        )
         self.loader = BatchLoader(self.task, strategy, worker_count(train, strategy))
         self.average: dict[str, Tensor] = {}
 
@@ -131,7 +134,8 @@ class Trainer:
         return sums, norm / factor
 
     def _scale_gradients(self, factor: Tensor) -> None:
-        torch._foreach_mul_(self.strategy.gradients(), factor)
+        if gradients := self.strategy.gradients():
+            torch._foreach_mul_(gradients, factor)
 
     @torch.no_grad()
     def _track_average(self) -> None:
@@ -179,8 +183,9 @@ class Trainer:
         if strategy.holds_whole_model:
             return self.model
         model = build_model(self.settings, self.model.vocab_size) if strategy.is_main else None
-        for name, shape in sorted(strategy.whole_shapes(self.weights).items()):
-            value = strategy.whole(self.weights, name, shape)
+        weights = strategy.gathered(self.weights | strategy.frozen)
+        for name in weights.names():
+            value = weights.fetch(name)
             if model:
                 model.weights()[name].copy_(value)
         if model:

@@ -7,10 +7,11 @@ import pytest
 import transformers
 
 import lmp
+from lmp.child import Child
+from lmp.data import chat_template
+from lmp.data.chat_template import ChatTemplate, Message
 from lmp.data.tokenizers.imported import ImportedTokenizer
-from lmp.experiment.stored import open_stored
-from lmp.interop import chat_template
-from lmp.interop.chat_template import ChatTemplate, Message
+from lmp.interop.published import open_stored
 from tests.chat.support import publish_brackets, publish_chatml, talk
 from tests.interop.support import edit_json
 from tests.support import run
@@ -105,7 +106,7 @@ def test_what_a_user_types_never_becomes_a_role_token(tuned, tmp_path, kind):
     ],
 )
 def test_a_bad_template_is_refused(chatml, tmp_path, monkeypatch, source, message):
-    monkeypatch.setattr(chat_template, "_SECONDS", 1)
+    monkeypatch.setattr(chat_template, "_renderer", lambda *_: Child(seconds=1, memory_bytes=2**30))
     folder = shutil.copytree(chatml, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(source)
     assert message in run("chat", folder, stdin="Hi\n", status=2).stderr

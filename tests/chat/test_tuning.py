@@ -111,13 +111,15 @@ def test_eval_tells_its_context_and_shows_each_set(text, tmp_path, chatml):
     assert (scores["context"], scores["loss"]) == (8, pytest.approx(wanted, abs=1e-5))
 
 
-def test_eval_shows_each_argument_and_keeps_the_joint_score(tmp_path, chatml):
+def test_eval_shows_each_argument_and_their_joint_score(tmp_path, chatml):
     paths = [tmp_path / f"{name}.txt" for name in "abc"]
     for path, text in zip(paths, (prose(9, 1), "", prose(5, 2)), strict=True):
         path.write_text(text, encoding="utf-8")
     scores = lmp.score(model := lmp.load(chatml), paths, context=16)
     sets = scores.pop("sets")
-    assert (scores, [*sets]) == (lmp.score(model, tmp_path, context=16), ["a", "c"])
+    assert [*sets] == ["a", "c"]
+    summed = sum(one["loss"] * one["tokens"] for one in sets.values())
+    assert scores["loss"] == pytest.approx(summed / (sets["a"]["tokens"] + sets["c"]["tokens"]))
     assert sets["c"].items() <= lmp.score(model, paths[2], context=16).items()
     assert "sets" not in lmp.score(model, paths, settings={"data.max_documents": 1})
 

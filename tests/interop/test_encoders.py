@@ -8,7 +8,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 import lmp
-from lmp.experiment.stored import open_stored
+from lmp.interop.published import open_stored
 from lmp.kernels.plain import within
 from lmp.tasks.masked.bert import BertTask
 from lmp.tasks.masked.electra import ElectraTask
@@ -35,7 +35,7 @@ def scrambled(data, case, kind, folder, settings):
     network, generator = build_model(stored.settings, 330), torch.Generator().manual_seed(0)
     for name, value in network.named_parameters():
         value.data = ("norm.weight" in name) + torch.randn(value.shape, generator=generator) / 8
-    values = network.state_dict()
+    values = network.weights()
     exported = model_spec(stored.settings).format
     exported(stored.settings, stored.tokenizer, lambda name, _: values[name]).write(folder)
     network.use_kernels()

@@ -14,7 +14,7 @@ import lmp
 from lmp.data.corpus import Corpus
 from lmp.data.tokenizers import train_tokenizer
 from lmp.interop import tokenizer_json
-from lmp.models.transformer.format import DecoderFormat
+from lmp.interop.decoder import DecoderFormat
 from lmp.settings import DataSettings, TokenizerSettings
 from tests.interop.support import AWKWARD, WITH_SPACE_MARK, logits, random_ids
 from tests.support import run, run_json, snapshot, train, values
@@ -148,5 +148,5 @@ def test_bf16_holds_the_rounded_weights(trained, tmp_path):
 
 
 def test_an_old_transformers_skips_the_check(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr("lmp.experiment.export.version", lambda _: "4.46.3")
+    monkeypatch.setattr("lmp.interop.export.version", lambda _: "4.46.3")
     assert "needs transformers 5 and not 4.46.3" in export(trained, tmp_path).stderr

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -10,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import lmp
+from lmp.interop.families import DECODERS, LLAMA
 from tests.interop.support import (
     AWKWARD,
     LLAMA3_ROPE,
@@ -129,7 +131,6 @@ def test_a_hub_model_is_pinned_to_its_commit(published, text, tmp_path, monkeypa
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"attention_bias": True}, "attention_bias is true"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling cannot be"),
-        ({"model_type": "mistral"}, "sliding_window is 4096"),
         ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window is true"),
         ({"model_type": "qwen2"}, "q_proj.bias is missing"),
         ({"rope_scaling": {"type": "linear"}}, 'rope_type is "linear"'),
@@ -198,3 +199,25 @@ def test_a_source_that_is_nearly_right_gets_the_remedy(published, monkeypatch):
     assert "./published" in run("generate", "published", status=2).stderr
     assert "hf:ORG/MODEL" in run("generate", "org/model", status=2).stderr
     assert "not a run" in run("generate", "./published", "--checkpoint=best", status=2).stderr
+
+
+def test_a_model_with_a_window_opens_with_that_as_its_context(tmp_path, exp):
+    theirs = publish(tmp_path / "m", "mistral", llama2_tokenizer(), sliding_window=24)
+    ids = random_ids(theirs.config.vocab_size, 24)
+    torch.testing.assert_close(logits(tmp_path / "m", ids), theirs(ids).logits, atol=1e-4, rtol=0)
+    assert lmp.score(tmp_path / "m", text="The cat")["context"] == 24
+
+
+def test_one_table_adds_a_family(tmp_path, exp, monkeypatch):
+    """Phi-3 computes what Llama does, with its projections fused."""
+    fused = {
+        "blocks.{}.qkv": "model.layers.{}.self_attn.qkv_proj.weight",
+        "blocks.{}.gate_up": "model.layers.{}.mlp.gate_up_proj.weight",
+    }
+    phi3 = replace(LLAMA, class_prefix="Phi3", tensors=LLAMA.tensors | fused)
+    theirs = publish(tmp_path / "phi", "phi3", byte_level_tokenizer(), pad_token_id=0)
+    with pytest.raises(lmp.LmpError, match="Only these can be read"):
+        lmp.load(tmp_path / "phi")
+    monkeypatch.setitem(DECODERS, "phi3", phi3)
+    ids = random_ids(theirs.config.vocab_size, 40)
+    torch.testing.assert_close(logits(tmp_path / "phi", ids), theirs(ids).logits, atol=1e-4, rtol=0)

@@ -10,8 +10,8 @@ import docx
 import pytest
 
 from lmp import extras
+from lmp.child import Child, Died, Failed
 from lmp.preparing import inputs, ledger, reading
-from lmp.preparing.sandbox import Failed, Sandbox
 from tests.data.support import TEXTS, json_lines, prose, saved_as, write
 from tests.preparing.support import (
     STORY,
@@ -212,15 +212,17 @@ def test_no_text_is_an_error_that_says_why():
 
 
 def test_a_call_that_hangs_or_crashes_costs_only_itself():
-    sandbox = Sandbox(seconds=0.5)
+    sandbox = Child(seconds=0.5)
     for call in [(time.sleep, 600), (os.abort,)]:
-        with pytest.raises(Failed, match="crashed, or took more"):
+        with pytest.raises(Died):
             sandbox.call(*call)
-    sandbox = Sandbox()
+    sandbox = Child(memory_bytes=2**31)
     with pytest.raises(Failed, match="memory"):
         sandbox.call(bytearray, 2**40)
     os.kill(sandbox.call(os.getpid), 9)
-    assert sandbox.call(len, "one death is forgiven") == 21
+    with pytest.raises(Died):
+        sandbox.call(len, "")
+    assert sandbox.call(len, "it starts again") == 15
     sandbox.close()
 
 

@@ -131,7 +131,7 @@ def squad(**answer):
         ("tag", "x.conll", CONLL.format("O", "O", ""), "line 8 is not a word and a tag"),
         ("tag", "x.conll", "a B-X\nb O\n#fun\tBX\n", 'line 1 .* "BX"'),
         ("span", "x.json", squad(text="Bo", answer_start=5), '"Bo", which is not in its'),
-        ("span", "x.json", squad(answer_start=3), "line 1 needs answers such as"),
+        ("span", "x.json", squad(answer_start=3), "record 1 needs answers such as"),
     ],
 )
 def test_a_fault_is_named_with_its_place(opened, task, name, text, message):

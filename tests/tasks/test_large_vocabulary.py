@@ -16,7 +16,6 @@ from tests.support import flags, folder, run, run_json, train, values, weight_by
 from tests.tasks.support import CASES, pairs, write_pairs
 
 ZIPF = 1e6 / np.arange(1, 501)[np.random.RandomState(0).permutation(500)]
-NEW = ("candidates", "start_from_counts", "sparse_tables")
 
 
 def test_a_token_is_drawn_as_often_as_its_offset_says():
@@ -112,15 +111,13 @@ def test_validation_uses_the_full_softmax_and_training_estimates_it(text):
 
 
 @pytest.mark.usefixtures("exp")
-def test_a_config_from_before_the_methods_keeps_them_off(text, tmp_path, monkeypatch):
+def test_a_runs_config_keeps_its_choice_of_methods(text, tmp_path, monkeypatch):
     monkeypatch.setattr("lmp.tasks.causal.sizing.LARGE_VOCABULARY", 0)
     large = {"tokenizer.kind": "bpe", "model.layers": 1, "model.width": 16}
     train(text, "new", large)
     train(text, "old", large | {"train.candidates": 0})
     assert weight_bytes("new") != weight_bytes("old")
-    lines = (config := folder("old") / "config.toml").read_text().splitlines()
-    config.write_text("\n".join(line for line in lines if not line.startswith(NEW)))
-    run("train", "--config", config, "--name", "again")
+    run("train", "--config", folder("old") / "config.toml", "--name", "again")
     assert weight_bytes("again") == weight_bytes("old")
 
     (typed := tmp_path / "typed.toml").write_text("[model]\nlayers = 1\nwidth = 16\n")

@@ -1,6 +1,6 @@
 """This module holds the settings and sizing of the encoder that BERT and ELECTRA share.
 
-Each task that uses the encoder adds its heads in a subclass, and names that in its own spec.
+The encoder is in model.py. Each task names one of the networks of heads.py in its own spec.
 """
 
 import math

@@ -56,7 +56,7 @@ class TransformerSettings(AttentionSettings, TyingSettings):
 class TransformerSpec(ModelSpec[TransformerSettings]):
     settings = TransformerSettings
     network = Lazy("lmp.models.transformer.model:Transformer")
-    format = Lazy("lmp.models.transformer.format:DecoderFormat")
+    format = Lazy("lmp.interop.decoder:DecoderFormat")
     compiles_well = True
     attention: type | None = None
     feed_forward: type | None = None

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from lmp.data.cache import Metadata, cached
+from lmp.data.chat_template import DEFAULT, ChatTemplate, Message
 from lmp.data.copies import CopyFinder
 from lmp.data.corpus import Corpus, CorpusStats
 from lmp.data.dataset import MEASURED_EXAMPLES, Dataset, quoted, set_names
@@ -23,7 +24,6 @@ from lmp.data.readers.source import Fragment, ReadStats, Source, counted
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.data.tokens import TokenStream, tokenize
 from lmp.errors import InputError
-from lmp.interop.chat_template import DEFAULT, ChatTemplate, Message
 from lmp.settings import DataSettings, Draft, Overrides, Settings
 from lmp.tasks.chat import ChatSettings, reading
 from lmp.tasks.chat.openings import groups_of, opening_keys, openings_of

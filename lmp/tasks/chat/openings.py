@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from lmp.data.chat_template import Conversation
 from lmp.data.holdout import key_of
-from lmp.interop.chat_template import Conversation
 from lmp.storage import digest
 from lmp.tasks.chat.sequences import exchange_starts
 

@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from lmp.data.chat_template import Conversation, Message
 from lmp.data.readers.columns import Column, Columns, called
 from lmp.data.readers.files import FileSource
 from lmp.data.readers.listing import TABLES
 from lmp.data.readers.source import ReadStats
 from lmp.data.readers.table import USUAL_NAMES, BadRow, Table, folded
 from lmp.errors import InputError
-from lmp.interop.chat_template import Conversation, Message
 from lmp.tasks.finetune.data import parsed
 
 _LISTS = ("messages", "conversations", "conversation")

@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 
 from lmp.data.cache import Metadata
+from lmp.data.chat_template import ChatTemplate, Conversation, Tokens
 from lmp.data.readers.source import counted
 from lmp.errors import InputError
-from lmp.interop.chat_template import ChatTemplate, Conversation, Tokens
 from lmp.tasks.causal.scoring import Window
 
 Placed = tuple[str, Conversation]

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lmp.data.chat_template import ChatTemplate, Conversation, Message
 from lmp.decoding import generation
 from lmp.decoding.generation import Continuation, Sampler
 from lmp.distributed.strategy import Batch
-from lmp.interop.chat_template import ChatTemplate, Conversation, Message
 from lmp.kernels.plain import IGNORED
 from lmp.models.base import LanguageModel
 from lmp.seeding import derive_seed

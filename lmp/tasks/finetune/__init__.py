@@ -94,8 +94,8 @@ class FineTuningSpec(TaskSpec[Any]):
 
 
 class ClassifierSpec(EncoderSpec):
-    network = Lazy("lmp.tasks.finetune.heads:Classifier")
-    format = Lazy("lmp.tasks.finetune.heads:ClassifierFormat")
+    network = Lazy("lmp.models.encoder.heads:Classifier")
+    format = Lazy("lmp.interop.encoder:ClassifierFormat")
 
 
 class ClassifySpec(FineTuningSpec):
@@ -111,8 +111,8 @@ class ClassifySpec(FineTuningSpec):
 
 
 class TaggerSpec(EncoderSpec):
-    network = Lazy("lmp.tasks.finetune.heads:FineTuned")
-    format = Lazy("lmp.tasks.finetune.heads:TaggerFormat")
+    network = Lazy("lmp.models.encoder.heads:Tagger")
+    format = Lazy("lmp.interop.encoder:TaggerFormat")
 
 
 class TagSpec(FineTuningSpec):
@@ -129,8 +129,8 @@ class TagSpec(FineTuningSpec):
 
 
 class SpanFinderSpec(EncoderSpec):
-    network = Lazy("lmp.tasks.finetune.heads:SpanFinder")
-    format = Lazy("lmp.tasks.finetune.heads:SpanFinderFormat")
+    network = Lazy("lmp.models.encoder.heads:SpanFinder")
+    format = Lazy("lmp.interop.encoder:SpanFinderFormat")
 
 
 class SpanSpec(FineTuningSpec):

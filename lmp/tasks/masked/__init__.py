@@ -125,14 +125,14 @@ class MaskedSizing(Sizing):
 
 
 class BertModelSpec(EncoderSpec):
-    network = Lazy("lmp.tasks.masked.bert:Bert")
-    format = Lazy("lmp.tasks.masked.bert:BertFormat")
+    network = Lazy("lmp.models.encoder.heads:Bert")
+    format = Lazy("lmp.interop.encoder:BertFormat")
 
 
 class ElectraModelSpec(EncoderSpec[ElectraModelSettings]):
     settings = ElectraModelSettings
-    network = Lazy("lmp.tasks.masked.electra:Electra")
-    format = Lazy("lmp.tasks.masked.electra:ElectraFormat")
+    network = Lazy("lmp.models.encoder.heads:Electra")
+    format = Lazy("lmp.interop.encoder:ElectraFormat")
 
     def fill_shape(self, model: ElectraModelSettings) -> None:
         super().fill_shape(model)

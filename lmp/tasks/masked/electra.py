@@ -1,72 +1,22 @@
 """ELECTRA tells which tokens of a sequence a small generator has replaced."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lmp.distributed.strategy import Batch
-from lmp.interop.format import Format
 from lmp.kernels.plain import IGNORED, within
-from lmp.models.encoder.model import Stack
-from lmp.models.layers import LayerShape, Linear
-from lmp.models.parameters import normal
 from lmp.seeding import derive_seed
 from lmp.settings import Settings
 from lmp.tasks.base import Objective, Sums, share, total
-from lmp.tasks.masked import BertSettings, ElectraModelSettings, ElectraSettings
-from lmp.tasks.masked.bert import BertFormat
-from lmp.tasks.masked.model import MaskedHead, MaskedModel
+from lmp.tasks.masked import ElectraSettings
 from lmp.tasks.masked.task import Instance, MaskedTask, mlm_sums
 
 _GROUP = 64
-# The generator is exported as a BERT, whose parts have these names in ours.
-_GENERATOR_NAMES = {"encoder": "generator", "masked": "generator_head"}
-
-
-def generator_shape(model: ElectraModelSettings) -> LayerShape:
-    shape, ratio = LayerShape.of(model, norm_first=False, gelu=True), model.generator_ratio
-    heads = max(1, round(shape.heads * ratio))
-    width = 2 * heads * max(1, round(shape.width * ratio / (2 * heads)))
-    ffn_width = max(1, round(shape.ffn_width * ratio))
-    return replace(shape, width=width, heads=heads, ffn_width=ffn_width)
-
-
-class Electra(MaskedModel):
-    """`encoder` is the discriminator. Both networks read the same `embeddings`."""
-
-    mlm_bias = "generator_head.bias"
-
-    def __init__(
-        self, settings: Settings[ElectraSettings, ElectraModelSettings], vocab_size: int
-    ) -> None:
-        model, small = settings.model, generator_shape(settings.model)
-        super().__init__(settings, vocab_size, small)
-        width, self.temperature = self.width, settings.task.temperature
-        self.detector = Linear(width, width)
-        # At first nearly every chosen token is replaced.
-        share = settings.task.mask_ratio
-        self.verdict = Linear(width, 1, normal(0.02), "head", math.log(share / (1 - share)))
-        self.generator = Stack(self.embeddings, small, model.layers)
-        self.generator_head = MaskedHead(small.width, model, vocab_size)
-
-    def all_blocks(self) -> Sequence[nn.Module]:
-        return [*self.generator.blocks, *self.blocks]
-
-    def mlm_logits(self, ids: Tensor, segments: Tensor, lengths: Tensor, at: Tensor) -> Tensor:
-        ops = self.ops()
-        hidden = self.generator(self.embeddings(ids, segments, ops), lengths, ops)
-        return self.generator_head(hidden, at, self.embeddings.tokens, ops)
-
-    def rtd_logits(self, hidden: Tensor) -> Tensor:
-        """Return for each token the logit of its having been replaced."""
-        ops = self.ops()
-        return self.verdict(ops.gelu(self.detector(hidden, ops)), ops).squeeze(-1).float()
 
 
 def noise_size(vocab_size: int) -> int:
@@ -110,7 +60,8 @@ class ReplacedTokens(Objective):
     def parameters_by_layer(self) -> list[Sequence[Tensor]]:
         """List the whole model last, which adds the discriminator's head to the other parts."""
         model = self.model
-        parts = model.embeddings, model.generator, model.generator_head, model.encoder, model
+        encoder = model.encoder
+        parts = encoder.embeddings, model.generator, model.generator_head, encoder.stack, model
         return [list(part.parameters()) for part in parts]
 
 
@@ -163,39 +114,3 @@ def detection(logits: np.ndarray, truth: np.ndarray) -> dict[str, float]:
         "recall": share((said & truth).sum(), truth.sum()),
         "auc": share(outranked / 2, pairs) if pairs else 0.5,
     }
-
-
-class ElectraFormat(BertFormat):
-    """A run exports as two stock models: the discriminator, and the generator in a subfolder."""
-
-    settings: Settings[Any, ElectraModelSettings]
-    network = Electra
-    pipeline, purpose = "feature-extraction", "finds the tokens that generator/ replaces"
-    example = '"Your text"'
-
-    @classmethod
-    def claims(cls, config: dict[str, Any]) -> int:
-        """Claim no published model, since none has both networks."""
-        return 0
-
-    def stock_class(self) -> str:
-        return "ElectraForPreTraining"
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes = super().shapes().items()
-        return {name: size for name, size in shapes if not name.startswith("generator")}
-
-    def logits(self, model: Any, hidden: Tensor, lengths: Tensor) -> Sequence[Tensor]:
-        return [model.rtd_logits(hidden)]
-
-    def companions(self) -> dict[str, Format]:
-        shape = generator_shape(self.settings.model)
-        sizes = {"width": shape.width, "heads": shape.heads, "ffn_width": shape.ffn_width}
-        model = self.settings.model.model_copy(update=sizes)
-        settings = replace(self.settings, task=BertSettings(pairs="none"), model=model)
-
-        def fetch(name: str, size: tuple[int, ...]) -> Tensor:
-            part, dot, rest = name.partition(".")
-            return self.fetch(_GENERATOR_NAMES.get(part, part) + dot + rest, size)
-
-        return {"generator": BertFormat(settings, self.tokenizer, fetch)}

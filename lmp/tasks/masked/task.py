@@ -21,6 +21,7 @@ from lmp.data.words import Words
 from lmp.distributed.strategy import Batch
 from lmp.errors import InputError
 from lmp.kernels.plain import IGNORED
+from lmp.models.encoder.heads import MaskedModel
 from lmp.models.encoder.initializers import TOKEN_STD
 from lmp.seeding import derive_seed
 from lmp.settings import Settings
@@ -28,7 +29,7 @@ from lmp.tasks.base import Task, as_batch, share
 from lmp.tasks.counts import Text, tied_table
 from lmp.tasks.masked import MaskedSettings
 from lmp.tasks.masked.data import Masking, Segments
-from lmp.tasks.masked.model import MaskedModel, fill_masks, top_tokens
+from lmp.tasks.masked.filling import fill_masks, top_tokens
 
 
 def mlm_sums(logits: Tensor, batch: Batch, scoring: bool) -> dict[str, Tensor]:

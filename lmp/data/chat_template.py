@@ -5,19 +5,19 @@ hidden while the template runs, and is then encoded as plain text.
 """
 
 import copy
-import json
+import os
 import re
-import subprocess
-import sys
+import threading
 from collections.abc import Iterable, Sequence
 from datetime import date
-from functools import cached_property, lru_cache
+from functools import cache, cached_property
 from os.path import commonprefix
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lmp.child import Child, Failed
+from lmp.data import jinja
 from lmp.data.tokenizers.base import CONTROL, BatchEncoder, Tokenizer
 from lmp.data.tokenizers.imported import ImportedTokenizer, stages
 from lmp.errors import InputError
@@ -33,7 +33,7 @@ turn ends with the end token, which the model knows already and which no text ca
 FIXED_DATE = date(2025, 1, 1)
 """A template that tells the date is given this one, wherever a result must be reproducible."""
 
-_SECONDS, _BYTES = 10, 2**30
+_SECONDS, _BYTES = 30, 2**30
 # Unicode reserves these for a program's own use.
 _HIDDEN, _REPLY = "\ufdd0", "\ufdd1"
 
@@ -83,18 +83,16 @@ class ChatTemplate:
 
         With `prompting`, the text ends where the assistant's next reply begins.
         """
-        variables = {"bos_token": self.bos, "eos_token": self.eos}
-        request = {
-            "template": self.source,
-            "conversations": [[*map(self._hide, messages)] for messages in conversations],
-            "variables": variables | {"add_generation_prompt": prompting},
-            "date": self._today.isoformat(),
-        }
-        results = _run_worker(json.dumps(request | {"seconds": _SECONDS, "bytes": _BYTES}))
-        return [
-            result["text"] if "text" in result else _failure(f"fails: {result['error']}")
-            for result in json.loads(results)
-        ]
+        hidden = [[*map(self._hide, messages)] for messages in conversations]
+        variables: dict[str, Any] = {"bos_token": self.bos, "eos_token": self.eos}
+        variables["add_generation_prompt"] = prompting
+        renderer = _renderer(os.getpid(), threading.get_ident())
+        try:
+            results = renderer.call(jinja.render, self.source, hidden, variables, self._today)
+        except Failed as error:
+            limits = f"{_SECONDS} seconds or {_BYTES // 2**30} GB of memory"
+            raise _failure(f"was stopped, since it takes more than {limits}") from error
+        return [text if type(text) is str else _failure(f"fails: {text}") for text in results]
 
     def texts(self, conversations: Iterable[Conversation], *, prompting: bool = False) -> list[str]:
         """Return what `render` does, but raise if the template refuses a conversation."""
@@ -174,16 +172,10 @@ class ChatTemplate:
         return self._text_tokenizer.batch_encoder()
 
 
-@lru_cache(8)
-def _run_worker(request: str) -> bytes:
-    command = [sys.executable, "-P", str(Path(__file__).with_name("jinja_worker.py"))]
-    try:
-        return subprocess.run(
-            command, input=request.encode(), capture_output=True, check=True, timeout=6 * _SECONDS
-        ).stdout
-    except subprocess.SubprocessError as error:
-        limits = f"{_SECONDS} seconds or {_BYTES // 2**30} GB of memory"
-        raise _failure(f"was stopped, since it takes more than {limits}") from error
+@cache
+def _renderer(process: int, thread: int) -> Child:
+    """A child answers one caller at a time, so each process and thread has its own."""
+    return Child(seconds=_SECONDS, memory_bytes=_BYTES)
 
 
 def _failure(what: str) -> InputError:

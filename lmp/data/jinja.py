@@ -1,16 +1,13 @@
-"""Render a chat template in Jinja's sandbox. This is a program, which imports nothing of lmp.
+"""Render a chat template in Jinja's sandbox.
 
 The sandbox keeps a template from reaching Python, but not from looping for ever or filling the
-memory. A process of its own can be given limits on both. It reads one JSON request from standard
-input, and writes a list with a {"text"} or an {"error"} for each conversation.
+memory. So this runs in a child process, which has limits on both.
 """
 
 import json
-import sys
-from contextlib import suppress
 from datetime import date
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
@@ -32,35 +29,27 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def main() -> None:
-    request = json.load(sys.stdin)
-    with suppress(ImportError, ValueError):  # Windows has no such limits, and macOS not both.
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CPU, (request["seconds"],) * 2)
-        resource.setrlimit(resource.RLIMIT_AS, (request["bytes"],) * 2)
+def render(
+    source: str, conversations: list[Any], variables: dict[str, Any], today: date
+) -> list[str | TemplateError]:
+    """Return the text of each conversation, or why the template fails on it."""
     # Templates are written for transformers, which sets Jinja up like this.
     jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols]
     )
     jinja.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-    today = date.fromisoformat(request["date"])
     jinja.globals |= {"raise_exception": _refuse, "strftime_now": today.strftime}
-    template, results = None, []
-    for messages in request["conversations"]:
+    template, results = None, list[str | TemplateError]()
+    for messages in conversations:
         try:
-            template = template or jinja.from_string(request["template"])
-            text = template.render(messages=messages, **request["variables"])
+            template = template or jinja.from_string(source)
+            text = template.render(messages=messages, **variables)
             text.encode()
             if len(text) > 100_000 + 10 * len(str(messages)):
                 _refuse("it writes far more than the conversation holds")
-            results.append({"text": text})
+            results.append(text)
         except MemoryError:
-            sys.exit(1)
+            raise
         except Exception as error:  # A template can raise anything.
-            results.append({"error": str(error)[:300] or type(error).__name__})
-    json.dump(results, sys.stdout)
-
-
-if __name__ == "__main__":
-    main()
+            results.append(TemplateError(str(error)[:300] or type(error).__name__))
+    return results

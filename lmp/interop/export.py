@@ -10,9 +10,11 @@ from typing import Any
 
 from lmp import extras, storage
 from lmp.errors import InputError
-from lmp.experiment.card import model_card
-from lmp.experiment.stored import StoredModel, open_stored
-from lmp.interop.format import Format, GgufFormat
+from lmp.experiment.stored import StoredModel
+from lmp.interop.card import model_card
+from lmp.interop.decoder import DecoderFormat
+from lmp.interop.format import Format
+from lmp.interop.published import open_stored
 from lmp.tasks.spec import model_spec
 from lmp.terminal import log
 
@@ -86,10 +88,8 @@ def _write(
             write = gguf_export.write_file if format == "gguf" else ollama.write_folder
             write(model, stored.name, aside, dtype)
         _refuse_taken(path, may_be_folder=format != "gguf")
-    if format == "gguf" and (model.chat or model.for_ollama() is not model):
-        fault = (
-            "ignores its chat template" if model.for_ollama() is model else "garbles its prompts"
-        )
+    if format == "gguf" and (model.chat or ollama.is_misread(model)):
+        fault = "garbles its prompts" if ollama.is_misread(model) else "ignores its chat template"
         log.warning(f"For Ollama, use --format ollama. Given this file, Ollama 0.24 {fault}.")
     return {
         "source": stored.source,
@@ -133,7 +133,7 @@ def _exportable(stored: StoredModel, format: str) -> Any:
             f"No other tool has a stock class for {which}, so it cannot be exported. Its folder "
             "can be moved, and lmp.load opens it."
         )
-    if format != "hf" and not issubclass(own, GgufFormat):
+    if format != "hf" and not issubclass(own, DecoderFormat):
         raise InputError(f"A model of {which} cannot be written as GGUF. Use --format hf.")
     if stored.experiment and stored.experiment.manifest().code_edit:
         raise InputError(

@@ -1,4 +1,4 @@
-"""This module holds the encoder with an MLM head, and fills a prompt's masks with it."""
+"""Fill the masks of prompts with a masked model's likeliest tokens."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,64 +10,11 @@ from torch import Tensor
 from lmp.data.encoder_inputs import EncoderInput, frame, special_tokens_of
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
-from lmp.kernels.plain import Ops
-from lmp.models.base import Module
-from lmp.models.encoder import EncoderSettings
-from lmp.models.encoder.model import Encoder
-from lmp.models.layers import LayerNorm, LayerShape, Linear
-from lmp.models.parameters import constant, padded_vocab_size, parameter
-from lmp.settings import Settings
+from lmp.models.encoder.heads import MaskedModel
 from lmp.tasks.base import BATCH_TOKENS
-from lmp.tasks.masked import MaskedSettings
 from lmp.terminal import log
 
 MASK = "[MASK]"
-# With a larger norm weight, the tied embedding would make the first predictions far from uniform.
-_INITIAL_NORM_WEIGHT = 0.3
-
-
-class MaskedHead(Module):
-    """This head computes MLM logits with the token embedding, at the chosen positions only."""
-
-    def __init__(self, inputs: int, model: EncoderSettings, vocab_size: int) -> None:
-        super().__init__()
-        self.vocab_size, width = vocab_size, model.embedding_width
-        self.dense = Linear(inputs, width)
-        self.norm = LayerNorm(width, model.norm_eps, _INITIAL_NORM_WEIGHT)
-        self.bias = parameter("vector", constant(0), padded_vocab_size(vocab_size))
-
-    def forward(self, hidden: Tensor, positions: Tensor, tokens: Tensor, ops: Ops) -> Tensor:
-        picked = hidden.take_along_dim(positions[..., None], 1)
-        logits = ops.linear(self.norm(ops.gelu(self.dense(picked, ops))), tokens, self.bias)
-        # Even a slice that keeps everything would cost a copy in the backward pass.
-        padded = len(tokens) > self.vocab_size
-        return (logits[..., : self.vocab_size] if padded else logits).float()
-
-
-class MaskedModel(Encoder):
-    """This encoder can predict masked tokens."""
-
-    tied = True
-    mlm_bias: str
-    """This names the parameter that holds its head's bias for each token."""
-
-    def __init__(
-        self, settings: Settings[MaskedSettings, Any], vocab_size: int, *others: LayerShape
-    ) -> None:
-        super().__init__(settings, vocab_size, *others)
-        self._logits_per_token = round(settings.task.mask_ratio * vocab_size)
-
-    def mlm_logits(self, ids: Tensor, segments: Tensor, lengths: Tensor, at: Tensor) -> Tensor:
-        """Return the logits at the positions `at[batch, count]`."""
-        raise NotImplementedError
-
-    def flops_per_token(self) -> int:
-        return super().flops_per_token() + 6 * self._logits_per_token * self.embeddings.width
-
-    def block_bytes(self, value_bytes: int, fused: bool) -> int:
-        """Add a block's share of the logits, of which three copies exist at once."""
-        logits = 12 * self._logits_per_token // len(self.blocks)
-        return super().block_bytes(value_bytes, fused) + logits
 
 
 def top_tokens(
@@ -94,7 +41,7 @@ def fill_masks(
     """Fill all the masks of each prompt at once, each independently of the others."""
     if not any(MASK in prompt for prompt in prompts):
         raise InputError(f'This model fills gaps, so write one, as in "The {MASK} was open."')
-    inputs = [_masked_input(prompt, tokenizer, model.positions) for prompt in prompts]
+    inputs = [_masked_input(prompt, tokenizer, model.encoder.positions) for prompt in prompts]
     if any(len(sequence.ids) > model.context for sequence in inputs):
         log.info(f"The model was trained on {model.context} tokens at a time, and this is more.")
     results = []

@@ -47,7 +47,7 @@ def model_card(stored: StoredModel, model: Format, repository: str | None) -> st
         base_model=f'base_model: "{base}"\n' if base else "",
         title=re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(printable(stored.name).split())),
         pipeline=model.pipeline,
-        what=f"A model of the type `{model.family()}` that {model.purpose}",
+        what=f"A model of the type `{model.model_type}` that {model.purpose}",
         usage=indent(model.usage(repository or "path/to/this/folder"), "    "),
         training=training,
         scores=_scores(stored),
