@@ -149,13 +149,13 @@ class Contents:
     def _owns(self, path: Path) -> bool:
         for pattern, signature in {re.escape(_INCOMPLETE): ANYTHING, **self.files}.items():
             if re.fullmatch(pattern, final_name(path)):
-                return _is_signed(path, ANYTHING if is_temporary(path) else signature)
+                return is_signed(path, ANYTHING if is_temporary(path) else signature)
         return False
 
 
 def refuse_foreign(path: Path, signature: bytes, what: str) -> None:
     """Raise if writing `path` would replace anything but an earlier `what` with this signature."""
-    if os.path.lexists(path) and not _is_signed(path, signature):
+    if os.path.lexists(path) and not is_signed(path, signature):
         raise InputError(f"{path} exists, and is not an earlier {what}. Choose another name.")
 
 
@@ -180,7 +180,7 @@ def _spared(folder: Path) -> list[str]:
     return (folder / _INCOMPLETE).read_text(errors="replace").splitlines()
 
 
-def _is_signed(path: Path, signature: bytes) -> bool:
+def is_signed(path: Path, signature: bytes) -> bool:
     if path.is_symlink() or not path.is_file():
         return False
     if signature == ANYTHING:

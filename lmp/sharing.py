@@ -22,6 +22,12 @@ def settings(values: Mapping[str, Any]) -> dict[str, Any]:
     return settings_of_runs([values])[0]
 
 
+def table(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Do the same for one table of config.toml."""
+    shared = settings({f"{name}.{key}": value for key, value in values.items()})
+    return dict(zip(values, shared.values(), strict=True))
+
+
 def settings_of_runs(runs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Do the same for several runs. Different paths with one last name are numbered."""
     paths_by_name: dict[str, list[str]] = {}

@@ -222,7 +222,7 @@ def generate(
     `on_result(result)` is called for each result in order, soon after it is finished.
     """
     texts, stops = strings(prompts), strings(stop)
-    _check_sampling(max_tokens, top_k, stops, samples)
+    _check_sampling(max_tokens, temperature, top_k, top_p, stops, samples)
     if samples > 1 and samples * len(texts) > _MOST_SAMPLES:
         raise InputError(
             f"That is {samples * len(texts):,} samples, and the limit is {_MOST_SAMPLES:,}. "
@@ -281,7 +281,7 @@ def chat(
         )
     if not all("content" in own for own in messages):
         raise InputError('Each message needs a "content".')
-    _check_sampling(max_tokens, top_k, stops)
+    _check_sampling(max_tokens, temperature, top_k, top_p, stops)
     model = _loaded(model)
     stored = as_task(model._stored, next(kind for kind in TASKS if task_spec(kind).replies))
     if not dict(stored.settings.model)["chat_template"]:
@@ -303,8 +303,15 @@ def chat(
 
 
 def _check_sampling(
-    max_tokens: int | None, top_k: int | None, stops: list[str], samples: int = 1
+    max_tokens: int | None,
+    temperature: float | None,
+    top_k: int | None,
+    top_p: float | None,
+    stops: list[str],
+    samples: int = 1,
 ) -> None:
+    if temperature == 0 and ((top_k or 1) > 1 or top_p not in (None, 1)):
+        raise InputError("top-k and top-p have no effect at temperature 0. Leave them out.")
     if (max_tokens or 0) < 0 or samples < 1 or "" in stops or (top_k or 1) < 1:
         raise InputError(
             "max_tokens must be 0 or more, samples and top-k at least 1, and no stop empty."

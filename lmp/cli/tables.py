@@ -40,7 +40,9 @@ def show_comparison(rows: list[Row], format: str, named: bool = True) -> None:
         return show(_csv(rows), end="")
     if any(row.get("sampled") for row in rows):
         log.info("A score with ~ covers only a sample of the validation text, and may be far off.")
-    if _validation_texts(rows):
+    if any(row["seen_by"] for row in rows):
+        log.info("A run that is scored on seen text starts from one that was trained on that text.")
+    elif _validation_texts(rows):
         log.info("The runs have different validation texts. Only scores on the same one compare.")
     grouped = "mean" in rows[0]
     names = {"runs" if grouped else "run": [row["name"] for row in rows]} if named else {}
@@ -61,7 +63,9 @@ def _validation_texts(rows: list[Row]) -> Columns:
     """Number the validation texts, if there are several."""
     texts = list(dict.fromkeys(row["validation"] for row in rows))
     numbers = [f"text {texts.index(row['validation']) + 1}" for row in rows]
-    return {"scored on": numbers} if len(texts) > 1 else {}
+    marks = [", seen" * bool(row["seen_by"]) for row in rows]
+    cells = [number + mark for number, mark in zip(numbers, marks, strict=True)]
+    return {"scored on": cells} if len(texts) > 1 or any(marks) else {}
 
 
 def _cell(value: Any, form: Any) -> str:

@@ -1,16 +1,16 @@
 """Find the copies of validation text in a stream of training text, in one pass over its ids.
 
 A copy is a whole document, or a passage of 200 bytes or more, that the validation text has too.
-What is short and stands in many places, such as a licence header or "Yes.", is part of the
-language, and no copy.
+In a list, such as one of sentences, a whole line is one as well. What is short and stands in many
+places, such as a licence header or "Yes.", is part of the language, and no copy.
 
-For passages, every window of the validation text is hashed. The training text is cut into blocks
-of that length, half the shortest copy's, so that each copy holds a whole block. A block that is
-found is then extended in both directions for as long as the two texts agree.
+Texts are compared by their letters: all their bytes but white space. For passages, every window of
+the validation text is hashed. The training text is cut into blocks of that length, half the
+shortest copy's, so that each copy holds a whole block. A block that is found is then extended in
+both directions for as long as the two texts agree.
 """
 
 import zlib
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from lmp.data.cache import Metadata, cached
 from lmp.data.holdout import nothing_left
+from lmp.data.tokenizers import Tokenizer
 from lmp.data.tokens import TokenStream
 from lmp.data.trimmed import TrimmedStream, merged, within_documents
 
@@ -32,29 +33,56 @@ _SHORT_PASSAGE_BYTES, _SHORT_DOCUMENT_BYTES, _MOST_PLACES = 2000, 100, 10
 _GAP_TOKENS = 8
 # What remains of a text that is all copies is scraps, below this share.
 _LEAST_SHARE_LEFT = 0.02
-_MOST_WINDOWS = 2**22
-_CHUNK_TOKENS = 2**19
+# Prose and code share a few lines by chance. In a list, the copied lines exceed this share.
+_LIST_SHARE = 0.2
+_MOST_WINDOWS = 2**23
+_CHUNK_TOKENS = 2**18
 _FILTER_BITS = 24
+_EDGE = b"\xff"  # UTF-8 never uses this byte.
+
+
+class _Letters:
+    """This spells ids without their white space. The edge of a document is a letter of its own."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        spelled = [b"".join(token.split()) for token in tokenizer.token_bytes]
+        self.ends_document = np.zeros(len(spelled), bool)
+        self.ends_document[[tokenizer.start_id, tokenizer.end_id]] = True
+        self.ends_line = self.ends_document | [b"\n" in token for token in tokenizer.token_bytes]
+        # These add up to the same value for the same letters, however they are cut into tokens.
+        weights = _mixed(np.arange(256)).tolist()
+        self.sums = np.array([sum(weights[b] for b in own) % 2**64 for own in spelled], np.uint64)
+        spelled[tokenizer.start_id] = spelled[tokenizer.end_id] = _EDGE
+        self.sizes = np.array([len(own) for own in spelled], np.int32)
+        self._ends = self.sizes.cumsum(dtype=np.int32)
+        self._all = np.frombuffer(b"".join(spelled), np.uint8)
+
+    def __call__(self, ids: np.ndarray) -> np.ndarray:
+        sizes = self.sizes[ids]
+        places = np.repeat(self._ends[ids] - sizes.cumsum(dtype=np.int32), sizes)
+        places += np.arange(len(places), dtype=np.int32)
+        return self._all.take(places)
 
 
 class CopyFinder:
-    def __init__(self, valid: Sequence[TokenStream]) -> None:
-        self._valid = valid
-        size = sum(stream.bytes for stream in valid)
-        self._tokens_per_byte = sum(stream.tokens for stream in valid) / size
+    def __init__(self, valid: Sequence[TokenStream], tokenizer: Tokenizer) -> None:
+        self._valid, self._tokenizer = valid, tokenizer
+        self._bytes = sum(stream.bytes for stream in valid)
+        self._tokens_per_byte = sum(stream.tokens for stream in valid) / self._bytes
         smallest = min(stream.bytes for stream in valid)
-        shortest = min(_PASSAGE_BYTES, max(_LEAST_PASSAGE_BYTES, smallest // 2))
-        self._shortest = max(8, self._tokens(shortest))
-        self._block = (self._shortest // 2 - 1) | 1
+        self._passage_bytes = min(_PASSAGE_BYTES, max(_LEAST_PASSAGE_BYTES, smallest // 2))
+        self._shortest = max(8, self._tokens(self._passage_bytes))
         # Of a very long validation text, only some windows are hashed. Since the length of a block
         # is odd, one in `_step` blocks of a copy still meets one.
-        self._step = 2 ** (sum(stream.tokens for stream in valid) // _MOST_WINDOWS).bit_length()
+        self._step = 2 ** (self._bytes // _MOST_WINDOWS).bit_length()
 
     def remove_from(self, train: TokenStream, label: str) -> tuple[TokenStream, list[str]]:
         """Return `train` without the copies, and a remark that counts them."""
 
         def search(folder: Path) -> Metadata:
-            copies = merged(np.concatenate([self._passages(train), self._documents(train)]))
+            documents = self._units(train, self._spell.ends_document)[:, :2]
+            copies = merged(np.concatenate([self._passages(train), documents]))
+            copies = merged(np.concatenate([copies, self._lines_of_list(train, copies)]))
             np.save(folder / "gaps.npy", within_documents(copies, train) if len(copies) else copies)
             return {"copies": len(copies)}
 
@@ -78,11 +106,23 @@ class CopyFinder:
     def _ids(self) -> np.ndarray:
         return np.concatenate([stream.read(0, len(stream.ids)) for stream in self._valid])
 
+    @cached_property
+    def _spell(self) -> _Letters:
+        return _Letters(self._tokenizer)
+
+    @cached_property
+    def _letters(self) -> np.ndarray:
+        return self._spell(self._ids)
+
+    @cached_property
+    def _block(self) -> int:
+        letters = self._passage_bytes * len(self._letters) // self._bytes
+        return max(9, letters // 2 - 2) | 1
+
     def _passages(self, train: TokenStream) -> np.ndarray:
         """Return where the copied passages begin and end, as [passages, 2]."""
-        size = _CHUNK_TOKENS // (self._block * self._step) * self._block
-        starts = range(0, len(train.ids) if len(self._ids) >= self._block else 0, size)
-        found = [np.zeros((0, 2), int), *(self._matches(train, start, size) for start in starts)]
+        starts = range(0, len(train.ids) if len(self._letters) >= self._block else 0, _CHUNK_TOKENS)
+        found = [np.zeros((0, 2), int), *(self._matches(train, start) for start in starts)]
         matches = merged(np.concatenate(found), _GAP_TOKENS)
         matches = matches[matches[:, 1] - matches[:, 0] >= self._shortest]
         is_short = matches[:, 1] - matches[:, 0] < self._tokens(_SHORT_PASSAGE_BYTES)
@@ -92,27 +132,31 @@ class CopyFinder:
 
     @cached_property
     def _windows(self) -> "_Index":
-        return _Index(_hashes(sliding_window_view(self._ids, self._block)[:: self._step]))
+        return _Index(_hashes(sliding_window_view(self._letters, self._block)[:: self._step]))
 
-    def _matches(self, train: TokenStream, start: int, size: int) -> np.ndarray:
+    def _matches(self, train: TokenStream, start: int) -> np.ndarray:
         """Return where the stretches of one chunk that the validation text has begin and end."""
         block, reach = self._block, self._block * self._step
-        first = max(0, start - reach)
-        ids = train.read(first, start - first + size + reach)
-        chunk = ids[start - first :][:size]
-        blocks = chunk[: len(chunk) // block * block].reshape(-1, block)
+        ids = train.read(start, _CHUNK_TOKENS + 4 * reach)
+        letters = self._spell(ids)
+        blocks = letters[: len(letters) // block * block].reshape(-1, block)
         numbers, windows = self._windows.find(_hashes(blocks))
-        here, there = start - first + numbers * block, windows * self._step
-        before = _agreeing(ids, here, self._ids, there, -1 - np.arange(reach))
-        after = _agreeing(ids, here, self._ids, there, np.arange(block + reach))
-        matches = first + np.stack((here - before, here + after), 1)
-        return merged(matches[after >= block], _GAP_TOKENS)
+        if not len(numbers):
+            return np.zeros((0, 2), int)
+        here, there = numbers * block, windows * self._step
+        before = _agreeing(letters, here, self._letters, there, -1 - np.arange(reach))
+        after = _agreeing(letters, here, self._letters, there, np.arange(block + reach))
+        edges = np.append(0, self._spell.sizes[ids].cumsum())
+        begins = edges.searchsorted(here - before, "right") - 1
+        ends = edges.searchsorted(here + after)
+        return merged(start + np.stack((begins, ends), 1)[after >= block], _GAP_TOKENS)
 
     def _places(self, matches: np.ndarray, train: TokenStream) -> np.ndarray:
         """Count the places in which each passage stands. Copies of one place count once."""
         begins, ends = matches.T
-        lengths = ends - begins
-        origins = np.array([self._origin(train.read(a, b - a)) for a, b in matches.tolist()], int)
+        passages = (self._spell(train.read(a, b - a)) for a, b in matches.tolist())
+        found = [(self._origin(passage), len(passage)) for passage in passages]
+        origins, lengths = np.array(found, int).reshape(-1, 2).T
         middles, counts = origins + lengths // 2, []
         for starts in ((begins - self._shortest).clip(0), ends.clip(max=len(train.ids) - 1)):
             surroundings = (train.read(at, self._shortest).tobytes() for at in starts.tolist())
@@ -124,25 +168,55 @@ class CopyFinder:
 
     def _origin(self, passage: np.ndarray) -> int:
         """Return where a passage first begins in the validation text, as most of it says."""
-        offsets, windows = self._windows.find(_hashes(sliding_window_view(passage, self._block)))
-        return int(np.sort(windows * self._step - offsets)[len(offsets) // 2])
+        padded = np.pad(passage, (0, self._block))
+        offsets, windows = self._windows.find(_hashes(sliding_window_view(padded, self._block)))
+        return int(np.median(windows * self._step - offsets)) if len(offsets) else 0
 
-    def _documents(self, train: TokenStream) -> np.ndarray:
-        """Return where the copies of short documents begin and end. Long ones are passages."""
+    def _lines_of_list(self, train: TokenStream, known: np.ndarray) -> np.ndarray:
+        """Return the copied lines outside the `known` copies, if they are too many for chance."""
+        lines = self._units(train, self._spell.ends_line)
+        lines = lines[known.ravel().searchsorted(lines[:, 0], "right") % 2 == 0]
+        distinct = lines[np.unique(lines[:, 2], return_index=True)[1]]
+        is_list = (distinct[:, 1] - distinct[:, 0]).sum() > _LIST_SHARE * len(self._ids)
+        return lines[:, :2] if is_list else known[:0]
+
+    def _units(self, train: TokenStream, is_end: np.ndarray) -> np.ndarray:
+        """Return the begin, the end and the original's number of each copied line or document.
+
+        `is_end` marks the ids that end one. Long ones are found as passages.
+        """
         longest = self._tokens(_SHORT_PASSAGE_BYTES) + 2
-        edges = _short_documents(self._ids, self._ids[0], train.end_id, longest)
-        texts = {self._ids[begin:end].tobytes(): n for n, (begin, end) in enumerate(edges.tolist())}
-        index, found = _Index(_sums(self._ids, edges)), []
-        for start in range(0, len(train.ids) if texts else 0, _CHUNK_TOKENS):
+        own, sums = self._units_in(self._ids, is_end, longest)
+        index, lengths = _Index(sums), own[:, 1] - own[:, 0]
+        allowed = np.where(lengths < self._tokens(_SHORT_DOCUMENT_BYTES), _MOST_PLACES, np.inf)
+        places, found = np.zeros(len(own), int), [np.zeros((0, 3), int)]
+        for start in range(0, len(train.ids) if len(own) else 0, _CHUNK_TOKENS):
             ids = train.read(start, _CHUNK_TOKENS + longest + 2)
-            edges = _short_documents(ids, self._ids[0], train.end_id, longest)
-            edges = edges[edges[:, 0] <= _CHUNK_TOKENS]
-            for begin, end in edges[index.find(_sums(ids, edges))[0]].tolist():
-                if (number := texts.get(ids[begin:end].tobytes())) is not None:
-                    found.append((start + begin, start + end, number))
-        places, short = Counter(number for *_, number in found), self._tokens(_SHORT_DOCUMENT_BYTES)
-        copies = [(a, b) for a, b, n in found if b - a >= short or places[n] <= _MOST_PLACES]
-        return np.array(copies, int).reshape(-1, 2)
+            edges, sums = self._units_in(ids, is_end, longest)
+            numbers, originals = index.find(sums[edges[:, 0] <= _CHUNK_TOKENS])
+            np.add.at(places, originals, 1)
+            is_rare = places[originals] <= allowed[originals]
+            found.append(np.column_stack((start + edges[numbers], originals))[is_rare])
+
+        def text(ids: np.ndarray) -> bytes:
+            return self._spell(ids).tobytes().strip(_EDGE)
+
+        def is_copy(begin: int, end: int, original: int) -> bool:
+            return text(train.read(begin, end - begin)) == text(self._ids[slice(*own[original])])
+
+        likely = np.concatenate(found)
+        likely = likely[(places <= allowed)[likely[:, 2]]]
+        return likely[[is_copy(*unit) for unit in likely.tolist()]]
+
+    def _units_in(
+        self, ids: np.ndarray, is_end: np.ndarray, longest: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the edges of the units that are whole and not blank, and a hash of each."""
+        ends = np.flatnonzero(is_end[ids]) + 1
+        edges = np.stack((ends[:-1], ends[1:]), 1)
+        sums = np.diff(self._spell.sums[ids].cumsum()[ends - 1])
+        is_wanted = (sums != 0) & (np.diff(ends) <= longest)
+        return edges[is_wanted], sums[is_wanted]
 
 
 class _Index:
@@ -168,21 +242,6 @@ def _mixed(values: np.ndarray) -> np.ndarray:
 
 def _hashes(rows: np.ndarray) -> np.ndarray:
     return np.einsum("ij,j->i", rows, _mixed(np.arange(rows.shape[1])), dtype=np.uint64)
-
-
-def _sums(ids: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Return a hash of the ids between each pair of edges, whatever their order."""
-    if not len(edges):
-        return np.zeros(0, np.uint64)
-    return np.add.reduceat(_mixed(ids), edges.ravel())[::2]
-
-
-def _short_documents(ids: np.ndarray, start_id: int, end_id: int, longest: int) -> np.ndarray:
-    """Return the edges of the documents in `ids` that are whole, and no longer than `longest`."""
-    controls = np.flatnonzero((ids == start_id) | (ids == end_id))
-    edges = np.stack((controls[:-1] + 1, controls[1:]), 1)
-    lengths = edges[:, 1] - edges[:, 0]
-    return edges[(lengths > 0) & (lengths <= longest)]
 
 
 def _agreeing(

@@ -207,7 +207,7 @@ class TextDataset(Dataset):
             train, valid = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         remarks = []
         if keep_apart and not self._is_vouched_for():
-            finder = CopyFinder(valid)
+            finder = CopyFinder(valid, tokenizer)
             for number, corpus in enumerate(self.train):
                 train[number], found = finder.remove_from(train[number], corpus.label)
                 remarks += found

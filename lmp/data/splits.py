@@ -19,7 +19,7 @@ Split = Literal["train", "valid", "test", "notes"]
 
 _SPLIT_WORD = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)"
-    r"|(?P<valid>val(?:id(?:ation)?)?|dev(?:el)?|testa)"
+    r"|(?P<valid>val(?:id(?:ation)?)?|dev(?:el)?|eval|testa)"
     r"|(?P<test>test(?:b|ing)?|tst|devtest|newstest))(?:set|data)?(?![a-z])"
 )
 _ARTICLE = re.compile(r"(?<![a-z])(the|an?)[ _-]$")
@@ -44,6 +44,17 @@ class _Name(NamedTuple):
     def goes_with(self, training: "_Name") -> bool:
         is_bare = not training.after and " " not in self.after
         return self.before == training.before and (self.after == training.after or is_bare)
+
+
+def splits_across(arguments: Sequence[Sequence[str]]) -> dict[str, Split]:
+    """Return the split of each file of several arguments, which a shell may have made of a glob."""
+    found: dict[str, Split] = {}
+    together = list(dict.fromkeys(path for paths in arguments for path in paths))
+    for paths in [*arguments, together] if len(arguments) > 1 else arguments:
+        for path, split in zip(paths, splits_of(paths), strict=True):
+            if found.get(path, "train") == "train":
+                found[path] = split
+    return found
 
 
 def splits_of(paths: Sequence[str]) -> list[Split]:

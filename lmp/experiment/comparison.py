@@ -15,7 +15,13 @@ from lmp.experiment.history import History
 Row = dict[str, Any]
 # Runs that differ only in these are repeats of one configuration. Their text is compared itself.
 _INCIDENTAL = {"train.seed", "data.train", "data.valid"}
-_SCORES = {"best_loss", "best_score", "best_bits_per_byte", "mean", "bits_per_byte_mean"}
+_BITS = {
+    "best_loss": "best_bits_per_byte",
+    "best_score": "best_bits_per_byte",
+    "mean": "bits_per_byte_mean",
+}
+_SCORES = {*_BITS, *_BITS.values()}
+_PER_TOKEN = ("loss", "perplexity")
 
 
 def compare(runs: Sequence[History], group: bool = False, sort: str | None = None) -> list[Row]:
@@ -78,7 +84,7 @@ def _summary(run: History) -> Row:
         "best_score": best.get(best_by),
         "best_bits_per_byte": best.get("bits_per_byte"),
         "sampled": bool(run.best and run.best.sampled),
-        "validation": run.validation,
+        **_basis(run),
     }
 
 
@@ -100,8 +106,12 @@ def group_summary(runs: Sequence[History]) -> Row:
         "std": std,
         "bits_per_byte_mean": bits,
         "bits_per_byte_std": bits_std,
-        "validation": runs[0].validation,
+        **_basis(runs[0]),
     }
+
+
+def _basis(run: History) -> Row:
+    return {"validation": run.validation, "seen_by": run.seen_by, "tokenizer": run.tokenizer}
 
 
 def _spread(values: Iterable[float | None]) -> tuple[float | None, float | None]:
@@ -115,6 +125,7 @@ def _sorted(rows: list[Row], sort: str) -> list[Row]:
     """Sort by a column, downwards if a minus comes before its key. Rows without it go last.
 
     A score ranks a row only among those with the same validation text, and a sample's never does.
+    A loss per token depends on the tokenizer, so bits per byte decide in its place.
     """
     key, columns = sort.removeprefix("-"), flat(rows[0])
     if key not in columns:
@@ -125,8 +136,14 @@ def _sorted(rows: list[Row], sort: str) -> list[Row]:
     def is_ranked(row: Row) -> bool:
         return flat(row)[key] is not None and not (key in _SCORES and row.get("sampled"))
 
-    ranked = sorted(filter(is_ranked, rows), key=lambda row: flat(row)[key], reverse=key != sort)
-    if key in _SCORES:
-        texts = [row["validation"] for row in rows]
-        ranked.sort(key=lambda row: texts.index(row["validation"]))
+    ranked = [*filter(is_ranked, rows)]
+    by, bases = key, ["validation"] * (key in _SCORES)
+    if key in _BITS and (key == "best_loss" or any(r["best_by"] in _PER_TOKEN for r in ranked)):
+        if all(row[_BITS[key]] is not None for row in ranked):
+            by = _BITS[key]
+        else:
+            bases.append("tokenizer")
+    ranked.sort(key=lambda row: flat(row)[by], reverse=key != sort)
+    order = [[row[basis] for basis in bases] for row in rows]
+    ranked.sort(key=lambda row: order.index([row[basis] for basis in bases]))
     return ranked + [row for row in rows if not is_ranked(row)]

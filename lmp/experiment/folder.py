@@ -64,6 +64,7 @@ class Manifest(BaseModel, defer_build=True):
     plugins: dict[str, Record] = {}
     parameters: int | None = None  # which a plug-in's checkpoint mixes with its buffers
     parent: str | None = None  # the checksum of the weights of the run that this one starts from
+    seen_by: str | None = None  # an ancestor that was trained on this run's validation text
     sweep: str | None = None  # the name of the sweep that began the run
     recipe: str | None = None
 
@@ -111,6 +112,14 @@ class Experiment:
     def unused(cls) -> "Experiment":
         """Return a folder that does not exist, to plan a run that finds nothing there."""
         return cls(uuid.uuid4().hex)
+
+    def warn_of_seen_text(self) -> None:
+        if ancestor := self.manifest().seen_by:
+            log.warning(
+                f'"{self.name}" descends from "{ancestor}", which was trained on its validation '
+                "text. That score is too good, so it is never published, nor ranked with those of "
+                "other parents. For a true one, give lmp eval some text that neither has seen."
+            )
 
     def has_run(self) -> bool:
         """Say whether a run is here, even a damaged one. Others write a manifest.json too."""

@@ -52,6 +52,10 @@ class History:
     """This is a digest of the run's text and of its plug-ins' code."""
     validation: str
     """This is a digest of the validation text. Scores compare only if it is equal."""
+    seen_by: str | None
+    """The run starts from this one, which was trained on its validation text."""
+    tokenizer: str
+    """This is its fingerprint. Losses per token compare only if it is equal."""
     best: Score | None
 
     @classmethod
@@ -73,6 +77,8 @@ class History:
             manifest.parameters or (_parameters(checkpoint) if checkpoint else None),
             storage.digest(manifest.data, manifest.plugins),
             _validation_digest(manifest),
+            manifest.seen_by,
+            manifest.tokenizer[:8],
             best,
         )
 
@@ -130,6 +136,8 @@ def _progress(experiment: Experiment) -> tuple[str, Checkpoint | None, Score | N
             last.check_quickly()
             status = "finished" if last.state.finished else status
             best = Scores(experiment, may_compute=status != "diverged" and not running).best(last)
+            if best and best.step != last.state.step:
+                experiment.checkpoints.at(best.step, ()).check_quickly()
     except NewerFormat:
         raise
     except InputError as error:
@@ -141,7 +149,8 @@ def _progress(experiment: Experiment) -> tuple[str, Checkpoint | None, Score | N
 
 def _validation_digest(manifest: Manifest) -> str:
     held_out = manifest.data, manifest.settings.get("data.keep_apart", False)
-    return storage.digest(manifest.data.get("valid") or held_out)[:8]
+    text = manifest.data.get("valid") or held_out
+    return storage.digest([text, manifest.parent] if manifest.seen_by else text)[:8]
 
 
 def _parameters(checkpoint: Checkpoint) -> int | None:

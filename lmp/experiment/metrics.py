@@ -14,7 +14,7 @@ from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from lmp import storage
+from lmp import sharing, storage
 from lmp.config.overrides import as_toml
 from lmp.experiment.checkpoints import TrainState
 from lmp.experiment.contents import EVENTS, RUN
@@ -59,8 +59,11 @@ class MetricsLogger:
 
     def settings(self, step: int, settings: Settings) -> None:
         """Log the settings as text, and for the HParams tab, which adds the latest scores."""
-        self.text(step, "config", as_toml(settings.tables()))
-        given = {k: v for k, v in settings.select().items() if v not in (None, [])}
+        shared = {name: sharing.table(name, own) for name, own in settings.tables().items()}
+        self.text(step, "config", as_toml(shared))
+        given = sharing.settings(
+            {k: v for k, v in settings.select().items() if v not in (None, [])}
+        )
         values = {k: ", ".join(map(str, v)) if isinstance(v, list) else v for k, v in given.items()}
         self.summary(step, hparams_pb(values, trial_id=printable(self._board.parent.name)))
 

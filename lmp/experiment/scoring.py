@@ -93,6 +93,7 @@ def scored_data(stored: StoredModel, specs: list[str], given: Overrides) -> Any:
             raise InputError(f"{getattr(data, part)[0]} has changed since the run began.")
     except InputError as error:
         raise InputError(f"{error}\n{_how_to_find_data(stored.experiment, part)}") from error
+    stored.experiment.warn_of_seen_text()
     return dataset.tokenize(stored.tokenizer)
 
 

@@ -5,9 +5,7 @@ from textwrap import indent
 
 from lmp import sharing
 from lmp.config.overrides import as_toml
-from lmp.errors import InputError
-from lmp.experiment import project
-from lmp.experiment.folder import Experiment
+from lmp.experiment.lineage import ancestors
 from lmp.experiment.scores import Scores
 from lmp.experiment.stored import StoredModel
 from lmp.interop.format import Format
@@ -58,19 +56,13 @@ def model_card(stored: StoredModel, model: Format, repository: str | None) -> st
 
 def _base_model(stored: StoredModel) -> str | None:
     """Return the model on the Hub that this one descends from, through any runs that remain."""
-    source, seen = stored.source, set[str]()
-    while source and not source.startswith("hf:") and source not in seen:
-        seen.add(source)
-        try:
-            train = Experiment.existing(project.split_checkpoint(source)[0]).settings().train
-        except InputError:
-            return None
-        source = train.init_from or train.branch_from or ""
+    eldest = [stored.settings, *(run.settings() for run in ancestors(stored.settings))][-1]
+    source = (eldest.train.init_from or "") if stored.experiment else stored.source
     return found[1] if (found := re.match(r"hf:([\w./-]+)", source)) else None
 
 
 def _scores(stored: StoredModel) -> str:
-    if not (stored.experiment and stored.checkpoint):
+    if not (stored.experiment and stored.checkpoint) or stored.experiment.manifest().seen_by:
         return ""
     is_average = stored.source.endswith(":average")
     score = Scores(stored.experiment).of(stored.checkpoint, "average" if is_average else "model")

@@ -20,7 +20,7 @@ from lmp.data.readers.hub import HubSource
 from lmp.data.readers.listing import UNREADABLE, File, Listing, is_for_prepare
 from lmp.data.readers.secrets import SECRET_FILE
 from lmp.data.readers.table import is_number_or_date
-from lmp.data.splits import Split, splits_of
+from lmp.data.splits import Split, splits_across
 from lmp.errors import InputError
 from lmp.preparing.chunks import Note
 from lmp.settings import DataSettings
@@ -97,11 +97,16 @@ class Inputs:
         self.skipped: list[Note] = []
         self._settings, self._exclude, self._out = settings, exclude, out.resolve()
         self._seen: set[str] = set()
+        self._listed: list[list[str]] = []
         for spec in settings.train:
             if spec.startswith(("hf:", "builtin:")) or prepared_folder(spec):
                 self._add_whole(spec)
             else:
                 self._add_files(spec)
+        splits = splits_across(self._listed)
+        self.found = [
+            one._replace(split=splits.get(one.file.path, one.split)) for one in self.found
+        ]
 
     def _add_whole(self, spec: str) -> None:
         self._refuse_own(Path(spec))
@@ -161,11 +166,9 @@ class Inputs:
         reader = _reader(LocalSource(listing, self._settings))
         stamps = [stamp(file) for file in wanted]
         sums = checksums(listing.spec, [file.path for file in wanted])
-        paths = [file.path for file in listing.files]
-        splits = dict(zip(paths, splits_of(paths), strict=True))
+        self._listed.append([file.path for file in listing.files])
         for file, checksum, stamped in zip(wanted, sums, stamps, strict=True):
-            whole = Input(name_of(file), file, checksum, reader, stamped, splits[file.path])
-            self.found += _sliced(whole)
+            self.found += _sliced(Input(name_of(file), file, checksum, reader, stamped))
 
     def _label(self, place: Path | str) -> str:
         """Name a DATA argument by as few of the last parts of its path as set it apart."""

@@ -95,6 +95,7 @@ def best_scores(experiment: Experiment, settings: Settings, may_compute: bool) -
     best = Scores(experiment, may_compute).best(experiment.checkpoints.last(()))
     if best is None:
         return {}
+    experiment.warn_of_seen_text()
     return {
         "best_step": best.step,
         "best_loss": best.values["loss"],

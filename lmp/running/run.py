@@ -16,7 +16,7 @@ from lmp.data.readers.source import READER_VERSION
 from lmp.data.tokenizers import save_tokenizer
 from lmp.distributed.strategy import Strategy
 from lmp.errors import Diverged, InputError
-from lmp.experiment import project
+from lmp.experiment import lineage, project
 from lmp.experiment.checkpoints import Checkpoint, TrainState
 from lmp.experiment.contents import RUN, refuse_in_the_way
 from lmp.experiment.folder import Experiment, Manifest
@@ -233,4 +233,5 @@ def manifest_of(plan: Plan, request: Request) -> Manifest:
         sweep=request.sweep,
         recipe=request.recipe,
         parent=parent.checksums["model"] if parent else None,
+        seen_by=lineage.trained_on_validation_text(settings, plan.dataset),
     )

@@ -1,6 +1,7 @@
 """Copies of validation text leave the training stream, and nothing else does."""
 
 import random
+import textwrap
 
 import numpy as np
 import pytest
@@ -27,6 +28,12 @@ CASES = {
         LINES[:100] + LINES[140:],
     ),
     "other line ends": ([BOOK, CHAPTERS[0].replace("\n", "\r\n")], CHAPTERS[:1], [BOOK]),
+    "wrapped anew": ([BOOK, textwrap.fill(CHAPTERS[0], 50)], CHAPTERS[:1], [BOOK]),
+    "a line by chance": (
+        [f"{BOOK}\nThe end.\n"],
+        [f"{LICENCE}\nThe end.\n"],
+        [f"{BOOK}\nThe end.\n"],
+    ),
     "a document many times": (LINES + MODULES[:1] * 30, MODULES[:1], LINES),
     "a module among others": (MODULES[:30], MODULES[29:], MODULES[:29]),
     "a name": (["anna", "annabel", "joanna"], ["anna", "bella"], ["annabel", "joanna"]),
@@ -70,7 +77,19 @@ def test_a_passage_leaves_its_book(tmp_path, tokenizers, monkeypatch, begin, win
     monkeypatch.setattr(copies, "_MOST_WINDOWS", windows)
     end = begin + (250 if windows > 1000 else 2500)
     streams = prepared(tmp_path, tokenizers["char"], [BOOK], [BOOK[begin:end], LICENCE])
-    assert documents(streams.train[0], tokenizers["char"]) == [BOOK[:begin] + BOOK[end:]]
+    [left] = documents(streams.train[0], tokenizers["char"])
+    assert "".join(left.split()) == "".join((BOOK[:begin] + BOOK[end:]).split())
+
+
+@pytest.mark.parametrize("kind", ["bpe", "char"])
+def test_repeated_lines_of_a_list_are_copies(tmp_path, tokenizers, kind):
+    shuffled = random.Random(0).sample(LINES * 3, 3 * len(LINES))
+    train, valid = ("".join(f"{line}\n" for line in own) for own in (shuffled, LINES[:40]))
+    [left] = documents(
+        prepared(tmp_path, tokenizers[kind], [train], [valid]).train[0], tokenizers[kind]
+    )
+    assert not [line for line in LINES[:40] if line in left]
+    assert sum(left.count(line) for line in LINES[40:]) > 0.95 * 3 * len(LINES[40:])
 
 
 def test_the_same_text_is_held_out_with_and_without_the_rule(tmp_path, tokenizers):

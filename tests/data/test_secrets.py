@@ -1,5 +1,6 @@
 """Keys and passwords stay out of the text of every task. All of them here are invented."""
 
+import base64
 import gzip
 import json
 from pathlib import Path
@@ -16,6 +17,7 @@ from tests.support import flags, interrupted_at, run, run_json, train, weight_by
 BEGIN, *_, END = private_key().splitlines()
 SECRET_NAMES = ["prod.env", "id_rsa", "id_ed25519_work", "Server.KEY", "aws/credentials"]
 SECRET_NAMES += ["prod.env.bak", "app.env.local", "secrets.yaml", "credentials.json", "a.pem.gz"]
+SECRET_NAMES += ["passwords.txt", "secrets.txt", "token", "env"]
 ORDINARY_NAMES = ["credentials.py", "key.txt", "env.py", "secrets.md", "monkey", "credentials/a.c"]
 
 
@@ -51,6 +53,10 @@ LAYOUTS = {
     "json": json.dumps(private_key())[1:-1].replace("/", "\\/").replace("+", "\\u002B"),
     "source code": private_key().replace("\n", '\\n" +\n        "'),
     "quoted mail": private_key().replace("\n", "\n> "),
+    "in base64": base64.b64encode(private_key().encode()).decode(),
+    "putty": "Private-Lines: 2\n" + "\n".join(KEY_LINES[:2]) + "\nPrivate-MAC: 0a1b2c3d",
+    "hub token": "hf_" + "aB3x" * 8 + "yz",
+    "aws": "AKIA" + "Q7" * 8 + "\nAWS_SECRET_ACCESS_KEY=" + "aB3/x" * 8,
     "cut short": private_key().removesuffix(f"\n{END}"),
 }
 

@@ -176,3 +176,28 @@ def test_a_sweep_refuses_a_parent_that_was_replaced(text):
     sweep(text, "--seeds=1", "--init-from=parent")
     train(text, "parent", {"train.seed": 1}, "--replace")
     assert "starting weights changed" in sweep(text, "--seeds=2", status=2).stderr
+
+
+def test_runs_with_different_tokenizers_are_ranked_by_bits_per_byte(text):
+    train(text, "char", {"train.steps": 2})
+    train(text, "bpe", {"tokenizer.kind": "bpe", "train.steps": 2, "tokenizer.vocab_size": 330})
+    first, second = run_json("runs", "--sort", "best_score")
+    assert first["best_bits_per_byte"] < second["best_bits_per_byte"]
+    assert first["best_loss"] > second["best_loss"]
+
+
+def test_a_score_on_text_that_the_parent_learned_is_marked_and_not_published(tmp_path):
+    (books := tmp_path / "books").mkdir()
+    for seed in range(2):
+        (books / f"{seed}.txt").write_text(prose(600, seed))
+    train(books, "parent")
+    train(books, "same", None, "--init-from", "parent")
+    assert "too good" in train(books / "0.txt", "part", None, "--init-from", "same").stderr
+    assert {row["name"]: row["seen_by"] for row in run_json("runs")} == {
+        "parent": None,
+        "same": None,
+        "part": "same",
+    }
+    run("export", "part", "--format", "hf", "--out", books / "export")
+    assert "## Scores" not in (books / "export" / "README.md").read_text()
+    assert run_json("eval", "parent")["loss"] > 0  # An export inside DATA is no text.

@@ -17,7 +17,7 @@ def texts(split):
 
 
 @pytest.mark.parametrize("clean", ["light", "none"])
-@pytest.mark.parametrize("layout", ["files", "folders", "archive", "archives"])
+@pytest.mark.parametrize("layout", ["files", "folders", "archive", "archives", "shell glob"])
 def test_named_splits_stay_apart(layout, clean):
     near_copies = [VALID[1] + " more"] * (clean == "light")
     splits = {"train": [VALID[0], TEST[0], *near_copies, *TRAIN], "valid": VALID, "test": TEST}
@@ -30,7 +30,8 @@ def test_named_splits_stay_apart(layout, clean):
         files = {f"{name[:-6]}.zip": zipped({"a.jsonl": rows}) for name, rows in files.items()}
     for name, content in files.items():
         write(Path("in", name), content)
-    prepare("in", "--clean", clean, *CHARACTERS)
+    data = sorted(Path("in").iterdir()) if layout == "shell glob" else ["in"]
+    prepare(*data, "--clean", clean, *CHARACTERS)
     assert texts("valid") == sorted(VALID)
     assert texts("train") == sorted(TRAIN)
     assert all(

@@ -210,3 +210,8 @@ def test_a_run_that_lacks_the_setting_resumes_on_the_split_that_it_began_with(tm
     run("train", "--branch-from=whole", "--name=branch", "--steps=8")
     assert "keep_apart = false" in (folder("branch") / "config.toml").read_text()
     assert run_json("eval", "branch")["tokens"] == run_json("eval", "whole")["tokens"]
+
+
+def test_splits_stay_apart_when_the_shell_names_their_files(tmp_path):
+    folder_of_splits(tmp_path, "causal")
+    assert sides(*sorted(tmp_path.glob("*.*"))) == sides(tmp_path)

@@ -15,6 +15,7 @@ from wcmatch import glob
 from lmp.data.manifest import is_prepared
 from lmp.data.readers.secrets import SECRET_FILE, TO_KEEP, is_secret_name
 from lmp.errors import InputError
+from lmp.ownership import is_signed
 from lmp.storage import cache_root, experiments_root
 
 _COMPRESSION = {"gz", "gzip", "bz2", "xz", "zst", "zstd"}
@@ -38,6 +39,10 @@ _KINDS = {"text": "txt text md markdown rst"} | TABLES | UNREADABLE
 _FORMATS = {suffix: kind for kind, suffixes in _KINDS.items() for suffix in suffixes.split()}
 _FOR_PREPARE = {"pdf", "docx", "epub", "zip", "tar", "tgz", "tbz2", "txz"}
 _HIDDEN = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
+_EXPORTS = {
+    "README.md": rb"---\nlibrary_name: [\w-]+\n.{0,500}\n- lmp\n---\n",
+    "Modelfile": rb"FROM \./model\.gguf\nPARAMETER repeat_penalty 1\n",
+}
 _GLOB = glob.GLOBSTAR | glob.DOTGLOB
 
 
@@ -239,10 +244,14 @@ def _reason_to_skip(place: Path, real: Path, seen: set[Path], own: set[Path]) ->
         return "lmp folder"
     if not os.access(real, os.R_OK | os.X_OK):
         return "locked folder"
-    if is_prepared(real):
+    if is_prepared(real) or _is_export(real):
         return "lmp folder"
     is_tool = real.name in ("__pycache__", "node_modules") or (real / "pyvenv.cfg").exists()
     return "tool folder" if is_tool else None
+
+
+def _is_export(folder: Path) -> bool:
+    return any(is_signed(folder / name, signature) for name, signature in _EXPORTS.items())
 
 
 def _is_saved_dataset(folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """Recognise secrets, which a model must not learn: files by their names, and keys within text."""
 
+import base64
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,14 +14,25 @@ _NAME = re.compile(
       | (?:.*\.)?env\.(?:local|dev|development|test|staging|prod|production)(?:\.local)?
       | \.env\..* | [._]netrc | \.(?:pgpass|npmrc|pypirc|git-credentials) | \.?htpasswd
       | id_(?:rsa|dsa|ecdsa|ed25519)[\w-]* | kubeconfig | pgpass\.conf | kaggle\.json
+      | (?:passwords?|secrets|api[_-]?keys?)(?:\.txt|\.csv)? | token | env
       | (?:.*[._-])?credentials | client_secret.*\.json | .*_accesskeys\.csv
       | (?:.*[._-])?(?:credentials|secrets)\.(?:ya?ml|toml|ini|cfg|conf|properties)
       | (?:credentials|secrets|application_default_credentials)\.(?:json|xml) | credentials\.csv
     )(?:\.(?:bak|backup|old|orig|save|gz|gzip|bz2|xz|zst|zstd)|~)*""",
     re.IGNORECASE | re.VERBOSE,
 )
-# Nearly all text lacks this, and is then not searched any further.
-_HINT = "PRIVATE KEY"
+_PEM_HINT, _ENCODED_HINT = "PRIVATE KEY", "LS0tLS1CRUdJTi"  # The second is "-----BEGIN" in base64.
+# Nearly all text lacks these hints, and is then not searched any further.
+_KEYS_BY_HINT = {
+    "Private-Lines:": r"Private-Lines: \d+[\s\w+/=\\]{20,9000}?Private-MAC: \w+",  # PuTTY
+    "hf_": r"\bhf_[A-Za-z0-9]{34}\b",
+    "AKIA": r"\bAKIA[A-Z0-9]{16}\b(?:[\s\S]{1,60}?(?<![\w/+])[A-Za-z0-9/+]{40}(?![\w/+]))?",
+    "ghp_": r"\bghp_[A-Za-z0-9]{36}\b",
+    "github_pat_": r"\bgithub_pat_\w{82}\b",
+    "sk-": r"\bsk-(?:[A-Za-z0-9]{48}\b|(?:proj|ant|svcacct)-[\w-]{80,})",
+}
+_HINTS = (_PEM_HINT, _ENCODED_HINT, *_KEYS_BY_HINT)
+_ENCODED = re.compile(rf"{_ENCODED_HINT}[A-Za-z0-9+/]{{50,}}=*")
 _MARKER = re.compile(r"----[- ](BEGIN|END) (?:[A-Z0-9]{1,12} ){0,3}PRIVATE KEY(?: BLOCK)?[- ]----")
 _MARKER_CHARACTERS = 80
 _HEADER = r"(?:Proc-Type|DEK-Info|Version|Comment|Subject|Charset): [^\n\\]{0,100}"
@@ -31,6 +43,7 @@ _GAP = rf"(?:{_HEADER}|\\+[nrt]|<br ?/?>|\W){{0,200}}+"
 _BODY_WITHOUT_END = re.compile(rf"(?:{_GAP}{_BASE64}{{40,}}+)+(?:\n{_BASE64}++(?![^\n]))?")
 # An RSA key of 16,384 bits has 12,700 characters.
 _KEY_CHARACTERS = 2**15
+_SHORTEST_KEY = 20
 
 OnKey = Callable[[], None]
 
@@ -42,7 +55,7 @@ def is_secret_name(name: str) -> bool:
 
 def without_keys(text: str, on_key: OnKey) -> str:
     """Remove the block of each private key, and call `on_key` for it."""
-    return "".join(chunks_without_keys([text], on_key)) if _HINT in text else text
+    return "".join(chunks_without_keys([text], on_key)) if _has_hint(text) else text
 
 
 def chunks_without_keys(
@@ -59,9 +72,11 @@ def chunks_without_keys(
         if following is not None:
             settled -= _KEY_CHARACTERS + _MARKER_CHARACTERS
         done = 0
-        for start, end in _keys(text) if settled > 0 and _HINT in text else ():
+        for start, end in sorted(_keys(text)) if settled > 0 else ():
             if start >= settled:
                 break
+            if start < done:
+                continue
             on_key()
             yield text[done:start] + "\n" * (keep_lines * text.count("\n", start, end))
             done = end
@@ -76,13 +91,13 @@ def mentions_key(value: Any) -> bool:
     for item in waiting:
         kind = type(item)
         if kind is str:
-            if _HINT in item:
+            if _has_hint(item):
                 return True
         elif kind is dict:
             waiting += item.values()
         elif kind is list:
             waiting += item
-        elif kind is bytes and _HINT.encode() in item:
+        elif kind is bytes and _has_hint(item.decode("latin-1")):
             return True
     return False
 
@@ -100,8 +115,24 @@ def row_without_keys(value: Any, on_key: OnKey) -> Any:
     return value
 
 
+def _has_hint(text: str) -> bool:
+    return len(text) >= _SHORTEST_KEY and any(map(text.__contains__, _HINTS))
+
+
 def _keys(text: str) -> Iterator[tuple[int, int]]:
-    """Yield where each key starts and ends. Text that only mentions the markers has no body."""
+    """Yield where each key starts and ends."""
+    if _PEM_HINT in text:
+        yield from _pem_blocks(text)
+    for found in _ENCODED.finditer(text) if _ENCODED_HINT in text else ():
+        if _PEM_HINT.encode() in base64.b64decode(found[0][:64]):
+            yield found.span()
+    for hint, pattern in _KEYS_BY_HINT.items():
+        if hint in text:
+            yield from (found.span() for found in re.finditer(pattern, text))
+
+
+def _pem_blocks(text: str) -> Iterator[tuple[int, int]]:
+    """Text that only mentions the markers has no body."""
     for opening in _MARKER.finditer(text):
         if opening[1] != "BEGIN":
             continue

@@ -13,7 +13,7 @@ from lmp.settings import DataSettings
 from lmp.storage import digest
 
 # Raise this whenever the same files would give other documents, so that caches are rebuilt.
-READER_VERSION = 3
+READER_VERSION = 4
 # A fragment is some text, and a flag that says whether it ends its document.
 Fragment = tuple[str, bool]
 

@@ -219,7 +219,8 @@ class ChatDataset(Dataset):
             train, found = self._without_copies(train, scored_talks)
             remarks += found
         if keep_apart and text and scored_texts:
-            text, found = CopyFinder(scored_texts).remove_from(text, self.train[1].label)
+            finder = CopyFinder(scored_texts, tokenizer)
+            text, found = finder.remove_from(text, self.train[1].label)
             remarks += found
         lengths = train.lengths if train else np.zeros(0, int)
         if text:
