@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import chat, encoders, quality, rates, release, translation
+from benchmarks import chat, encoders, quality, rates, translation
 from benchmarks.processes import python
 from benchmarks.setting import Setting
 
@@ -17,11 +17,7 @@ PARTS = {
     "plays": quality.plays,
     "best-plays": quality.best_plays,
     "novels": quality.novels,
-    "short": release.short,
-    "long": release.long,
-    "corpora": release.corpora,
     "saving": quality.saving,
-    "overhead": release.overhead,
     "bert": encoders.measure,
     "chat": chat.measure,
     "translation": translation.measure,

@@ -36,13 +36,14 @@ def matmul(precision: str) -> float:
 
 def saving(corpus: str) -> float:
     """The share of a default run's loop that is spent on checkpoints."""
-    save, seconds = checkpoint.save, []
+    save, seconds = checkpoint.Saver.save, []
 
-    def timed(*arguments: Any) -> None:
-        seconds.append(timeit.timeit(partial(save, *arguments), number=1))
+    def timed(*arguments: Any, **options: Any) -> None:
+        seconds.append(timeit.timeit(partial(save, *arguments, **options), number=1))
 
-    with mock.patch.object(checkpoint, "save", timed):
+    with mock.patch.object(checkpoint.Saver, "save", timed):
         total = lmp.train(corpus)["seconds"]
+    assert seconds, "The loop no longer saves through Saver.save."
     return sum(seconds) / total
 
 

@@ -57,20 +57,8 @@ def train(
     `on_log(step, metrics)`, `on_score(step, scores)` and `on_save(step, folder)` follow the run.
     If one returns True, the run saves and stops, and can be resumed.
     """
-    request = _request(
-        data,
-        name,
-        valid,
-        recipe,
-        config,
-        settings,
-        time,
-        dry_run,
-        profile,
-        assume,
-        replace,
-        tracker,
-    )
+    what = data, name, valid, recipe, config, settings, time
+    request = _request(*what, dry_run, profile, assume, replace, tracker)
     _check_new_run(request, name)
     with _in_its_project(request):
         return _work_here(request, Method(), on_log=on_log, on_score=on_score, on_save=on_save)

@@ -16,7 +16,7 @@ from lmp.cli.output import show, show_table
 from lmp.terminal import duration, human, log, printable
 
 FORMATS = ("table", "csv", "markdown", "latex")
-Row = dict[str, Any]
+Summary = dict[str, Any]
 Columns = dict[str, list[str]]
 
 _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
@@ -34,7 +34,7 @@ _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
 }
 
 
-def show_comparison(rows: list[Row], format: str, named: bool = True) -> None:
+def show_comparison(rows: list[Summary], format: str, named: bool = True) -> None:
     """Print rows of runs or of groups. Unless they are `named`, their settings identify them."""
     if format == "csv":
         return show(_csv(rows), end="")
@@ -59,7 +59,7 @@ def show_comparison(rows: list[Row], format: str, named: bool = True) -> None:
     return _show_settings([row["name"] for row in rows], settings) if below and keys else None
 
 
-def _validation_texts(rows: list[Row]) -> Columns:
+def _validation_texts(rows: list[Summary]) -> Columns:
     """Number the validation texts, if there are several."""
     texts = list(dict.fromkeys(row["validation"] for row in rows))
     numbers = [f"text {texts.index(row['validation']) + 1}" for row in rows]
@@ -72,7 +72,7 @@ def _cell(value: Any, form: Any) -> str:
     return "-" if value is None else form(value)
 
 
-def _run_figures(runs: list[Row]) -> Columns:
+def _run_figures(runs: list[Summary]) -> Columns:
     def column(key: str, form: Any) -> list[str]:
         return [_cell(run[key], form) for run in runs]
 
@@ -97,12 +97,12 @@ def _run_figures(runs: list[Row]) -> Columns:
     return columns
 
 
-def _group_figures(groups: list[Row]) -> Columns:
-    def spread(group: Row, prefix: str = "") -> str:
+def _group_figures(groups: list[Summary]) -> Columns:
+    def spread(group: Summary, prefix: str = "") -> str:
         mean, std = group[f"{prefix}mean"], group[f"{prefix}std"]
         return _cell(mean, "{:.4f}".format) + ("" if std is None else f" ± {std:.4f}")
 
-    def seeds(group: Row) -> str:
+    def seeds(group: Summary) -> str:
         done, count, diverged = group["finished"], len(group["runs"]), group["diverged"]
         return f"{done}" + f"/{count}" * (done < count) + f" ({diverged} diverged)" * bool(diverged)
 
@@ -146,7 +146,7 @@ def _abbreviated(values: list[Any]) -> list[str]:
     return [join(items) for items in lists]
 
 
-def _csv(rows: list[Row]) -> str:
+def _csv(rows: list[Summary]) -> str:
     """Write every value in full. A quote before a text keeps a spreadsheet from computing it."""
     from lmp.experiment.comparison import flat
 

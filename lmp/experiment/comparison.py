@@ -12,7 +12,7 @@ from lmp.errors import InputError
 from lmp.experiment import contents
 from lmp.experiment.history import History
 
-Row = dict[str, Any]
+Summary = dict[str, Any]
 # Runs that differ only in these are repeats of one configuration. Their text is compared itself.
 _INCIDENTAL = {"train.seed", "data.train", "data.valid"}
 _BITS = {
@@ -24,7 +24,7 @@ _SCORES = {*_BITS, *_BITS.values()}
 _PER_TOKEN = ("loss", "perplexity")
 
 
-def compare(runs: Sequence[History], group: bool = False, sort: str | None = None) -> list[Row]:
+def compare(runs: Sequence[History], group: bool = False, sort: str | None = None) -> list[Summary]:
     """Return a row for each run or group, with the "settings" in which the rows differ."""
     groups = by_seed(runs) if group else [[run] for run in runs]
     settings = [own[0].settings for own in groups]
@@ -61,12 +61,12 @@ def group_name(runs: Sequence[History]) -> str:
     return shared if shared and len(names) > 1 else ", ".join(names)
 
 
-def flat(row: Row) -> Row:
+def flat(row: Summary) -> Summary:
     """Give each setting a column of its own."""
     return {key: value for key, value in row.items() if key != "settings"} | row["settings"]
 
 
-def _summary(run: History) -> Row:
+def _summary(run: History) -> Summary:
     step, tokens, seconds = run.position()
     best, best_by = run.best.values if run.best else {}, run.settings["train.best_by"]
     return {
@@ -88,7 +88,7 @@ def _summary(run: History) -> Row:
     }
 
 
-def group_summary(runs: Sequence[History]) -> Row:
+def group_summary(runs: Sequence[History]) -> Summary:
     """Average over the finished runs. If one has only a sample's score, there is no mean."""
     finished = [_summary(run) for run in runs if run.status == "finished"]
     scored = [] if any(row["sampled"] for row in finished) else finished
@@ -110,7 +110,7 @@ def group_summary(runs: Sequence[History]) -> Row:
     }
 
 
-def _basis(run: History) -> Row:
+def _basis(run: History) -> Summary:
     return {"validation": run.validation, "seen_by": run.seen_by, "tokenizer": run.tokenizer}
 
 
@@ -121,7 +121,7 @@ def _spread(values: Iterable[float | None]) -> tuple[float | None, float | None]
     return mean, statistics.stdev(known) if len(known) > 1 else None
 
 
-def _sorted(rows: list[Row], sort: str) -> list[Row]:
+def _sorted(rows: list[Summary], sort: str) -> list[Summary]:
     """Sort by a column, downwards if a minus comes before its key. Rows without it go last.
 
     A score ranks a row only among those with the same validation text, and a sample's never does.
@@ -133,7 +133,7 @@ def _sorted(rows: list[Row], sort: str) -> list[Row]:
             f'The runs cannot be sorted by "{key}". Choose from: {", ".join(columns)}.'
         )
 
-    def is_ranked(row: Row) -> bool:
+    def is_ranked(row: Summary) -> bool:
         return flat(row)[key] is not None and not (key in _SCORES and row.get("sampled"))
 
     ranked = [*filter(is_ranked, rows)]

@@ -15,7 +15,7 @@ def recomputed(function: Callable[..., Tensor], hidden: Tensor, *rest: Any) -> T
     if not torch.is_grad_enabled():
         return function(hidden, *rest)
     options: dict[str, Any] = {}
-    if hidden.device.type == "mps":  # There, torch alone would draw other dropout masks.
+    if hidden.device.type not in ("cpu", "cuda"):  # There, torch would draw other dropout masks.
         same_masks = devices.random_state_of(hidden.device, devices.random_state(hidden.device))
         options["context_fn"] = lambda: (nullcontext(), same_masks)
     return checkpoint(function, hidden, *rest, use_reentrant=False, **options)

@@ -1,5 +1,14 @@
 """Decide everything about a run before anything is written, so that bad input costs nothing.
 
+`lmp train novels/ --time 60s` goes through these stages of `plan_new_run`:
+
+1. Inherit from the parent model, if there is one, and refuse settings that contradict each other.
+2. Read the text: 60 MB, say.
+3. Train a tokenizer whose vocabulary suits the text and the time, and tokenize: 14M tokens.
+4. Turn the time into steps. `TimeBudget` times a few steps of the model that the sizing rule picks
+   for a guess of the tokens, and corrects the guess until the two agree: 950 steps of a 4M model.
+5. Fill in what is still open, from the learning rates to the micro-batch size.
+
 The main process makes every choice. Each host reads the text for itself, and nothing else.
 """
 

@@ -19,7 +19,7 @@ FORMAT = 1
 BEGUN, FINISHED = f"{WORK}/batches.json", ".lmp-sources.json"
 _BATCH_BYTES, _BATCH_FILES = 2**24, 4096
 # A row has the number, the round and the keys of the inputs of one batch.
-Row = tuple[int, int, list[str]]
+Verdict = tuple[int, int, list[str]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Ledger:
-    rows: list[Row]
+    rows: list[Verdict]
     checksums: dict[str, str]
     """This has the checksum of each file, by its name in the corpus."""
     keep_secrets: bool
@@ -90,7 +90,7 @@ def batches(inputs: list[Input], out: Path) -> list[Batch]:
     return found
 
 
-def _rows(out: Path) -> list[Row]:
+def _rows(out: Path) -> list[Verdict]:
     if ledger := Ledger.read(out / BEGUN) or Ledger.read(out / FINISHED):
         return ledger.rows
     try:  # The first release stored only the rows.

@@ -17,7 +17,7 @@ from lmp.config.overrides import merge, rules_of
 from lmp.distributed.layout import Layout
 from lmp.distributed.strategy import Strategy
 from lmp.errors import InputError
-from lmp.experiment.comparison import Row, group_summary
+from lmp.experiment.comparison import Summary, group_summary
 from lmp.experiment.contents import refuse_in_the_way, refuse_prepared
 from lmp.experiment.folder import Experiment, Manifest
 from lmp.experiment.history import History
@@ -61,7 +61,7 @@ class Sweep(BaseModel, defer_build=True):
 
 def run(
     request: Request, varied: Grid, seeds: int | None, jobs: int | None, again: bool
-) -> list[Row]:
+) -> list[Summary]:
     """Start or resume a sweep, and return a row for each combination of its settings.
 
     With `again`, the runs of an earlier sweep of that name are deleted first.

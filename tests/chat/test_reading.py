@@ -54,7 +54,7 @@ def dataset(*paths, **data):
 
 
 def read(path, **data):
-    return [list(turns) for _, turns in dataset(path, **data).train[0].stored]
+    return [list(turns) for _, turns in dataset(path, **data).train[0]]
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])

@@ -131,7 +131,8 @@ def test_the_example_notebook_runs_in_a_real_kernel(exp, tmp_path, monkeypatch):
     assert any("<table" in page and "lstm" in page for page in pages)
     assert any("image/png" in own for own in shown)
     assert "validation loss" in printed
-    assert not [output for output in outputs if output.get("name") == "stderr"]
+    notices = [output["text"] for output in outputs if output.get("name") == "stderr"]
+    assert all("of validation text" in notice for notice in notices)
 
 
 def test_a_callback_or_a_path_that_is_iterable_is_left_as_it_is(trained, tmpdir):

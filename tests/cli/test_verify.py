@@ -29,7 +29,7 @@ def failures(*more):
 
 def reseal(path, change):
     """Edit a file as someone would who also mends its checksum."""
-    stored = storage.read_sealed(path, 1)
+    stored = storage.read_sealed(path, 99)
     change(stored)
     storage.write_sealed(path, stored)
 

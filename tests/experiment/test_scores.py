@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
+from lmp.child import Child
 from lmp.experiment import scoring
-from lmp.tools import side_by_side
 from tests.support import (
     checkpoints,
     flags,
@@ -161,12 +161,12 @@ def test_a_sweeps_table_equals_eval_and_stays_on_one_text(copy):
 
 
 def test_text_that_changes_during_a_sweep_is_refused(copy):
-    def change_and_start(request, *more, start=side_by_side._start):
-        if request.name == "s-seed1":
-            copy.write_text(prose(600, seed=1))
-        return start(request, *more)
+    def call_and_change(*arguments, call=Child.call):
+        result = call(*arguments)
+        copy.write_text(prose(600, seed=1))
+        return result
 
-    with mock.patch.object(side_by_side, "_start", change_and_start):
+    with mock.patch.object(Child, "call", call_and_change):
         assert "the text changed" in sweep(copy, "--seeds=2", "--jobs=1", status=2).stderr
     assert [row["name"] for row in run_json("runs")] == ["s-seed0"]
 

@@ -156,7 +156,7 @@ def test_only_tasks_and_models_know_their_names():
     found = {
         (str(path.relative_to(package)), node.value)
         for path in package.rglob("*.py")
-        if path.relative_to(package).parts[0] not in ("tasks", "models")
+        if path.relative_to(package).parts[0] not in ("tasks", "models", "interop")
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Constant) and node.value in names
     }

@@ -61,7 +61,7 @@ def test_only_the_output_gate_peeps_at_the_new_state():
 
 
 def test_gates_start_closed_and_forget_slowly():
-    size, _, start = BlockGated("lstm-2000", 5, 200, 2).bias.declaration
+    size, _, start, *_ = BlockGated("lstm-2000", 5, 200, 2).bias.declaration
     bias = start(torch.empty(size), torch.Generator().manual_seed(0))
     assert -1 <= bias[:200].min() < -0.9 < bias[:200].max() <= 0 <= bias[200:300].min()
     assert bias[300:].abs().max() <= 0.1

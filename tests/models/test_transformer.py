@@ -193,7 +193,6 @@ import sys
 from tests.models.helpers import loss_and_gradients, random_batch, random_model
 for kernels in (False, True):
     model = random_model(kernels=kernels)
-    model.recompute_blocks()
     loss_and_gradients(model, random_batch(model), "bf16")
 assert "torch._dynamo" not in sys.modules
 """

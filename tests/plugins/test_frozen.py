@@ -75,7 +75,7 @@ def test_it_is_not_trained_and_the_run_resumes_exactly(text, plug_in):
     assert frozen_file("stopped").stat().st_mtime_ns == written
     assert weight_bytes("stopped") == weight_bytes("whole")
     run("verify", "stopped")
-    run("clean", "stopped", "--yes")
+    run("clean", "stopped")
     assert run_json("eval", "stopped")["loss"] == pytest.approx(values("whole", "valid/loss")[-1])
     assert lmp.load("whole:average").module.blocks[0].feed_forward.gate_up.weight.itemsize == 2
 

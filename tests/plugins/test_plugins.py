@@ -109,7 +109,7 @@ def test_a_changed_plugin_is_noticed(text, examples, tmp_path, forget):
     # Nothing is loaded from the folder, or by the name that it records.
     forget()
     (folder("run") / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(lmp.LmpError, match=r"lmp\.plugin\.load\(FILE\)"):
+    with pytest.raises(lmp.LmpError, match=r"--plugin FILE"):
         lmp.load("run")
     assert not (tmp_path / "ran").exists()
 

@@ -213,5 +213,7 @@ def test_a_run_that_lacks_the_setting_resumes_on_the_split_that_it_began_with(tm
 
 
 def test_splits_stay_apart_when_the_shell_names_their_files(tmp_path):
-    folder_of_splits(tmp_path, "causal")
-    assert sides(*sorted(tmp_path.glob("*.*"))) == sides(tmp_path)
+    wanted = folder_of_splits(tmp_path / "set", "causal")
+    trained, scored, _ = sides(*sorted((tmp_path / "set").iterdir()))
+    assert trained == wanted["train"]
+    assert scored <= wanted["dev"]

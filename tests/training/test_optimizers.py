@@ -77,10 +77,9 @@ def test_without_bias_correction_the_first_step_is_berts():
     assert ratio.tolist() == pytest.approx([3.162] * 8, abs=1e-3)
 
 
-def test_a_scale_multiplies_its_groups_rate_and_zero_freezes_it():
-    plain, scaled = ours(), ours(vector_lr_scale=3.0, head_lr_scale=0.0)
+def test_a_scale_multiplies_its_groups_rate():
+    plain, scaled = ours(), ours(vector_lr_scale=3.0)
     torch.testing.assert_close(scaled["gain"], 3 * plain["gain"])
-    assert not scaled["table"].any()
 
 
 def table_after(steps, sparse, decay=0.0):

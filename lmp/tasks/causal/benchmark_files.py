@@ -30,7 +30,7 @@ class Question(NamedTuple):
     group: str | None = None
 
 
-class Row:
+class Entry:
     """This is one record of a benchmark file. Its errors name the file and the line or row."""
 
     def __init__(self, fields: Any, place: str) -> None:
@@ -71,30 +71,30 @@ class Row:
         return unix_line_ends(value)
 
 
-def _lambada(row: Row) -> Question:
+def _lambada(row: Entry) -> Question:
     context, _, word = row.text("text").rstrip().rpartition(" ")
     if not context:
         raise row.refusal('needs more than one word in "text"')
     return Question(context, [word], 0)
 
 
-def _blimp(row: Row) -> Question:
+def _blimp(row: Entry) -> Question:
     pair = [row.text("sentence_good"), row.text("sentence_bad")]
     return Question("", pair, 0, row.text("uid").strip())
 
 
-def _piqa(row: Row) -> Question:
+def _piqa(row: Entry) -> Question:
     context = f"Question: {row.text('goal')}\nAnswer:"
     return Question(context, [row.text("sol1"), row.text("sol2")], row.index("label", 2))
 
 
-def _multiple_choice(row: Row) -> Question:
+def _multiple_choice(row: Entry) -> Question:
     context, choices = row.text("context", may_be_empty=True), row.texts("choices")
     group = row.text("group").strip() if "group" in row.fields else None
     return Question(context, choices, row.index("answer", len(choices)), group)
 
 
-KINDS: dict[str, Callable[[Row], Question]] = {
+KINDS: dict[str, Callable[[Entry], Question]] = {
     "lambada": _lambada,
     "blimp": _blimp,
     "piqa": _piqa,
@@ -138,7 +138,7 @@ def _question_files(kind: str, listing: Listing, labels: list[File]) -> list[Fil
     return files
 
 
-def _rows(file: File, encoding: str | None) -> Iterator[Row]:
+def _rows(file: File, encoding: str | None) -> Iterator[Entry]:
     """Yield every row. A bad one is refused, since a score without it would not be comparable."""
     file = file if file.format in _TABLES else replace(file, format="jsonl")
     table = LocalSource(file.path, DataSettings(encoding=encoding)).table(file, ReadStats())
@@ -146,10 +146,10 @@ def _rows(file: File, encoding: str | None) -> Iterator[Row]:
         if isinstance(fields, BadRow):
             raise InputError(f"{table.place(number)} {fields}. Repair it.")
         if fields is not None:
-            yield Row(fields, table.place(number))
+            yield Entry(fields, table.place(number))
 
 
-def _add_labels(rows: list[Row], file: File, named: list[File], encoding: str | None) -> None:
+def _add_labels(rows: list[Entry], file: File, named: list[File], encoding: str | None) -> None:
     """Add PIQA's answers, which are in `valid-labels.lst` for the lines of `valid.jsonl`."""
     if "label" in rows[0].fields:
         return
@@ -171,5 +171,5 @@ def _add_labels(rows: list[Row], file: File, named: list[File], encoding: str | 
             f"{file.name} has {len(rows):,} questions, but {labels.name} {len(answers):,} answers."
         )
     for number, (row, answer) in enumerate(zip(rows, answers, strict=True), 1):
-        given = Row({"label": answer}, f"{labels.name}, answer {number}")
+        given = Entry({"label": answer}, f"{labels.name}, answer {number}")
         row.fields["label"] = given.index("label", 2)

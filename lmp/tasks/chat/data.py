@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,14 @@ import numpy as np
 from lmp.data.cache import Metadata, cached
 from lmp.data.chat_template import DEFAULT, ChatTemplate, Message
 from lmp.data.copies import CopyFinder
-from lmp.data.corpus import Corpus, CorpusStats
+from lmp.data.corpus import Corpus
 from lmp.data.dataset import MEASURED_EXAMPLES, Dataset, quoted, set_names
+from lmp.data.examples import Examples, Facts, facts_of
 from lmp.data.holdout import hold_out, without_copies
 from lmp.data.order import picked
 from lmp.data.readers import open_source
 from lmp.data.readers.files import FileSource, LocalSource
-from lmp.data.readers.plain import fragments
-from lmp.data.readers.source import Fragment, ReadStats, Source, counted
+from lmp.data.readers.source import ReadStats, counted
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.data.tokens import TokenStream, tokenize
 from lmp.errors import InputError
@@ -32,76 +33,37 @@ from lmp.tasks.context import remedy
 from lmp.terminal import log, progress
 
 _FILE = "conversations.jsonl"
-# Raise this whenever `write_sequences` would write or return something else.
-_SEQUENCES_VERSION = 3
+# Raise this whenever `_store` or `write_sequences` would write or return something else.
+_VERSION = 3
 _HELD_OUT_SHARE = 0.05
 
 
-class _Stored(Source):
-    """These are the conversations of some DATA, which are read once into the cache.
+class Conversations(Examples):
+    """These are read once into the cache, and never held in memory together."""
 
-    As a `Source`, this gives their text to a tokenizer.
-    """
+    noun = "conversation"
 
     def __init__(self, sources: Sequence[FileSource], settings: DataSettings) -> None:
-        self._sources, self.spec, self.settings = sources, sources[0].spec, settings
         key = [(source.label, source.fingerprint()) for source in sources], settings.max_documents
-        self.folder, self.facts = cached("dialogues", key, self._store)
+        store = partial(_store, sources, settings.max_documents)
+        self._folder, facts = cached("dialogues", [key, _VERSION], store)
+        super().__init__(sources, settings, facts)
 
     def __iter__(self) -> Iterator[Placed]:
-        with (self.folder / _FILE).open("rb") as file:
+        with (self._folder / _FILE).open("rb") as file:
             for place, turns in map(json.loads, file):
                 yield place, tuple(Message(*turn) for turn in turns)
 
-    def content(self) -> str:
-        return self.facts["text_sha256"]
-
-    def read(self, stats: ReadStats) -> Iterator[Fragment]:
+    def texts(self) -> Iterator[str]:
         for _, conversation in self:
-            text = "\n".join(f"{role.capitalize()}:\n{content}" for role, content in conversation)
-            yield from fragments(text, True)
-
-    def _store(self, folder: Path) -> Metadata:
-        stats, sha256, count = ReadStats(), hashlib.sha256(), 0
-        found = (own for s in self._sources for own in s.each_table(reading.conversations, stats))
-        size = sum(source.size for source in self._sources)
-        with (folder / _FILE).open("w") as file, progress("Reading", size) as report:
-            for place, conversation in islice(found, self.settings.max_documents):
-                file.write(f"[{json.dumps(place)}, {(turns := json.dumps(conversation))}]\n")
-                sha256.update(turns.encode())
-                report(stats.position, counted(count := count + 1, "conversation"))
-        if not count:
-            raise InputError(" ".join([f"{self.label} holds no conversation.", *stats.warnings]))
-        return {
-            "text_sha256": sha256.hexdigest(),
-            "remarks": stats.remarks(),
-            "warnings": stats.warnings,
-            "used_settings": sorted(stats.used),
-        }
-
-
-class Conversations(Corpus):
-    """Each document of this corpus is a conversation."""
-
-    def __init__(self, sources: Sequence[FileSource], settings: DataSettings) -> None:
-        self.stored = _Stored(sources, settings)
-        super().__init__([self.stored], settings, limited=False)
-        self.label += f" and {len(sources) - 1} more" * (len(sources) > 1)
-
-    @property
-    def stats(self) -> CorpusStats:
-        return replace(super().stats, **self.stored.facts)
-
-    def describe(self) -> str:
-        facts = counted(self.stats.documents, "conversation"), *self.stats.remarks
-        return f"{self.label}: {'; '.join(facts)}"
+            yield "\n".join(f"{role.capitalize()}:\n{content}" for role, content in conversation)
 
     def openings(self) -> np.ndarray:
         def compute(folder: Path) -> Metadata:
-            np.save(folder / "openings.npy", openings_of(talk for _, talk in self.stored))
+            np.save(folder / "openings.npy", openings_of(talk for _, talk in self))
             return {}
 
-        folder, _ = cached("openings", self.stored.content(), compute)
+        folder, _ = cached("openings", self.facts["text_sha256"], compute)
         return np.load(folder / "openings.npy")
 
     def tokenize(self, tokenizer: Tokenizer, settings: Settings) -> tuple[Sequences, list[str]]:
@@ -110,15 +72,15 @@ class Conversations(Corpus):
 
         def reported() -> Iterator[Placed]:
             with progress("Tokenizing", count := self.stats.documents) as report:
-                for done, conversation in enumerate(self.stored):
+                for done, conversation in enumerate(self):
                     report(done, f"{done / count:.0%}")
                     yield conversation
 
         def write(folder: Path) -> Metadata:
             return write_sequences(reported(), ChatTemplate(source, tokenizer), context, folder)
 
-        key = self.stored.folder.name, tokenizer.fingerprint, source, context
-        folder, facts = cached("chats", (*key, _SEQUENCES_VERSION), write)
+        key = self._folder.name, tokenizer.fingerprint, source, context
+        folder, facts = cached("chats", (*key, _VERSION), write)
         remarks = [
             f"{line} {remedy(needed, settings)}" if needed > context else line
             for line, needed in facts["remarks"]
@@ -127,6 +89,19 @@ class Conversations(Corpus):
             lines = [f"No reply is left of {self.label}.", *remarks]
             raise InputError("\n".join([*lines, "Raise model.context, or check the DATA."]))
         return Sequences.open(folder), [f"{self.label}: {line}" for line in remarks]
+
+
+def _store(sources: Sequence[FileSource], most: int | None, folder: Path) -> Facts:
+    stats, sha256, count = ReadStats(), hashlib.sha256(), 0
+    found = (own for source in sources for own in source.each_table(reading.conversations, stats))
+    size = sum(source.size for source in sources)
+    with (folder / _FILE).open("w") as file, progress("Reading", size) as report:
+        for count, (place, conversation) in enumerate(islice(found, most), 1):
+            turns = json.dumps(conversation)
+            file.write(f"[{json.dumps(place)}, {turns}]\n")
+            sha256.update(turns.encode())
+            report(stats.position, counted(count, "conversation"))
+    return facts_of(count, sha256.hexdigest(), stats)
 
 
 @dataclass(frozen=True)
@@ -176,7 +151,7 @@ class ChatDataset(Dataset):
     def example(self) -> str:
         if not isinstance(first := (self.train + self.valid)[0], Conversations):
             return super().example()
-        _, conversation = next(iter(first.stored))
+        _, conversation = next(iter(first))
         return ", ".join(f"{role} {quoted(content)}" for role, content in conversation[:3])
 
     def report(self, given: Overrides) -> None:
@@ -193,7 +168,7 @@ class ChatDataset(Dataset):
     def example_lengths(self, tokenizer: Tokenizer) -> np.ndarray:
         talks = self._talks
         wanted = set(picked(talks.stats.documents, MEASURED_EXAMPLES).tolist())
-        measured = (placed for number, placed in enumerate(talks.stored) if number in wanted)
+        measured = (placed for number, placed in enumerate(talks) if number in wanted)
         return whole_lengths(measured, ChatTemplate(template_source(self.settings), tokenizer))
 
     def tokenize(self, tokenizer: Tokenizer) -> ChatData:

@@ -7,7 +7,7 @@ import sys
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -18,14 +18,13 @@ import numpy as np
 
 from lmp.data import encoder_inputs
 from lmp.data.cache import Metadata, cached
-from lmp.data.corpus import Corpus
 from lmp.data.dataset import MEASURED_EXAMPLES, Dataset, set_names
 from lmp.data.encoder_inputs import EncoderInput
+from lmp.data.examples import Examples, facts_of
 from lmp.data.holdout import hold_out, key_of, numbered, without_copies
 from lmp.data.order import picked
 from lmp.data.readers.files import FileSource
-from lmp.data.readers.plain import fragments
-from lmp.data.readers.source import Fragment, ReadStats, Source
+from lmp.data.readers.source import ReadStats
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
 from lmp.settings import DataSettings, Draft, Settings, TaskSettings
@@ -119,9 +118,7 @@ class LabelledSets:
         return np.array([[len(sequence.ids)] for _, sequence in self.train])
 
 
-class _Items(Source):
-    """This holds the examples of some DATA. As a `Source`, it gives their text to a tokenizer."""
-
+class _Items(Examples):
     def __init__(
         self,
         kind: type[Item],
@@ -130,31 +127,19 @@ class _Items(Source):
         task: TaskSettings,
         scored: bool,
     ) -> None:
-        self.settings, self.stats = data, ReadStats()
-        self.spec, self.specs = sources[0].spec, [source.spec for source in sources]
-        found = (item for s in sources for item in kind.read(s, task, self.stats, scored))
+        stats = ReadStats()
+        found = (item for source in sources for item in kind.read(source, task, stats, scored))
         first = list(islice(found, data.max_documents))
-        self.items: list[Item] = kind.labelled(first, labels_of(task), self.stats)
-        if not self.items:
-            remarks = f" ({'; '.join(self.stats.remarks())})" if self.stats.remarks() else ""
-            raise InputError(f"{self.label} holds no examples{remarks}. Give at least a few.")
+        self.items: list[Item] = kind.labelled(first, labels_of(task), stats)
         self.sha256 = digest([item.content() for item in self.items])
+        super().__init__(sources, data, facts_of(len(self.items), self.sha256, stats))
 
-    def content(self) -> Any:
-        return self.sha256
-
-    def read(self, stats: ReadStats) -> Iterator[Fragment]:
-        for text in dict.fromkeys(text for item in self.items for text in item.texts()):
-            yield from fragments(text, True)
+    def texts(self) -> Iterable[str]:
+        return dict.fromkeys(text for item in self.items for text in item.texts())
 
     def keys(self) -> np.ndarray:
         """Return a key for each example that its copies share, whatever their labels."""
         return np.array([key_of(*item.texts()) for item in self.items])
-
-    def describe(self) -> str:
-        count = f"{len(self.items):,} example{'s' * (len(self.items) != 1)}"
-        more = f" and {len(self.specs) - 1} more" if len(self.specs) > 1 else ""
-        return f"{self.label}{more}: {'; '.join([count, *self.stats.remarks()])}"
 
 
 class LabelledDataset(Dataset):
@@ -170,15 +155,14 @@ class LabelledDataset(Dataset):
         sets = [valid] if scoring else [[source] for source in valid]
         reading = data if scoring else data.model_copy(update={"max_documents": None})
         self._valid = [_Items(self.item, sources, reading, task, True) for sources in sets]
-        self.train = [Corpus([items], data, limited=False) for items in self._train]
-        self.valid = [Corpus([items], data, limited=False) for items in self._valid]
+        self.train, self.valid = [*self._train], [*self._valid]
         self._check_labels(labels_of(task))
         for items in self._train + self._valid:
             for item in items.items:
                 item.check(task)
 
     def describe(self) -> list[str]:
-        lines = [items.describe() for items in self._train + self._valid]
+        lines = super().describe()
         if labels := self._implied.get("labels"):
             lines[0] += f"; {len(labels):,} labels: {_listed(labels)}"
         return lines
@@ -187,7 +171,7 @@ class LabelledDataset(Dataset):
         return (self._train + self._valid)[0].items[0].shown()
 
     def warnings(self) -> list[str]:
-        found = [line for items in self._train + self._valid for line in items.stats.warnings]
+        found = super().warnings()
         counts = Counter(x for items in self._train for item in items.items for x in item.labels())
         plain = {label: unicodedata.normalize("NFKC", label).casefold() for label in counts}
         spellings = Counter(plain.values())
@@ -204,15 +188,6 @@ class LabelledDataset(Dataset):
                 "Check that data.label_field names the right column."
             )
         return found
-
-    def used_settings(self) -> Collection[str]:
-        return {name for items in self._train + self._valid for name in items.stats.used}
-
-    def fingerprints(self) -> dict[str, list[str]]:
-        return {
-            "train": [items.sha256 for items in self._train],
-            "valid": [items.sha256 for items in self._valid],
-        }
 
     def fill_settings(self, draft: Draft, parent: Settings | None) -> None:
         """If the parent knows every label in the data, the run keeps its labels and head."""
