@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from lmp.errors import MissingPackage
 
 _EXTRAS = {"gguf": "gguf", "matplotlib": "plot", "transformers": "hf"}
-_EXTRAS |= {"mlflow": "mlflow", "wandb": "wandb", "ray": "ray"}
+_EXTRAS |= {"mlflow": "mlflow", "wandb": "wandb", "ray": "ray", "bitsandbytes": "4bit"}
 _EXTRAS |= dict.fromkeys(
     ["docx", "py3langid", "pypdfium2", "trafilatura", "w3lib", "warcio"], "prepare"
 )

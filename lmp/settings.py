@@ -225,6 +225,20 @@ class ModelSettings(Section):
         return 2
 
 
+class LoraSettings(Section):
+    usual_rules = {"on_branch": "kept"}
+
+    rank: Annotated[int, Field(ge=0, le=1024), WHOLE] = automatic(if_not_stored=0)
+    """With `init_from`, the weights are frozen and adapters of this rank are trained. 0 trains all
+    the weights. The default is 16 if those would not fit, or would learn less in the time."""
+    alpha: AboveZero | None = automatic()
+    """An adapter's update is scaled by `alpha` / `rank`, by default 2."""
+    base_bits: Literal[16, 4] | None = automatic()
+    """The frozen matrices have this many bits for each weight. The default is 16 if that fits."""
+    base: str | None = automatic()
+    """The frozen weights came from this model. An export of the adapters names it."""
+
+
 class OptimSettings(Section):
     kind: str = setting("muon", on_branch="kept")
     """This chooses the optimizer. `muon` trains the blocks' matrices with Muon and all else with
@@ -384,6 +398,7 @@ class Settings(Generic[OwnTask, OwnModel]):
     tokenizer: TokenizerSettings
     task: OwnTask
     model: OwnModel
+    lora: LoraSettings
     optim: OptimSettings
     schedule: ScheduleSettings
     train: TrainSettings

@@ -329,11 +329,11 @@ def export(
     push: str | None = None,
     public: bool = False,
 ) -> dict[str, Any]:
-    """Write a model as "hf", "gguf" or "ollama", and return what `lmp export --json` prints.
+    """Write a model as "hf", "gguf", "ollama" or "peft", and return what `lmp export --json` does.
 
     `source` and `checkpoint` are as for `load`. Of a `Model`, the stored weights are written.
-    `out` must not exist yet. `dtype` may also be "bf16" for "hf", and "f16" or "q8_0" for the
-    others. `push` uploads an "hf" export to the Hub as "ORG/NAME", privately unless `public`.
+    `out` must not exist yet. `dtype` may also be "bf16" for "hf", and "f16", "q8_0" or "q4_0" for
+    GGUF. `push` uploads an "hf" export to the Hub as "ORG/NAME", privately unless `public`.
     """
     from lmp.interop import export
 

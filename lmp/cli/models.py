@@ -158,9 +158,9 @@ def _lines(file: BinaryIO) -> list[str]:
 @click.option(
     "--format",
     "kind",
-    type=click.Choice(["hf", "gguf", "ollama"]),
+    type=click.Choice(["hf", "gguf", "ollama", "peft"]),
     required=True,
-    help="A folder for transformers, a file for llama.cpp, or a folder for Ollama.",
+    help="A folder for transformers, a file for llama.cpp, a folder for Ollama, or adapters.",
 )
 @click.option("--out", type=click.Path(readable=False), help="Must not exist yet.")
 @click.option("--push", metavar="ORG/NAME", help="Upload the hf export to the Hub, privately.")
@@ -168,9 +168,9 @@ def _lines(file: BinaryIO) -> list[str]:
 @options.checkpoint
 @click.option(
     "--dtype",
-    type=click.Choice(["f32", "bf16", "f16", "q8_0"]),
+    type=click.Choice(["f32", "bf16", "f16", "q8_0", "q4_0"]),
     default="f32",
-    help="bf16 is for hf, f16 and q8_0 for the others. Default: f32.",
+    help="bf16 is for hf and peft, the rest for gguf and ollama. Default: f32.",
 )
 @options.plugin
 @options.as_json
@@ -186,5 +186,8 @@ def export(name: str, kind: str, out: str | None, as_json: bool, **how: Any) -> 
     if (difference := result["logit_difference"]) is not None:
         logits = f"logits within {difference:.1e}" if difference else "the same logits"
         lines.append(f"transformers gives the same ids, and {logits}.")
-    lines += ["Next, in Python:" if kind == "hf" else "Next:", indent(result["usage"], "  ")]
+    lines += [
+        "Next, in Python:" if kind in ("hf", "peft") else "Next:",
+        indent(result["usage"], "  "),
+    ]
     return show(printable("\n".join(lines)))

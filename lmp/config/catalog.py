@@ -12,6 +12,7 @@ from lmp.errors import InputError
 from lmp.settings import (
     DataSettings,
     Draft,
+    LoraSettings,
     ModelSettings,
     OptimSettings,
     Overrides,
@@ -31,6 +32,7 @@ SHARED: dict[str, type[Section]] = {
     "tokenizer": TokenizerSettings,
     "task": TaskSettings,
     "model": ModelSettings,
+    "lora": LoraSettings,
     "optim": OptimSettings,
     "schedule": ScheduleSettings,
     "train": TrainSettings,

@@ -81,6 +81,11 @@ _BUCKETS = Need(
     lambda run: run.settings.task.batching in (None, "buckets"),
     ("task.batching",),
 )
+_ADAPTERS = Need(
+    "--init-from, and a lora.rank above 0",
+    lambda run: run.settings.lora.rank != 0 and not _starts_anew(run),
+    ("lora.rank",),
+)
 NEEDS = {
     "data.weights": Need(
         "several training sources",
@@ -91,6 +96,8 @@ NEEDS = {
     "optim.embedding_lr_scale": _parameters(
         "embedding", "an embedding that is not tied to the head, which optim.head_lr_scale governs"
     ),
+    "lora.alpha": _ADAPTERS,
+    "lora.base_bits": _ADAPTERS,
     "optim.vector_lr_scale": _parameters("vector", "a model with norm weights or biases"),
     "optim.betas": _optimizers(*_ADAMS, or_sparse_tables=True),
     "optim.eps": _optimizers(*_ADAMS, or_sparse_tables=True),

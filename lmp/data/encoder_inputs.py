@@ -36,9 +36,17 @@ def special_tokens_of(tokenizer: Tokenizer) -> SpecialTokens:
 
 def frame(tokenizer: Tokenizer, first: Ids, second: Ids | None = None) -> EncoderInput:
     special_tokens = special_tokens_of(tokenizer)
-    rest = () if second is None else (second, [special_tokens.sep])
-    parts = [special_tokens.cls], first, [special_tokens.sep], *rest
-    return EncoderInput(np.concatenate(parts, dtype=np.int64, casting="unsafe"), len(first) + 2)
+    parts: list[Ids] = [[special_tokens.cls], first, [special_tokens.sep]]
+    if second is not None:
+        parts[-1] = [special_tokens.sep] * tokenizer.separators
+    length = sum(map(len, parts))
+    parts += [] if second is None else [second, [special_tokens.sep]]
+    return EncoderInput(np.concatenate(parts, dtype=np.int64, casting="unsafe"), length)
+
+
+def control_tokens(tokenizer: Tokenizer, segments: int) -> int:
+    """Return how many tokens `frame` adds."""
+    return 2 + (segments - 1) * tokenizer.separators
 
 
 def pack(sequences: Sequence[EncoderInput | None], room: int) -> dict[str, np.ndarray]:

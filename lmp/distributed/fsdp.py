@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from lmp.distributed.strategy import Collate, Distributed, Totals
+from lmp.errors import InputError
 from lmp.hardware import devices, host
 from lmp.tensorfile import Outline
 
@@ -69,6 +70,8 @@ class Fsdp(Distributed):
 
     def _place(self) -> dict[str, Tensor]:
         host.return_freed_memory()
+        if scalars := [name for name, x in self.objective.model.weights().items() if not x.ndim]:
+            raise InputError(f"fsdp cannot divide the scalar {scalars[0]}. Give it the shape [1].")
         mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
         # Until they are loaded, the module's weights are only address space and take no memory.
         model, whole = self.objective.model, MixedPrecisionPolicy()
@@ -76,6 +79,8 @@ class Fsdp(Distributed):
         halved = model.gathers_in_16_bits and not model.kernels
         dtype = devices.DTYPES[self.precision if halved else "fp32"]
         narrow = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        for block in () if model.gathers_in_16_bits else model.all_blocks():
+            block.register_forward_hook(_using_every_weight)
         for unit in (*model.all_blocks(), self.objective):
             fully_shard(unit, mesh=mesh, mp_policy=whole if unit is self.objective else narrow)
             # The losses are divided by global counts already, so their gradients are added.
@@ -100,3 +105,15 @@ class Fsdp(Distributed):
     def _share(self, count: int) -> int:
         """Return the rows per rank as FSDP2 shards them. The last ranks may get fewer, or none."""
         return math.ceil(count / self.processes)
+
+
+def _using_every_weight(block: nn.Module, _: Any, output: Any) -> Any:
+    """Give a weight that this process did not use, such as an expert's, a gradient of zero.
+
+    FSDP2 reduces only the gradients that there are, so the processes would add up different ones.
+    """
+    trained = [value.flatten()[0] for value in block.parameters() if value.requires_grad]
+    if not (trained and torch.is_grad_enabled()):
+        return None
+    nothing = 0 * torch.stack(trained).sum()
+    return output + nothing if isinstance(output, Tensor) else (output[0] + nothing, *output[1:])

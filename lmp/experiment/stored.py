@@ -16,11 +16,15 @@ from lmp.experiment.checkpoints import UNTRAINED, Checkpoint
 from lmp.experiment.folder import Experiment
 from lmp.experiment.scores import Scores
 from lmp.hardware import host
+from lmp.models import lora
 from lmp.models.base import Network
-from lmp.settings import Settings
+from lmp.settings import LoraSettings, Settings
 from lmp.tasks.spec import build_model, outline, task_spec
 from lmp.tensorfile import Fetch
 from lmp.terminal import log
+
+# A larger published model is rounded to bf16 for scoring and generating.
+_MOST_FP32_PARAMETERS = 5e8
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class StoredModel:
     """These are the names of the stored weights. A published encoder may lack its heads."""
     experiment: Experiment | None = None
     checkpoint: Checkpoint | None = None
+    is_bf16: bool = False
+    """If true, a published model's weights are stored in bf16."""
 
     @property
     def name(self) -> str:
@@ -46,10 +52,31 @@ class StoredModel:
 
     def build(self, device: torch.device) -> Network:
         self.require_heads()
-        network = build_model(self.settings, self.tokenizer.vocab_size).load(self.fetch).to(device)
+        settings = self.settings
+        if self._stays_in_16_bits():
+            settings = replace(settings, lora=LoraSettings(rank=0, base_bits=16))
+        network = build_model(settings, self.tokenizer.vocab_size).load(self.fetch).to(device)
         network.use_kernels(device.type == "cpu" and kernels.available("fp32"))
         host.keep_freed_memory()
         return network
+
+    def _stays_in_16_bits(self) -> bool:
+        if self.experiment:
+            return False
+        size = outline(self.settings, self.tokenizer.vocab_size).parameter_count()
+        return self.is_bf16 or size > _MOST_FP32_PARAMETERS
+
+    def merged(self, with_adapters: bool = True) -> "StoredModel":
+        """Return the plain model that computes the same, or the one beneath the adapters."""
+        if not self.settings.lora.rank:
+            return self
+        model = outline(self.settings, self.tokenizer.vocab_size)
+        return replace(
+            self,
+            settings=replace(self.settings, lora=LoraSettings(rank=0)),
+            fetch=lora.merging(model, self.fetch, with_adapters),
+            names=set(self.names) - lora.added_names(model),
+        )
 
     def require_heads(self) -> None:
         needed = outline(self.settings, self.tokenizer.vocab_size).declarations
@@ -101,5 +128,7 @@ def as_task(stored: StoredModel, kind: str) -> StoredModel:
         return stored
     if task_spec(kind).architecture != task_spec(old.task.kind).architecture:
         raise InputError(f"A model of --task {old.task.kind} cannot be used for {kind}.")
-    kept = {k: v for k, v in old.select().items() if k.startswith(("model.", "tokenizer."))}
+    kept = {
+        k: v for k, v in old.select().items() if k.startswith(("model.", "lora.", "tokenizer."))
+    }
     return replace(stored, settings=draft(kept | {"task.kind": kind}))

@@ -8,6 +8,7 @@ from lmp.config.overrides import as_toml
 from lmp.experiment.lineage import ancestors
 from lmp.experiment.scores import Scores
 from lmp.experiment.stored import StoredModel
+from lmp.interop import peft
 from lmp.interop.format import Format
 from lmp.settings import Overrides, without_none
 from lmp.tasks.spec import task_spec
@@ -15,7 +16,7 @@ from lmp.terminal import printable
 
 _CARD = """\
 ---
-library_name: transformers
+library_name: {library}
 pipeline_tag: {pipeline}
 {base_model}tags:
 - lmp
@@ -34,7 +35,10 @@ pipeline_tag: {pipeline}
 {settings}"""
 
 
-def model_card(stored: StoredModel, model: Format, repository: str | None) -> str:
+def model_card(
+    stored: StoredModel, model: Format, repository: str | None, is_adapter: bool = False
+) -> str:
+    path = repository or "path/to/this/folder"
     training, base = "", _base_model(stored)
     if stored.checkpoint:
         state = stored.checkpoint.state
@@ -46,7 +50,8 @@ def model_card(stored: StoredModel, model: Format, repository: str | None) -> st
         title=re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(printable(stored.name).split())),
         pipeline=model.pipeline,
         what=f"A model of the type `{model.model_type}` that {model.purpose}",
-        usage=indent(model.usage(repository or "path/to/this/folder"), "    "),
+        library="peft" if is_adapter else "transformers",
+        usage=indent(peft.usage(stored, model, path) if is_adapter else model.usage(path), "    "),
         training=training,
         scores=_scores(stored),
         # Markdown leaves an indented block as it is, whatever it holds.
@@ -83,7 +88,8 @@ def _scores(stored: StoredModel) -> str:
 def _settings(stored: StoredModel) -> str:
     values = without_none(stored.settings.select())
     values["tokenizer.vocab_size"] = stored.tokenizer.vocab_size  # The setting is only a ceiling.
-    values.pop("model.chat_template", None)  # The tokenizer's files hold it.
+    for key in ("model.chat_template", "model.config"):  # Other files hold these.
+        values.pop(key, None)
     tables: dict[str, Overrides] = {}
     for key, value in sharing.settings(values).items():
         table, _, name = key.partition(".")

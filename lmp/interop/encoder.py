@@ -41,7 +41,8 @@ class EncoderFormat(Format):
         return {**self.family.tensors, **self.family.heads[self.head_class]}
 
     def config(self) -> dict[str, Any]:
-        config = super().config() | {"pad_token_id": special_tokens_of(self.tokenizer).pad}
+        config = {"architectures": [self.stock_class()], **self.shape_config()}
+        config |= {"pad_token_id": special_tokens_of(self.tokenizer).pad}
         if not self.settings.model.dropout:  # Otherwise transformers would tune it with some.
             config["attention_probs_dropout_prob"] = 0.0
         if names := dict(enumerate(labels_of(self.settings.task))):
@@ -72,7 +73,7 @@ class EncoderFormat(Format):
             found = [encoded["input_ids"], encoded["token_type_ids"]]
             if found != ids.tolist() + segments.tolist():
                 raise mismatch(f"gives other ids for {pair!r}")
-        ids, segments = (x[:, : model.encoder.positions] for x in (ids, segments))
+        ids, segments = (x[:, : model.positions] for x in (ids, segments))
         lengths = torch.tensor([ids.shape[1]])
         logits = self.logits(model, model(ids, segments, lengths), lengths)
         inputs = {"input_ids": ids, "token_type_ids": segments}
@@ -81,7 +82,19 @@ class EncoderFormat(Format):
     @classmethod
     def claims(cls, config: dict[str, Any]) -> int:
         """Outrank BERT's format, which reads any encoder, if the model has this task's head."""
-        return 2 * (super().claims(config) and cls.head_class in str(config.get("architectures")))
+        return 2 * (super().claims(config) and cls.has_head(config))
+
+    @classmethod
+    def has_head(cls, config: dict[str, Any]) -> bool:
+        return cls.head_class in str(config.get("architectures"))
+
+    @classmethod
+    def task_overrides(cls, config: dict[str, Any]) -> Overrides:
+        return {}
+
+    @classmethod
+    def overrides(cls, config: dict[str, Any]) -> Overrides:
+        return super().overrides(config) | cls.task_overrides(config)
 
     @classmethod
     def read(
@@ -180,13 +193,13 @@ class ClassifierFormat(EncoderFormat):
     pipeline, purpose = "text-classification", "labels texts"
 
     @classmethod
-    def claims(cls, config: dict[str, Any]) -> int:
+    def has_head(cls, config: dict[str, Any]) -> bool:
         single = config.get("problem_type") in (None, "single_label_classification")
-        return super().claims(config) * (single and len(_published_labels(config)) > 1)
+        return super().has_head(config) and single and len(_published_labels(config)) > 1
 
     @classmethod
-    def overrides(cls, config: dict[str, Any]) -> Overrides:
-        return super().overrides(config) | {"task.labels": _published_labels(config)}
+    def task_overrides(cls, config: dict[str, Any]) -> Overrides:
+        return {"task.labels": _published_labels(config)}
 
 
 class TaggerFormat(ClassifierFormat):
@@ -194,10 +207,10 @@ class TaggerFormat(ClassifierFormat):
     pipeline, purpose = "token-classification", "finds entities"
 
     @classmethod
-    def claims(cls, config: dict[str, Any]) -> int:
+    def has_head(cls, config: dict[str, Any]) -> bool:
         tags = _published_labels(config)
         is_bio = all(tag == OUTSIDE or tag.startswith(("B-", "I-")) for tag in tags)
-        return super().claims(config) * is_bio
+        return super().has_head(config) and is_bio
 
 
 class SpanFinderFormat(EncoderFormat):
@@ -208,13 +221,17 @@ class SpanFinderFormat(EncoderFormat):
         return model.logits(hidden, lengths).unbind(-1)
 
     def usage(self, path: str) -> str:
-        """Return example code that calls the model, as transformers 5 has no pipeline for it."""
-        return (
-            "from transformers import AutoModelForQuestionAnswering, AutoTokenizer\n\n"
-            f"tokenizer = AutoTokenizer.from_pretrained({path!r})\n"
-            f"model = AutoModelForQuestionAnswering.from_pretrained({path!r})\n"
-            'model(**tokenizer("Your question", "Your passage", return_tensors="pt"))'
-        )
+        return span_usage(path)
+
+
+def span_usage(path: str) -> str:
+    """Return example code that calls the model, as transformers 5 has no pipeline for it."""
+    return (
+        "from transformers import AutoModelForQuestionAnswering, AutoTokenizer\n\n"
+        f"tokenizer = AutoTokenizer.from_pretrained({path!r})\n"
+        f"model = AutoModelForQuestionAnswering.from_pretrained({path!r})\n"
+        'model(**tokenizer("Your question", "Your passage", return_tensors="pt"))'
+    )
 
 
 def _published_labels(config: dict[str, Any]) -> list[str]:

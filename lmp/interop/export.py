@@ -11,15 +11,18 @@ from typing import Any
 from lmp import extras, storage
 from lmp.errors import InputError
 from lmp.experiment.stored import StoredModel
+from lmp.hardware import host
+from lmp.interop import peft
 from lmp.interop.card import model_card
 from lmp.interop.decoder import DecoderFormat
 from lmp.interop.format import Format
 from lmp.interop.published import open_stored
-from lmp.tasks.spec import model_spec
+from lmp.tasks.spec import model_spec, outline
 from lmp.terminal import log
 
-_GGUF_DTYPES = ("f32", "f16", "q8_0")
-_DTYPES = {"hf": ("f32", "bf16"), "gguf": _GGUF_DTYPES, "ollama": _GGUF_DTYPES}
+_GGUF_DTYPES = ("f32", "f16", "q8_0", "q4_0")
+_HF_DTYPES = ("f32", "bf16")
+_DTYPES = {"hf": _HF_DTYPES, "peft": _HF_DTYPES, "gguf": _GGUF_DTYPES, "ollama": _GGUF_DTYPES}
 _OLDEST_TRANSFORMERS = 5
 
 
@@ -59,7 +62,7 @@ def _check_request(
         raise InputError("--push is for --format hf. Upload other files with `hf upload`.")
     if public and not push:
         raise InputError("--public is for --push ORG/NAME. Give that too.")
-    if format != "hf":
+    if format not in ("hf", "peft"):
         extras.require("gguf", "Exporting as GGUF")
     if out is None:
         if not push:
@@ -82,6 +85,9 @@ def _write(
             model.write(aside, dtype)
             (aside / "README.md").write_bytes(model_card(stored, model, push).encode())
             difference = _checked(model, aside, dtype)
+        elif format == "peft":
+            peft.write(stored, model, aside, dtype)
+            (aside / "README.md").write_bytes(model_card(stored, model, push, True).encode())
         else:
             from lmp.interop import gguf_export, ollama
 
@@ -97,7 +103,7 @@ def _write(
         "format": format,
         "bytes": sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file()),
         "logit_difference": difference,
-        "usage": _usage(model, path, format),
+        "usage": _usage(stored, model, path, format),
     }
 
 
@@ -109,12 +115,19 @@ def _checked(model: Format, folder: Path, dtype: str) -> float | None:
             f"The export was not checked, which needs transformers {_OLDEST_TRANSFORMERS} and not "
             f"{found}. Upgrade it with: pip install -U transformers"
         )
+    elif (
+        4 * outline(model.settings, model.tokenizer.vocab_size).parameter_count()
+        > host.memory() / 2
+    ):
+        log.info("The export was not checked, which needs the memory to hold the model in fp32.")
     else:
         return model.check(folder, dtype)
     return None
 
 
-def _usage(model: Any, path: Path, format: str) -> str:
+def _usage(stored: StoredModel, model: Any, path: Path, format: str) -> str:
+    if format == "peft":
+        return peft.usage(stored, model, str(path))
     if format == "hf":
         return model.usage(str(path))
     if format == "ollama":
@@ -133,15 +146,21 @@ def _exportable(stored: StoredModel, format: str) -> Any:
             f"No other tool has a stock class for {which}, so it cannot be exported. Its folder "
             "can be moved, and lmp.load opens it."
         )
-    if format != "hf" and not issubclass(own, DecoderFormat):
-        raise InputError(f"A model of {which} cannot be written as GGUF. Use --format hf.")
+    if format == "peft" and not settings.lora.rank:
+        raise InputError(f"{stored.name} has no adapters. Use --format hf.")
+    if format not in ("hf", "peft") and not issubclass(own, DecoderFormat):
+        raise InputError(
+            f"lmp cannot write a model of {which} as GGUF. Use --format hf, and give that folder "
+            "to llama.cpp's convert_hf_to_gguf.py."
+        )
     if stored.experiment and stored.experiment.manifest().code_edit:
         raise InputError(
             f"{stored.name} was trained with edited model code, which no other tool has, so it "
             "cannot be exported."
         )
     stored.require_heads()
-    return own(settings, stored.tokenizer, stored.fetch)
+    plain = stored.merged(with_adapters=format != "peft")
+    return own(plain.settings, plain.tokenizer, plain.fetch)
 
 
 def _refuse_taken(path: Path, may_be_folder: bool) -> None:

@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError, RunError
 from lmp.interop.families import Family, TensorNames
 from lmp.interop.hf_files import Files, Part, Weights
+from lmp.models.hosted.network import library, quietly
 from lmp.settings import Draft, Overrides, Settings, without_none
 from lmp.tasks.spec import build_model, outline
 from lmp.tensorfile import Fetch, Outline, Tensors, write_tensors
@@ -30,9 +31,13 @@ PROBE_TEXTS = (
 FAST_CONFIG = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
 # This is a share of the largest logit, since rounding grows with the values.
 _TOLERANCE = 1e-4
-_DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 # These have a row for each token, and then rows of padding.
 _BY_TOKEN = ("embedding", "head", "embeddings.tokens", "masked.bias")
+
+
+class OtherVariant(InputError):
+    """lmp's own code cannot run a published model, though transformers' may."""
 
 
 class Format(ABC):
@@ -119,7 +124,7 @@ class Format(ABC):
         for key, value in family.required.items():
             if config.get(key, value) != value:
                 found = json.dumps(config[key])[:100]
-                raise InputError(f"{key} is {found}. Only {json.dumps(value)} is supported.")
+                raise OtherVariant(f"{key} is {found}. Only {json.dumps(value)} is supported.")
         for key in ("vocab_size", *family.config_keys.values()):
             if key not in config:
                 raise InputError(f"{key} is missing.")
@@ -135,29 +140,45 @@ class Format(ABC):
     ) -> tuple[Tokenizer, Weights]:
         """Open a published model, and fill in the settings that only its weights can tell."""
 
-    def config(self) -> dict[str, Any]:
+    def shape_config(self) -> dict[str, Any]:
         """Return the entries that every config.json has."""
         model = self.settings.model
         return {
-            "architectures": [self.stock_class()],
             "model_type": self.model_type,
             "hidden_act": self.family.required["hidden_act"],
             "vocab_size": self.tokenizer.vocab_size,
             **{theirs: getattr(model, ours) for ours, theirs in self.family.config_keys.items()},
         }
 
+    def zeros(self) -> dict[str, tuple[int, ...]]:
+        """Return the shapes of the tensors that the stock class has and our model lacks."""
+        return {}
+
+    def is_transposed(self) -> bool:
+        """Say whether the stock class stores its matrices as [inputs, outputs]."""
+        return False
+
+    def write_files(self, folder: Path, dtype: str = "f32", without: Container[str] = ()) -> None:
+        for name, value in self.files().items():
+            if name == "config.json":
+                value = {key: own for key, own in value.items() if key != "torch_dtype"}
+                value["dtype"] = str(DTYPES[dtype]).removeprefix("torch.")
+            if name not in without:
+                (folder / name).write_bytes(json.dumps(value, indent=2).encode() + b"\n")
+
     def write(self, folder: Path, dtype: str = "f32") -> None:
-        files, parts = self.files(), {part.theirs: part for part in self.parts()}
-        files["config.json"]["dtype"] = str(_DTYPES[dtype]).removeprefix("torch.")
+        parts, zeros = {part.theirs: part for part in self.parts()}, self.zeros()
         folder.mkdir()
-        for name, value in files.items():
-            (folder / name).write_bytes(json.dumps(value, indent=2).encode() + b"\n")
+        self.write_files(folder, dtype)
 
         def fetch(name: str) -> Tensor:
+            if name in zeros:
+                return torch.zeros(zeros[name])
             part = parts[name]
             return self.fetch(part.ours, part.whole)[part.rows]
 
-        outlines = {name: Outline(part.shape, _DTYPES[dtype]) for name, part in parts.items()}
+        shapes = {name: part.shape for name, part in parts.items()} | zeros
+        outlines = {name: Outline(shape, DTYPES[dtype]) for name, shape in shapes.items()}
         write_tensors(folder / "model.safetensors", Tensors(outlines, fetch), {"format": "pt"})
         for name, companion in self.companions().items():
             companion.write(folder / name, dtype)
@@ -168,28 +189,24 @@ class Format(ABC):
 
         Both compute in fp32, from weights that are rounded to `dtype`.
         """
-        import transformers
-        from transformers.utils import logging
-
-        theirs = transformers.AutoTokenizer.from_pretrained(folder)
-        stock = getattr(transformers, self.stock_class())
+        transformers = library()
         ours = build_model(self.settings, self.tokenizer.vocab_size)
-        ours.load(lambda name, shape: self.fetch(name, shape).to(_DTYPES[dtype]))
-        inputs, expected = self.probe(ours, theirs)
-        del ours  # Or both would be in memory at once.
-        bars = logging.is_progress_bar_enabled()
-        logging.disable_progress_bar()
-        try:
+        ours.load(lambda name, shape: _rounded(self.fetch(name, shape), dtype))
+        with quietly():
+            inputs, expected = self.probe(ours, transformers.AutoTokenizer.from_pretrained(folder))
+            del ours  # Or both would be in memory at once.
+            stock = getattr(transformers, self.stock_class())
             outputs = stock.from_pretrained(folder, dtype=torch.float32)(**inputs)
-        finally:
-            if bars:
-                logging.enable_progress_bar()
         found = torch.cat([value.flatten() for key, value in outputs.items() if "logits" in key])
         difference = float((found - expected.flatten()).abs().max())
         if not difference <= _TOLERANCE * max(1, float(expected.abs().max())):
             raise mismatch(f"gives logits that differ by {difference:.2g}")
         others = (own.check(folder / name, dtype) for name, own in self.companions().items())
         return max([difference, *others])
+
+
+def _rounded(value: Tensor, dtype: str) -> Tensor:
+    return value.to(DTYPES[dtype]) if value.is_floating_point() else value
 
 
 def _look_up(names: TensorNames, ours: str) -> list[str]:

@@ -26,8 +26,9 @@ _FILE_TYPES = {
     "f32": LlamaFileType.ALL_F32,
     "f16": LlamaFileType.MOSTLY_F16,
     "q8_0": LlamaFileType.MOSTLY_Q8_0,
+    "q4_0": LlamaFileType.MOSTLY_Q4_0,
 }
-_Q8_BLOCK = 32
+_BLOCK = 32
 _TENSORS: TensorNames = {
     "embedding": "token_embd.weight",
     "blocks.{}.attention_norm": "blk.{}.attn_norm.weight",
@@ -78,7 +79,7 @@ def _add_shape(writer: GGUFWriter, exported: DecoderFormat) -> None:
     if model.chat_template:
         writer.add_chat_template(model.chat_template)
     writer.add_vocab_size(exported.tokenizer.vocab_size)
-    writer.add_context_length(model.context)
+    writer.add_context_length(exported.positions)
     writer.add_block_count(model.layers)
     writer.add_embedding_length(model.width)
     writer.add_feed_forward_length(model.ffn_width)
@@ -115,8 +116,10 @@ def _storage(name: str, values: np.ndarray, dtype: str) -> GGMLQuantizationType:
         return GGMLQuantizationType.F32
     if np.abs(values).max() > np.finfo(np.float16).max:
         raise InputError(f"{name} has values too large for {dtype}. Use --dtype f32.")
-    whole_blocks = values.shape[1] % _Q8_BLOCK == 0
-    return GGMLQuantizationType["Q8_0" if dtype == "q8_0" and whole_blocks else "F16"]
+    if dtype == "f16" or values.shape[1] % _BLOCK:
+        return GGMLQuantizationType.F16
+    # As in llama.cpp's own files, the embedding and the head keep more bits.
+    return GGMLQuantizationType[dtype.upper() if name.startswith("blk.") else "Q8_0"]
 
 
 def _add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer) -> None:

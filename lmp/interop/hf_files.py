@@ -15,6 +15,7 @@ from torch import Tensor
 from lmp.data.readers.hub import reason
 from lmp.errors import InputError
 from lmp.tensorfile import open_tensors
+from lmp.terminal import log
 
 _HUB = re.compile(r"hf:(?P<name>\w[\w.-]*(?:/[\w.-]+)?)(?:@(?P<revision>.+))?")
 _INDEX = "model.safetensors.index.json"
@@ -53,6 +54,15 @@ class Files:
                 f"LMP_EXP_DIR={self._folder.parent} if that is not where your runs are."
             )
 
+    @property
+    def folder(self) -> Path:
+        """Return the folder that has the files that have been found so far."""
+        return self.get("config.json").parent
+
+    def present(self, *names: str) -> dict[str, Any]:
+        """Return those of these JSON files that the model has, by name."""
+        return {name: self.json(name) for name in names if self.find(name)}
+
     def find(self, name: str) -> Path | None:
         return self._folder / name if (self._folder / name).is_file() else None
 
@@ -85,8 +95,11 @@ class HubFiles(Files):
         self.source = f"hf:{self._name}@{self._revision}"
 
     def find(self, name: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
+        is_cached = try_to_load_from_cache(self._name, name, revision=self._revision)
+        if name.endswith(".safetensors") and not is_cached:
+            log.info(f"Downloading {name} of {self.label}.")
         try:
             return Path(hf_hub_download(self._name, name, revision=self._revision))
         except errors.GatedRepoError as error:
@@ -130,12 +143,14 @@ class Weights:
         self._places: dict[str, tuple[Path, str]] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         self.parts: dict[str, list[Part]] = defaultdict(list)
-        for path in _weight_files(files):
+        self.in_bf16 = True
+        for path in weight_files(files):
             with open_tensors(path) as file:
                 for name in file.keys():  # noqa: SIM118
                     view = file.get_slice(name)
                     if view.get_dtype() not in _FLOATS and not name.endswith("_ids"):
                         raise InputError(f"{name} in {path} is quantized. Give the original model.")
+                    self.in_bf16 &= view.get_dtype() == "BF16" or name.endswith("_ids")
                     self._places[rename(name)] = path, name
                     self._shapes[rename(name)] = tuple(view.get_shape())
         self.names = self._places.keys()
@@ -155,10 +170,10 @@ class Weights:
             raise InputError(f"{self._label} does not fit its config.json: {min(unused)} is extra.")
 
     def fetch(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        value = torch.zeros(shape)
+        value = torch.zeros(shape, dtype=torch.bfloat16 if self.in_bf16 else torch.float32)
         for part in self.parts[name]:
             value[part.rows] = self.read(part.theirs)
-        if not value.isfinite().all():
+        if not all(extreme.isfinite() for extreme in value.aminmax()):
             raise InputError(f"{self._label} is damaged: the weight {name} is not finite.")
         return value
 
@@ -168,7 +183,7 @@ class Weights:
             return file.get_tensor(stored_name)
 
 
-def _weight_files(files: Files) -> list[Path]:
+def weight_files(files: Files) -> list[Path]:
     if single := files.find("model.safetensors"):
         return [single]
     if not files.find(_INDEX):

@@ -118,7 +118,7 @@ struct Forward {
     void attend(real* out, float* log_totals, i64 row, i64 head, i64 first) {
         i64 count = least(PANEL, h.length - first), seen = h.seen(row, first);
         prepare_queries(queries, h, h.q_at(row, first, head), first, count);
-        pack_columns(q_panel, queries, width);
+        pack_columns<real>(q_panel, queries, width);
         product<float>(scores, PANEL, seen, by_rows(keys, width), {q_panel, PANEL, depth});
         hide_unseen(scores + (seen - PANEL) * PANEL, h, row);
 

@@ -64,7 +64,8 @@ struct Backward {
         i64 count = least(PANEL, h.length - first), q_at = h.q_at(row, first, head);
         prepare_queries(queries, h, q_at, first, count);
         gather(d_mixed, d_out + h.out_at(row, first, head), h.heads * width, count, PANEL, width);
-        pack_columns(q_panel, queries, width), pack_columns(d_mixed_panel, d_mixed, width);
+        pack_columns<real>(q_panel, queries, width);
+        pack_columns<real>(d_mixed_panel, d_mixed, width);
         pack_rows<real>(q_rows, queries, width, PANEL, width, SIDE);
         pack_rows<real>(d_mixed_rows, d_mixed, width, PANEL, width, SIDE);
 

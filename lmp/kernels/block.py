@@ -15,7 +15,7 @@ from torch.autograd import Function
 from lmp.kernels import functions
 from lmp.kernels.calls import Dropout, Heads, Past, call, multiplies_fast, new_log_totals
 from lmp.kernels.functions import run
-from lmp.kernels.ops import KernelOps, fit, kernel_dtype
+from lmp.kernels.ops import KernelOps, fit, in_fp32, kernel_dtype
 from lmp.kernels.stock import is_stock, is_stock_class
 
 
@@ -78,11 +78,17 @@ def _has_stock_feed_forward(block: Any) -> bool:
 
 
 def _is_stock_norm(norm: Any, shape: Any) -> bool:
-    return is_stock(norm, "RmsNorm") and norm.eps == shape.norm_eps
+    return is_stock(norm, "RmsNorm") and norm.eps == shape.norm_eps and in_fp32(norm.weight)
 
 
 def _is_stock_linear(linear: Any, outputs: int) -> bool:
-    return is_stock(linear, "Linear") and linear.weight.shape[0] == outputs
+    is_known = _is_adapted(linear) or (is_stock(linear, "Linear") and in_fp32(linear.weight))
+    return is_known and linear.weight.shape[0] == outputs
+
+
+def _is_adapted(linear: Any) -> bool:
+    """A layer with a frozen matrix is called, and chooses its own kernel."""
+    return hasattr(linear, "lora_a")
 
 
 def _is_fusable(block: Any) -> bool:
@@ -91,7 +97,7 @@ def _is_fusable(block: Any) -> bool:
     return (
         attention.settings is feed_forward.settings
         and fit(attention.settings.head_width)
-        and all(linear.bias is None for linear in linears)
+        and all(linear.bias is None and not _is_adapted(linear) for linear in linears)
     )
 
 
@@ -143,6 +149,8 @@ def _norm(norm: Any, ops: KernelOps, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _linear(linear: Any, ops: KernelOps, x: Tensor) -> Tensor:
+    if _is_adapted(linear):
+        return linear(x, ops).to(ops.dtype)
     return ops.linear(x, linear.weight, linear.bias)
 
 

@@ -54,6 +54,15 @@ def rows_and_width(x: Tensor) -> tuple[int, int]:
     return x.numel() // x.shape[-1], x.shape[-1]
 
 
+def packed(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round an fp32 matrix, or its transposed view, and lay it out as a product's right operand."""
+    transposed = not matrix.is_contiguous()
+    panels = matrix.new_empty(matrix.numel(), dtype=dtype)
+    stored = matrix.T.contiguous() if transposed else matrix
+    call("pack", dtype, panels, stored, *matrix.shape, transposed)
+    return panels
+
+
 def multiplier(
     matrix: Tensor, dtype: torch.dtype, bias: Tensor | None = None
 ) -> Callable[[Tensor], Tensor]:
@@ -62,10 +71,7 @@ def multiplier(
         rounded = matrix.to(dtype)
         return lambda x: x @ rounded if bias is None else (x @ rounded).add_(bias)
     depth, columns = matrix.shape
-    transposed = not matrix.is_contiguous()
-    panels = matrix.new_empty(depth * columns, dtype=dtype)
-    stored = matrix.T.contiguous() if transposed else matrix
-    call("pack", dtype, panels, stored, depth, columns, transposed)
+    panels = packed(matrix, dtype)
 
     def multiply(x: Tensor) -> Tensor:
         if x.dtype != dtype or x.shape[-1] != depth:

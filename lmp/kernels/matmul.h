@@ -33,6 +33,7 @@ INLINE vec join(const float* first, const float* last) {
 }
 
 INLINE vec join(const bf16* first, const bf16* last) {
+    if (!BF16) return load(first);
     return (vec)(widen(read<halves>(first)) | widen(read<halves>(last)) << 16);
 }
 
@@ -51,13 +52,18 @@ static void pack_rows(word* panels, const T* from, i64 stride, i64 rows, i64 col
         }
 }
 
-// Pack PANEL rows that are summed over their columns.
-static void pack_columns(word* panel, const real* from, i64 columns) {
+// Read a vector of words, from values of the type `real` or from bf16 ones.
+template <class T> INLINE vec words_at(const T* from) { return BF16 ? read<vec>(from) : load(from); }
+
+// Pack PANEL rows that are summed over their columns. Without a stride, they follow one another.
+template <class T>
+static void pack_columns(word* panel, const T* from, i64 columns, i64 stride = 0) {
+    stride = stride ? stride : columns;
     for (i64 row = 0; row < PANEL; row += LANES)
         for (i64 k = 0; k < columns / PER_WORD; k += LANES) {
             vec square[LANES];
             UNROLLED for (int i = 0; i < LANES; i++)
-                square[i] = read<vec>(from + (row + i) * columns + k * PER_WORD);
+                square[i] = words_at(from + (row + i) * stride + k * PER_WORD);
             transpose(square);
             UNROLLED for (int i = 0; i < LANES; i++)
                 store(panel + (k + i) * PANEL + row, square[i]);
@@ -140,7 +146,7 @@ KERNEL pack(word* panels, const float* weights, i64 depth, i64 columns, i64 stor
             return pack_rows(panel, weights + column, columns, depth, PANEL, words);
         Scratch<real> rounded(PANEL * depth);
         copy<real>(rounded, weights + column * depth, PANEL * depth);
-        pack_columns(panel, rounded, depth);
+        pack_columns<real>(panel, rounded, depth);
     });
 }
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lmp.kernels import frozen
+
 IGNORED = -100
 """A target of this value adds nothing to the loss."""
 
@@ -25,7 +27,7 @@ class Ops:
     in their place, so an edit here needs that setting off."""
 
     def embed(self, ids: Tensor, embedding: Tensor, dropout: float) -> Tensor:
-        return F.dropout(F.embedding(ids, embedding), dropout)
+        return F.dropout(widened(F.embedding(ids, embedding)), dropout)
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         return F.dropout(x, rate)
@@ -37,7 +39,25 @@ class Ops:
         return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if weight.dtype == torch.bfloat16 and not weight.requires_grad:
+            return self.frozen_linear(x, weight, None, bias, None, None)
         return F.linear(x, weight, bias)
+
+    def frozen_linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        scales: Tensor | None,
+        bias: Tensor | None,
+        down: Tensor | None,
+        up: Tensor | None,
+    ) -> Tensor:
+        """Multiply by a frozen matrix, in 4 bits if it has `scales`, plus `up @ down`."""
+        x = x.to(compute_dtype(x))
+        out = frozen.Product.apply(x, weight, scales)
+        if down is not None and up is not None:
+            out = out + F.linear(F.linear(x, down), up)
+        return out if bias is None else out + bias.to(out.dtype)
 
     def gelu(self, x: Tensor) -> Tensor:
         return F.gelu(x)
@@ -58,7 +78,7 @@ class Ops:
         offsets. The value leaves out the target's offset, which brings it close to the full loss.
         """
         candidates, count = sampled.candidates, sampled.candidates.shape[1]
-        rows = F.embedding(torch.cat((candidates, targets.clamp_min(0)), 1), head)
+        rows = widened(F.embedding(torch.cat((candidates, targets.clamp_min(0)), 1), head))
         logits = (hidden @ rows[:, :count].mT).float() + sampled.offsets[:, None, :count]
         # The lowest float stands for -inf, which gives NaN if every candidate is the target.
         hits, lowest = candidates[:, None] == targets[..., None], torch.finfo(logits.dtype).min
@@ -120,4 +140,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None) -> Tensor:
 def compute_dtype(like: Tensor) -> torch.dtype:
     """Return the dtype in which matrices are multiplied under the current autocast state."""
     device = like.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else like.dtype
+    if torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return torch.promote_types(like.dtype, torch.float32)
+
+
+def widened(rows: Tensor) -> Tensor:
+    """Return values from a frozen table in the type of the hidden states."""
+    return rows.to(torch.promote_types(rows.dtype, torch.float32))

@@ -6,6 +6,7 @@ class, whose code nobody has edited, and which has no hooks and no methods of it
 
 import inspect
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
 
@@ -17,9 +18,10 @@ SOURCES = {
     "Attention": "d1f42f878f5ae155",
     "FeedForward": "90e5fc46e4d9e933",
     "Linear": "bc037f123e745cbb",
+    "Span": "56bf5dd5492d416f",
     "RmsNorm": "1dbc242ec9db332f",
 }
-"""These are the `source_digest` of the classes in lmp/models/transformer/model.py."""
+"""These are the `source_digest` of the classes in lmp/models/transformer/."""
 
 
 def is_stock(module: Any, name: str) -> bool:
@@ -56,7 +58,9 @@ def _warn_of_edit(names: str) -> None:
 
 def source_digest(module_class: type) -> str:
     """Hash the code of the class's own methods, without comments and blank lines."""
-    return _digest(*filter(callable, vars(module_class).values()))
+    members = vars(module_class).items()
+    written = (x for name, x in members if not (is_dataclass(module_class) and name[:2] == "__"))
+    return _digest(*filter(callable, (getattr(x, "fget", x) for x in written)))
 
 
 @cache

@@ -15,6 +15,7 @@ DECODERS: dict[str, Any] = {
     "lstm-1997": "lmp.models.rnn:BlockLstmSpec",
     "lstm-2000": "lmp.models.rnn:BlockLstmSpec",
     "lstm-2002": "lmp.models.rnn:BlockLstmSpec",
+    "hf": "lmp.models.hosted:HostedSpec",
 }
 ENCODER_DECODERS = {
     "transformer": "lmp.models.seq2seq:Seq2SeqSpec",

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from importlib import import_module
 from typing import Any, Self
 
 import torch
@@ -62,7 +63,7 @@ class Network(Module):
         """Build the model. Its parameters are then to be loaded, or filled by `initial_value`."""
         with torch.random.fork_rng(devices=[], device_type="cpu"):
             torch.default_generator.manual_seed(derive_seed(settings.train.seed, "init"))
-            model = cls(settings, vocab_size)
+            model = cls._with_adapters(settings, vocab_size)
         model.declarations  # noqa: B018 (They are read before a strategy replaces parameters.)
         return model
 
@@ -70,7 +71,14 @@ class Network(Module):
     def outline(cls, settings: Settings, vocab_size: int) -> Self:
         """Build the model without any memory, to be asked for its sizes."""
         with torch.device("meta"):
-            return cls(settings, vocab_size)
+            return cls._with_adapters(settings, vocab_size)
+
+    @classmethod
+    def _with_adapters(cls, settings: Settings, vocab_size: int) -> Self:
+        model = cls(settings, vocab_size)
+        if settings.lora.rank or settings.lora.base_bits:
+            import_module("lmp.models.lora").apply(model, settings.lora)
+        return model
 
     @classmethod
     def code_edit(cls) -> str | None:
@@ -87,6 +95,10 @@ class Network(Module):
     def stored_name(self, path: str) -> str:
         """Return the name that checkpoints, seeds and exports have for a parameter."""
         return path
+
+    def part_name(self, name: str) -> str:
+        """Return what messages call the part of the model that holds a parameter."""
+        return name.partition(".")[0]
 
     def weights(self) -> dict[str, nn.Parameter]:
         """Return the parameters by their stored names."""
@@ -115,7 +127,9 @@ class Network(Module):
     def parameter_count(self, role: Role | None = None, *, only_trained: bool = False) -> int:
         left_out = self.frozen() if only_trained else ()
         names = (name for name, own in self.roles().items() if role in (None, own))
-        return sum(math.prod(self.declarations[n].size) for n in names if n not in left_out)
+        declared = (self.declarations[name] for name in names if name not in left_out)
+        # In 4 bits, a byte holds two weights.
+        return sum(math.prod(one.size) * (1 + (one.dtype == torch.uint8)) for one in declared)
 
     def frozen_bytes(self) -> int:
         declared = map(self.declarations.__getitem__, self.frozen())
@@ -145,6 +159,21 @@ class Network(Module):
         outer: list[Tensor] = [value for value in self.parameters() if value not in inner]
         return outer, outer
 
+    def is_linear(self, layer: nn.Module) -> bool:
+        """Say whether a layer is one that LoRA replaces."""
+        return type(layer) is nn.Linear
+
+    def parts_of(self, path: str) -> Sequence[int]:
+        """Return the number of outputs of each projection that a linear layer fuses."""
+        return [len(self.get_parameter(f"{path}.weight"))]
+
+    def tables(self) -> Sequence[nn.Parameter]:
+        """Return the large matrices outside the blocks that can be frozen in 16 bits."""
+        return []
+
+    def trained_beside_adapters(self) -> Sequence[nn.Parameter]:
+        return []
+
     def use_kernels(self, wanted: bool = True) -> None:
         for module in self.modules():
             if isinstance(module, Module):
@@ -160,7 +189,8 @@ class Network(Module):
 
     def flops_per_token(self) -> int:
         """Estimate the FLOPs of one forward and one backward pass."""
-        return 6 * self.parameter_count("matrix")
+        weights, trained = (self.parameter_count("matrix", only_trained=x) for x in (False, True))
+        return 4 * weights + 2 * trained
 
     def block_bytes(self, value_bytes: int, fused: bool) -> int:
         """Estimate the memory that one block keeps of one token for the backward pass."""
@@ -182,7 +212,8 @@ class GenerativeModel(Network):
     @classmethod
     def create(cls, settings: Settings, vocab_size: int) -> Self:
         model = super().create(settings, vocab_size)
-        if {name for name in model.declarations if name.startswith("head.")} - {"head.weight"}:
+        heads = {name for name in model.declarations if name.startswith("head.")}
+        if hasattr(model, "head") and heads - {"head.weight"}:
             raise TypeError(
                 f"The head of {cls.__name__} must be one matrix, such as nn.Linear(width, "
                 "vocab_size, bias=False). Put any other layers in finish()."
@@ -205,7 +236,8 @@ class GenerativeModel(Network):
 
     def flops_per_token(self) -> int:
         head_width = self.declarations[self._head_name()].size[1]
-        return super().flops_per_token() + 6 * self._trained_logits * head_width
+        products = 2 if self._head_name() in self.frozen() else 3
+        return super().flops_per_token() + 2 * products * self._trained_logits * head_width
 
     def logits(self, hidden: Tensor, ops: Ops | None = None) -> Tensor:
         ops = ops or self.ops()

@@ -17,17 +17,19 @@ from lmp.kernels.plain import IGNORED, Head, Ops
 CPU_CHUNK_LOGITS = 2**21
 ACCELERATOR_CHUNK_LOGITS = 2**27
 MIN_CHUNK_ROWS = 128
+# A frozen head is packed again for each chunk.
+_MIN_FROZEN_ROWS = 512
 
 
 def chunk_rows(weight: Tensor) -> int:
     logits = CPU_CHUNK_LOGITS if weight.is_cpu else ACCELERATOR_CHUNK_LOGITS
-    return max(MIN_CHUNK_ROWS, logits // len(weight))
+    return max(MIN_CHUNK_ROWS if weight.itemsize > 2 else _MIN_FROZEN_ROWS, logits // len(weight))
 
 
 def summed_loss(ops: Ops, hidden: Tensor, weight: Tensor, targets: Tensor, vocab: int) -> Tensor:
     """Sum the cross-entropy of `hidden[tokens, width]` over the first `vocab` rows of `weight`."""
     if type(ops) is Ops and len(hidden) <= chunk_rows(weight):  # A compiler fuses this best.
-        logits = F.linear(hidden, weight)[:, :vocab].float()
+        logits = ops.linear(hidden, weight)[:, :vocab].float()
         return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
     if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad):
         return _SummedLoss.apply(hidden, weight, targets, ops, vocab)

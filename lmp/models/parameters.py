@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lmp.errors import InputError
+
 Role = Literal["matrix", "embedding", "head", "vector"]
 """A parameter's role decides its optimizer and learning rate. A "matrix" is inside a block."""
 Initializer = Callable[[Tensor, torch.Generator], Tensor]
@@ -27,18 +29,35 @@ class Declaration(NamedTuple):
 
 
 def parameter(role: Role, initializer: Initializer, *size: int) -> nn.Parameter:
-    value = nn.Parameter(torch.empty(size))
+    blank = torch.empty(size)
+    blank.view(-1)[:1] = torch.nan  # This shows whether a plug-in has given it values of its own.
+    value = nn.Parameter(blank)
     value.declaration = Declaration(size, role, initializer)  # type: ignore[attr-defined]
     return value
 
 
 def declaration_of(value: nn.Parameter, owner: nn.Module) -> Declaration:
     """Return a parameter's declaration. One of an ordinary torch layer keeps its initial values."""
-    if not (declared := getattr(value, "declaration", None)):
+    declared = getattr(value, "declaration", None)
+    if declared and getattr(value, "has_own_values", False):
+        initial = value.detach().clone()
+        declared = declared._replace(initializer=lambda new, _: new.copy_(initial))
+    if not declared:
         role: Role = "matrix" if value.ndim == 2 else "vector"
         role, initial = "embedding" if isinstance(owner, nn.Embedding) else role, value.detach()
         declared = Declaration(tuple(value.shape), role, lambda new, _: new.copy_(initial))
     return declared._replace(dtype=value.dtype, requires_grad=value.requires_grad)
+
+
+def keep_own_values(part: nn.Module) -> None:
+    """Let the values that a plug-in has given to declared parameters be their initial ones."""
+    for name, value in part.named_parameters():
+        if value.is_meta or not hasattr(value, "declaration"):
+            continue
+        if not value.view(-1)[0].isnan():
+            vars(value)["has_own_values"] = True
+        elif value._version > 1:
+            raise InputError(f"The plug-in changes {name}, which has no values yet. Set them all.")
 
 
 def vocab_matrix(role: Role, initializer: Initializer, vocab_size: int, width: int) -> nn.Parameter:

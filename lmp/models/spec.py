@@ -33,6 +33,10 @@ class ModelSpec(Generic[Own]):
     """This `Format` class exports and imports the model, if transformers has an equivalent."""
     compiles_well = False
     """If true, `torch.compile` speeds the model up enough to be the default of long runs."""
+    takes_adapters = False
+    """If true, the model can be trained with LoRA."""
+    needs_parent = False
+    """If true, the model cannot be trained from scratch."""
     imported_context = 1024
     """A run that starts from a published model has at most this context, unless it is given."""
 

@@ -103,13 +103,20 @@ def _probe(module_class: Any, settings: ModelSettings) -> tuple[bool, str | None
 
 def sees_too_much(module: nn.Module, length: int) -> bool:
     """Change everything in a batch but the start of one sequence, and watch its outputs."""
-    outputs, start = [], (length + 1) // 2
-    for other in (0, 0, 1):
-        ids = torch.full((2, length), other)
-        ids[1, :start] = 0
+
+    def outputs(ids: Tensor) -> Tensor:
         torch.default_generator.manual_seed(0)  # A module may draw noise even in eval mode.
-        outputs.append(module(ids)[1, :start].float())
-    first, repeated, changed = outputs
+        return module(ids)[1].float()
+
+    ids = torch.randint(2, (2, length), generator=torch.Generator().manual_seed(0))
+    first = outputs(ids)
     tolerance = 1e-4 * first.abs().max()
-    is_repeatable = (first - repeated).abs().max() <= tolerance
-    return bool(is_repeatable and (first - changed).abs().max() > tolerance)
+    if (first - outputs(ids)).abs().max() > tolerance:
+        return False
+    # A leak may reach only so far, or stay within blocks of an even size.
+    for start in {1, length // 2 | 1, max(1, length - 1)}:
+        changed = 1 - ids
+        changed[1, :start] = ids[1, :start]
+        if (first - outputs(changed))[:start].abs().max() > tolerance:
+            return True
+    return False

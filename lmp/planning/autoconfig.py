@@ -29,6 +29,7 @@ def resolve(draft: Draft, stats: DataStats, layout: Layout = Layout()) -> Settin
     """Return complete settings, without changing `draft`."""
     settings = copy.deepcopy(draft)
     sizing, train, schedule = sizing_for(settings, stats), settings.train, settings.schedule
+    settings.lora.fill(rank=0)
     shape = sizing.fill()
     _fill_schedule(settings, stats.train_tokens / shape.tokens)
     settings.check()
@@ -117,7 +118,9 @@ def scoring_cost(settings: Settings, stats: DataStats) -> float:
     """Return how many training tokens take as long as scoring one token does."""
     full = replace(settings, train=settings.train.model_copy(update={"candidates": 0}))
     scored, trained = (outline(own, stats.vocab_size).flops_per_token() for own in (full, settings))
-    return sizing_for(settings, stats).scoring_cost * scored / trained
+    # With frozen weights, the backward pass takes no longer than the forward pass.
+    frozen = 1.5 if settings.lora.rank else 1
+    return sizing_for(settings, stats).scoring_cost * frozen * scored / trained
 
 
 def _fill_intervals(draft: Draft, sizing: Sizing, shape: BatchShape, layout: Layout) -> None:
@@ -149,7 +152,7 @@ def _fill_intervals(draft: Draft, sizing: Sizing, shape: BatchShape, layout: Lay
 
 
 def save_seconds(settings: Draft, stats: DataStats) -> float:
-    return 0.02 + outline(settings, stats.vocab_size).parameter_count() / 4e7
+    return 0.02 + outline(settings, stats.vocab_size).parameter_count(only_trained=True) / 4e7
 
 
 def _typical_step_seconds(

@@ -10,9 +10,9 @@ from lmp.experiment import project
 from lmp.experiment.folder import Experiment
 from lmp.experiment.stored import StoredModel
 from lmp.hardware import devices
-from lmp.interop.published import open_stored
+from lmp.interop.published import open_stored, refuse_other_architecture
 from lmp.settings import Overrides, Settings, differences, without_none
-from lmp.tasks import TASKS, rates
+from lmp.tasks import rates
 from lmp.tasks.spec import model_spec, task_spec
 from lmp.terminal import log
 from lmp.training.optim import decay_start, learning_rate
@@ -25,12 +25,14 @@ def open_parent(given: Overrides) -> StoredModel | None:
     if source := given.get("train.branch_from"):  # A branch goes on from where the run got to.
         return open_stored(source, None if project.split_checkpoint(source)[1] else "last")
     source = given.get("train.init_from")
-    return open_stored(source) if source else None
+    return open_stored(source, task=given.get("task.kind")) if source else None
 
 
 def inherit(given: Overrides, parent: StoredModel) -> Overrides:
     """Return `given`, completed with what must or should stay as it is in `parent`."""
-    old, task = parent.settings, _task(given, parent)
+    old = parent.settings
+    task = given.get("task.kind", old.task.kind)
+    refuse_other_architecture(parent.source, old, task)
     branches, stored = "train.branch_from" in given, without_none(old.select())
     blank = draft({"task.kind": task, "model.kind": old.model.kind})
     kept = {key: stored[key] for key in blank.select(on_init_from="kept") if key in stored}
@@ -48,6 +50,8 @@ def inherit(given: Overrides, parent: StoredModel) -> Overrides:
                 "Optimizer state cannot carry over to another task. Leave out train.keep_optimizer."
             )
         kept |= {"optim.kind": old.optim.kind, "optim.sparse_tables": old.optim.sparse_tables}
+    if continues_adapters(given, parent):
+        kept |= {key: value for key, value in stored.items() if key.startswith("lora.")}
     if branches:
         # With the step, these give the position in the data and the meaning of the moments.
         kept |= without_none(old.select(on_branch="kept"))
@@ -60,16 +64,11 @@ def inherit(given: Overrides, parent: StoredModel) -> Overrides:
     return merge(defaults, given, {start: parent.source})
 
 
-def _task(given: Overrides, parent: StoredModel) -> str:
-    own = parent.settings.task.kind
-    task, architecture = given.get("task.kind", own), task_spec(own).architecture
-    if task_spec(task).architecture != architecture:
-        possible = (name for name in TASKS if task_spec(name).architecture == architecture)
-        raise InputError(
-            f"{parent.source} is a model for --task {own}, so --task {task} cannot start from it. "
-            f"These tasks can: {', '.join(possible)}."
-        )
-    return task
+def continues_adapters(given: Overrides, parent: StoredModel) -> bool:
+    """A parent's adapters are trained further, unless other ones are wanted: then they merge."""
+    own = parent.settings.select()
+    changed = (key for key in given if key.startswith("lora.") and given[key] != own[key])
+    return bool(parent.settings.lora.rank) and not any(changed)
 
 
 def _branch_defaults(given: Overrides, old: Settings) -> Overrides:
@@ -106,9 +105,9 @@ def _new_run_defaults(given: Overrides, task: str, parent: StoredModel) -> Overr
         defaults["model.context"] = old.model.context
     if fine_tunes and not given.get("train.keep_optimizer"):
         return defaults  # Its sizing rule has the learning rates.
-    if continues:
+    if continues and (given.get("train.keep_optimizer") or not old.lora.rank):
         return defaults | _continued_lrs(given, old)
-    return defaults | _imported_defaults(given, old, task_spec(task).imported_lr_scale)
+    return _imported_defaults(given, old, task_spec(task).lr_scale) | defaults
 
 
 def _continued_lrs(given: Overrides, old: Settings) -> Overrides:

@@ -16,11 +16,15 @@ from lmp.terminal import human
 
 _USABLE = 0.85
 # A larger micro-batch only pushes the activations out of a CPU's caches.
-_CPU_TOKENS = 8192
+_CPU_TOKENS, _FROZEN_CPU_TOKENS = 8192, 1024
 # With this many, a pipeline stage idles for less than a fifth of each step.
 _MICRO_BATCHES_PER_STAGE = 4
 # A batch from a length bucket may exceed its token budget by this factor.
 _OVERSHOOT = 1.5
+
+
+class TooLarge(InputError):
+    """The run would not fit in memory."""
 
 
 def micro_batch_size(settings: Settings, vocab_size: int, layout: Layout, shape: BatchShape) -> int:
@@ -44,7 +48,9 @@ def micro_batch_size(settings: Settings, vocab_size: int, layout: Layout, shape:
     if fixed + least * each > available:
         remedy = "train.micro_batch_size" if least > 1 else "model.context, or set train.recompute"
         smaller = "model.layers or model.width, or divide the model with train-ddp --strategy fsdp"
-        raise InputError(
+        if settings.lora.rank:
+            smaller = "lora.base_bits to 4, which needs bitsandbytes, or choose a smaller model"
+        raise TooLarge(
             f"Training needs about {human(fixed + least * each, 'B')} of memory "
             f"({human(fixed, 'B')} for the model and optimizer, {human(each, 'B')} for each "
             f"sequence of a micro-batch), and {train.device} has {human(available, 'B')} to use"
@@ -55,7 +61,8 @@ def micro_batch_size(settings: Settings, vocab_size: int, layout: Layout, shape:
         return train.micro_batch_size
     most = int((available - fixed) // each)
     if device.type == "cpu":
-        most = min(most, max(1, _CPU_TOKENS // shape.max_length))
+        tokens = _FROZEN_CPU_TOKENS if settings.lora.rank else _CPU_TOKENS
+        most = min(most, max(1, tokens // shape.max_length))
     if layout.stages > 1:
         most = min(most, max(1, sequences // (_MICRO_BATCHES_PER_STAGE * layout.stages)))
     return math.ceil(sequences / math.ceil(sequences / most))
@@ -99,7 +106,9 @@ def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
         size += 0 if model.gathers_in_16_bits and not train.kernels else copy * sum(blocks)
     else:
         # In a pipeline, a stage keeps its copies for each micro-batch that is under way.
-        size += (2 if layout.shards == 1 else copy) * parameters
+        size += (2 if layout.shards == 1 else copy) * model.parameter_count(only_trained=True)
+    if settings.lora.rank:  # Plain torch widens one frozen matrix at a time.
+        size += 4 * max(map(torch.numel, model.parameters())) * (not train.kernels)
     logits = CPU_CHUNK_LOGITS if train.device == "cpu" else ACCELERATOR_CHUNK_LOGITS
     return round(size + 12 * logits)
 

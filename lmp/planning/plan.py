@@ -32,12 +32,12 @@ from lmp.experiment.checkpoints import Checkpoint
 from lmp.experiment.folder import Experiment
 from lmp.experiment.stored import StoredModel
 from lmp.hardware import devices
-from lmp.planning import Request, autoconfig, init_from
+from lmp.planning import Request, adapters, autoconfig, init_from
 from lmp.planning.time_budget import TimeBudget
 from lmp.settings import Draft, Overrides, Settings, TokenizerSettings, differences, without_none
 from lmp.tasks.context import fitting_context
 from lmp.tasks.sizing import BYTES_PER_TOKEN, DataStats
-from lmp.tasks.spec import open_dataset, sizing_for, task_spec
+from lmp.tasks.spec import model_spec, open_dataset, sizing_for, task_spec
 from lmp.terminal import log
 from lmp.training.trainer import Trainer
 
@@ -74,6 +74,8 @@ def plan_new_run(
         given = merge(given, its_settings)
     given, done, needs_tokenizer = strategy.broadcast((given, done, tokenizer is None))
     seconds, settings = given.get(TIME), draft(given)
+    if model_spec(settings).needs_parent and not (settings.train.init_from or done):
+        raise InputError(f"--model {settings.model.kind} needs --init-from a published model.")
     chooses_context = not {"model.context", "train.branch_from"} & request.given.keys()
     effects.refuse_idle(request.demanded, [effects.Run(settings)])
     autoconfig.refuse_contradictions(settings)
@@ -110,6 +112,8 @@ def plan_new_run(
         stats = replace(
             stats, train_tokens=round(scale * stats.train_tokens), vocab_size=vocab_size
         )
+    choice = partial(adapters.chosen, settings, request.given, parent, stats, strategy.layout)
+    settings = strategy.run_on_main(choice)
     if budget:
         build = partial(Trainer, tokenizer=tokenizer, data=data, strategy=strategy)
         settings = budget.fill(settings, stats, done, build)

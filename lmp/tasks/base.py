@@ -83,7 +83,7 @@ class LayeredObjective(Objective):
 
 class EncoderObjective(LayeredObjective):
     def embed(self, batch: Batch) -> Tensor:
-        return self.model.encoder.embed(batch["inputs"], batch["segments"])
+        return self.model.embed(batch["inputs"], batch["segments"], batch["lengths"])
 
     def through(self, block: nn.Module, hidden: Tensor, batch: Batch) -> Tensor:
         return block(hidden, batch["lengths"])

@@ -60,6 +60,11 @@ def for_published(optimizer: str, width: int, boost: float = 1) -> Rates:
     return Rates(matrix, rest, rest, rest)
 
 
+def for_adapters(optimizer: str, width: int, boost: float = 1) -> Rates:
+    rate = boost * 1e-3 * math.sqrt(576 / width) * (20 if optimizer == "sgd" else 1)
+    return Rates(*[min(rate, 0.1 if optimizer == "sgd" else 5e-3)] * 4)
+
+
 def for_fine_tuning(draft: Draft) -> Rates:
     """These suit random weights too, since pretraining's are too high for a small labelled set."""
     # The narrower a model is, the larger its weights are, and the more it has left to learn.

@@ -15,6 +15,7 @@ from lmp.errors import Diverged, InputError
 from lmp.experiment.checkpoints import Checkpoint, Checkpoints, TrainState
 from lmp.experiment.stored import StoredModel
 from lmp.hardware import host
+from lmp.models import lora
 from lmp.settings import Settings
 from lmp.tasks.base import Task
 from lmp.tensorfile import Fetch, Tensors
@@ -64,14 +65,17 @@ def first_weights(parent: StoredModel | None, task: Task) -> tuple[Fetch, set[st
     """Return a function that fetches each initial weight, and the names that `parent` supplies."""
     if parent is None:
         return task.initial_value, set()
-    inherited = {name for name in parent.names if task.inherits(name, parent.settings)}
-    if new := {name.partition(".")[0] for name in task.model.declarations.keys() - inherited}:
+    has_same_adapters = parent.settings.lora.rank and parent.settings.lora == task.settings.lora
+    source = parent if has_same_adapters else parent.merged()
+    inherited = {name for name in source.names if task.inherits(name, parent.settings)}
+    missing = task.model.declarations.keys() - inherited - lora.added_names(task.model)
+    if new := {task.model.part_name(name) for name in missing}:
         log.info(f"Newly initialised, not from {parent.source}: {', '.join(sorted(new))}.")
 
     def fetch(name: str, shape: tuple[int, ...]) -> Tensor:
-        return (parent.fetch if name in inherited else task.initial_value)(name, shape)
+        return (source.fetch if name in inherited else task.initial_value)(name, shape)
 
-    return fetch, inherited
+    return fetch if has_same_adapters else lora.quantizing(task.model, fetch), inherited
 
 
 def initialise(trainer: Trainer, fetch: Fetch | None = None) -> None:
@@ -118,10 +122,6 @@ def _restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
         trainer.start_average()
         strategy.fill(trainer.average, partial(checkpoint.tensor, "average"))
     _load_buffers(trainer, checkpoint.weight, trainer.model.stored_buffers())
-
-
-def save(trainer: Trainer, checkpoints: Checkpoints) -> None:
-    Saver(trainer, checkpoints).save(wait=True)
 
 
 def saves_in_background(size: int, settings: Settings, layout: Layout) -> bool:
@@ -189,7 +189,7 @@ class Saver:
         def finite(part: str, name: str) -> Tensor:
             values = parts[part].fetch(name).cpu()
             # A buffer, such as a mask, may hold infinities.
-            if part != "buffers" and not np.isfinite(values.numpy()).all():
+            if part != "buffers" and not np.isfinite(values.float().numpy()).all():
                 raise diverged(state.step, name)
             return values
 

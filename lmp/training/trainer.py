@@ -190,7 +190,7 @@ class Trainer:
                 model.weights()[name].copy_(value)
         if model:
             for name, buffer in self.model.stored_buffers().items():
-                model.get_buffer(name).copy_(buffer)
+                model.stored_buffers()[name].copy_(buffer)
             model.to(strategy.device).eval().use_kernels(self.model.kernels)
         return model
 

@@ -1,4 +1,6 @@
-"""Read CSV and TSV as records. Cells stay text: no types or missing values are inferred."""
+"""Read CSV and TSV as records. Cells stay text: no types or missing values are inferred.
+The sniffers of CleverCSV and DuckDB misread a table of one column, so the dialect is found here.
+"""
 
 import csv
 import re

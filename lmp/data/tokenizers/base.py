@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,8 @@ class Tokenizer(ABC):
     special_tokens: SpecialTokens | None = SpecialTokens(
         CONTROL.index("<s>"), END_ID, *map(CONTROL.index, CONTROL[3:])
     )
+    # So many of the closing tokens stand between two segments.
+    separators = 1
     control_ids: Sequence[int] = range(len(CONTROL))
     # This holds the UTF-8 bytes of each id, which are empty for control tokens.
     token_bytes: list[bytes]
@@ -62,6 +64,7 @@ class Tokenizer(ABC):
     starts_prompts = True
     # Some put a space before every text.
     adds_space = False
+    published: dict[str, Any] = {}
 
     def __init__(self, settings: TokenizerSettings, model: bytes) -> None:
         self.settings = settings

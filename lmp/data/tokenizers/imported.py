@@ -43,6 +43,9 @@ class ImportedTokenizer(Tokenizer):
         self.start_id, self.end_id = stored["start_id"], stored["end_id"]
         self.other_end_ids = stored.get("other_end_ids", ())
         self.special_tokens = SpecialTokens(*stored["marks"]) if "marks" in stored else None
+        self.separators = stored.get("separators", 1)
+        self.published: dict[str, Any] = stored.get("published", {})
+        """These are the model's own configuration files, by name, which an export keeps."""
         self.description: dict[str, Any] = stored["tokenizer"]
         try:
             self._library = tokenizers.Tokenizer.from_str(json.dumps(self.description))
@@ -63,6 +66,7 @@ class ImportedTokenizer(Tokenizer):
         end_id: int,
         special_tokens: SpecialTokens | None = None,
         other_end_ids: Sequence[int] = (),
+        **more: Any,
     ) -> Self:
         """Build one from a `tokenizer.json`, for a model with `vocab_size` embeddings."""
         description = description | {"truncation": None, "padding": None}
@@ -74,16 +78,15 @@ class ImportedTokenizer(Tokenizer):
         stored: dict[str, Any] = {"start_id": start_id, "end_id": end_id, "vocab_size": vocab_size}
         stored |= {"marks": special_tokens} if special_tokens else {}
         stored |= {"other_end_ids": other_end_ids} if other_end_ids else {}
-        model = json.dumps(stored | {"tokenizer": description})
+        model = json.dumps(stored | more | {"tokenizer": description})
         return cls(TokenizerSettings(kind="imported", vocab_size=vocab_size), model.encode())
 
     def _token_bytes(self, vocab_size: int) -> list[bytes]:
         """Return the bytes of each id. Control tokens and ids beyond the tokenizer's get none."""
         decoders = stages(self.description.get("decoder"))
         kinds = {decoder["type"] for decoder in decoders}
-        # An encoder generates no text, so BERT's lossy WordPiece is good enough for it.
-        usable = {"ByteLevel", "ByteFallback", *(["WordPiece"] if self.special_tokens else [])}
-        if not kinds & usable:
+        # An encoder generates no text, so a lossy vocabulary is good enough for it.
+        if not (kinds & {"ByteLevel", "ByteFallback"} or self.special_tokens):
             raise ValueError("it has no tokens for bytes, so it would lose text")
         marks_spaces = bool(kinds & {"Replace", "Metaspace"})
         added = self._library.get_added_tokens_decoder()

@@ -47,7 +47,7 @@ Own = TypeVar("Own", bound=EncoderSettings, default=EncoderSettings)
 
 class EncoderSpec(ModelSpec[Own]):
     settings: type[EncoderSettings] = EncoderSettings
-    compiles_well = True
+    compiles_well = takes_adapters = True
     imported_context = 128
     layer_size = 12
 

@@ -21,21 +21,11 @@ from lmp.settings import Settings
 _INITIAL_NORM_WEIGHT = 0.3
 
 
-class Headed(Network):
-    """`forward` gives the encoder's hidden states, from which a subclass computes its logits."""
+class Reader(Network):
+    """This reads ids, segments and lengths, as an encoder does."""
 
-    gathers_in_16_bits = True
-
-    def __init__(self, settings: Settings[Any, Any], vocab_size: int, encoder: Encoder) -> None:
-        super().__init__(settings, vocab_size)
-        self.encoder = encoder
-
-    @property
-    def blocks(self) -> nn.ModuleList:  # type: ignore[override]
-        return self.encoder.stack.blocks
-
-    def forward(self, ids: Tensor, segments: Tensor, lengths: Tensor) -> Tensor:
-        return self.encoder(ids, segments, lengths)
+    positions: int
+    """It can read this many tokens."""
 
     @torch.no_grad()
     def map_batches(
@@ -54,6 +44,46 @@ class Headed(Network):
             arguments = (torch.from_numpy(x).to(self.device) for x in pack(batch, length).values())
             results |= zip(order[done:], function(batch, *arguments), strict=False)
         return [results[number] for number in range(len(inputs))]
+
+
+class Headed(Reader):
+    """`forward` gives the encoder's hidden states, from which a subclass computes its logits."""
+
+    gathers_in_16_bits = True
+
+    def __init__(self, settings: Settings[Any, Any], vocab_size: int, encoder: Encoder) -> None:
+        super().__init__(settings, vocab_size)
+        self.encoder = encoder
+        self.positions = settings.model.positions
+
+    @property
+    def blocks(self) -> nn.ModuleList:  # type: ignore[override]
+        return self.encoder.stack.blocks
+
+    def embed(self, ids: Tensor, segments: Tensor, lengths: Tensor) -> Tensor:
+        """Return the first block's input."""
+        return self.encoder.embed(ids, segments)
+
+    def forward(self, ids: Tensor, segments: Tensor, lengths: Tensor) -> Tensor:
+        return self.encoder(ids, segments, lengths)
+
+    def is_output(self, name: str) -> bool:
+        """Say whether a parameter belongs to the layer that has a row for each label."""
+        return name.startswith("output.")
+
+    def is_linear(self, layer: nn.Module) -> bool:
+        return type(layer) is Linear
+
+    def parts_of(self, path: str) -> Sequence[int]:
+        (outputs,) = super().parts_of(path)
+        return [outputs // 3] * 3 if path.endswith("qkv") else [outputs]
+
+    def tables(self) -> list[nn.Parameter]:
+        return [self.encoder.embeddings.tokens]
+
+    def trained_beside_adapters(self) -> list[nn.Parameter]:
+        """A head for labels is new. One that fills masks is as trained as the encoder."""
+        return [] if self.encoder.tied else self.outer_parameters()[1]  # type: ignore[return-value]
 
     def stored_name(self, path: str) -> str:
         return path.replace("encoder.embeddings", "embeddings").replace("encoder.stack", "encoder")

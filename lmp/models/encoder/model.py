@@ -59,7 +59,6 @@ class Encoder(Module):
         head predicts tokens with the token embedding as its weight."""
         super().__init__()
         self.shape = layer_shape(model)
-        self.positions = model.positions
         self.tied = tied
         self.embeddings = Embeddings(model, vocab_size, self.shape, *others, tied=tied)
         self.stack = Stack(self.embeddings, self.shape, model.layers)

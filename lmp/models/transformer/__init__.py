@@ -57,7 +57,7 @@ class TransformerSpec(ModelSpec[TransformerSettings]):
     settings = TransformerSettings
     network = Lazy("lmp.models.transformer.model:Transformer")
     format = Lazy("lmp.interop.decoder:DecoderFormat")
-    compiles_well = True
+    compiles_well = takes_adapters = True
     attention: type | None = None
     feed_forward: type | None = None
     """A plug-in may name a class for each of these, in place of the stock one."""

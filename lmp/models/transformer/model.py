@@ -5,6 +5,7 @@ that are as they stand here. A part that is edited, replaced or hooked runs as i
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmp.kernels.block import block_kernel, suits
-from lmp.kernels.stock import edit_of
+from lmp.kernels.stock import edit_of, is_stock_class
 from lmp.models.base import LanguageModel, Module
 from lmp.models.parameters import Initializer, constant, normal, parameter, vocab_matrix
 from lmp.models.transformer import TransformerSettings
@@ -56,14 +57,26 @@ class Transformer(LanguageModel):
 
     @classmethod
     def code_edit(cls) -> str | None:
-        return edit_of(Block, Attention, FeedForward, Linear, RmsNorm)
+        return edit_of(Block, Attention, FeedForward, Linear, RmsNorm, Span)
 
     def stored_name(self, path: str) -> str:
         within_block = path.split(".", 2)[-1]
         return path.removesuffix(within_block) + STORED_NAMES.get(within_block, within_block)
 
     def use_kernels(self, wanted: bool = True) -> None:
-        super().use_kernels(wanted and self._suits_kernels)
+        super().use_kernels(wanted and self._suits_kernels and is_stock_class(Span, "Span"))
+
+    def is_linear(self, layer: nn.Module) -> bool:
+        return type(layer) in (Linear, nn.Linear)
+
+    def parts_of(self, path: str) -> Sequence[int]:
+        model, (outputs,) = self.settings, super().parts_of(path)
+        if path.endswith("attention.qkv"):
+            return [n * model.head_width for n in (model.heads, model.kv_heads, model.kv_heads)]
+        return [outputs // 2] * 2 if path.endswith("gate_up") else [outputs]
+
+    def tables(self) -> list[nn.Parameter]:
+        return [table for table in (self.embedding, self.head) if table is not None]
 
     def build_tables(self) -> None:
         self._rope(self.context, self.device)

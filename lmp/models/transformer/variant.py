@@ -6,13 +6,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from lmp.errors import InputError
 from lmp.models.base import LanguageModel, Prefixes
+from lmp.models.parameters import keep_own_values
 from lmp.models.transformer import TransformerSettings
 from lmp.models.transformer.model import Attention, Block, FeedForward, Rope, Transformer
 from lmp.models.wrapped import sees_too_much
 from lmp.settings import Settings
 
-_PROBE_TOKENS, _PROBE_VOCABULARY = 8, 16
+_MOST_PROBED_TOKENS, _PROBE_VOCABULARY = 1024, 16
 
 
 class Variant(Transformer):
@@ -24,11 +26,20 @@ class Variant(Transformer):
     def __init__(self, settings: Settings[Any, TransformerSettings], vocab_size: int) -> None:
         super().__init__(settings, vocab_size)
         if self._suits_cache is None:
-            self._probe(settings)
+            try:
+                self._probe(settings)
+            except (RuntimeError, TypeError) as error:
+                type(self)._suits_cache = None
+                raise InputError(
+                    f"The plug-in's layer fails on a first batch: {error}. docs/plugins.md shows "
+                    "the arguments and shapes of each method."
+                ) from error
 
     @classmethod
     def new_block(cls, model: TransformerSettings, rope: Rope) -> Block:
-        return Block(model, cls.attention(model, rope), cls.feed_forward(model))
+        block = Block(model, cls.attention(model, rope), cls.feed_forward(model))
+        keep_own_values(block)
+        return block
 
     def start(self, padding: Tensor, capacity: int) -> Any:
         return (Transformer if self._suits_cache else LanguageModel).start(self, padding, capacity)
@@ -50,10 +61,11 @@ class Variant(Transformer):
             cls._suits_cache = True
             model = cls(replace(settings, model=one_block), _PROBE_VOCABULARY)
             model.eval().requires_grad_(False)
-            for value in model.parameters():
+            for value in filter(Tensor.is_floating_point, model.parameters()):
                 value.normal_(0, value.shape[-1] ** -0.5 if value.ndim > 1 else 1)
-            ids = torch.randint(_PROBE_VOCABULARY, (2, _PROBE_TOKENS))
-            if sees_too_much(model, _PROBE_TOKENS):
+            length = min(max(3, settings.model.context), _MOST_PROBED_TOKENS)
+            ids = torch.randint(_PROBE_VOCABULARY, (2, length))
+            if sees_too_much(model, length):
                 cls.warning = (
                     "The plug-in's layer lets a position see later tokens, or other sequences of "
                     "the batch, so the loss would be too good to be true. In attend, use only the "

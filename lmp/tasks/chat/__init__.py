@@ -7,7 +7,6 @@ from pydantic import Field
 
 from lmp.models import DECODERS
 from lmp.models.spec import Lazy
-from lmp.models.transformer import TransformerSpec
 from lmp.settings import NUMBER, Draft, setting
 from lmp.tasks.examples import BatchingSettings, ExampleSizing
 from lmp.tasks.spec import LOSS, TaskSpec, instance
@@ -40,15 +39,15 @@ class ChatSpec(TaskSpec[ChatSettings]):
     max_stages = math.inf
     replies = True
     # This gives 1.5e-5 at a width of 4,096, which is usual for tuning a model of that size.
-    imported_lr_scale = 4
+    lr_scale = 4
 
     @property
     def models(self) -> dict[str, Any]:  # type: ignore[override]
-        """These are the Transformer and its variants, which can hold a chat template."""
+        """These are the decoders that can hold a chat template."""
         return {
             kind: spec
             for kind, spec in DECODERS.items()
-            if isinstance(instance(spec), TransformerSpec)
+            if "chat_template" in instance(spec).settings.model_fields
         }
 
     def set_defaults(self, draft: Draft[ChatSettings, Any]) -> None:

@@ -102,7 +102,10 @@ class ClassifySpec(FineTuningSpec):
     settings = ClassifySettings
     task = Lazy("lmp.tasks.finetune.classify:ClassifyTask")
     dataset = Lazy("lmp.tasks.finetune.classify:Texts")
-    models = {"transformer": "lmp.tasks.finetune:ClassifierSpec"}
+    models = {
+        "transformer": "lmp.tasks.finetune:ClassifierSpec",
+        "hf": "lmp.models.hosted:HostedClassifierSpec",
+    }
     summary = ("accuracy", "macro_f1", "mcc")
     metrics = dict.fromkeys(summary, ACCURACY) | {"loss": LOSS}
 
@@ -119,7 +122,10 @@ class TagSpec(FineTuningSpec):
     settings = TagSettings
     task = Lazy("lmp.tasks.finetune.tag:TagTask")
     dataset = Lazy("lmp.tasks.finetune.tag:Sentences")
-    models = {"transformer": "lmp.tasks.finetune:TaggerSpec"}
+    models = {
+        "transformer": "lmp.tasks.finetune:TaggerSpec",
+        "hf": "lmp.models.hosted:HostedTaggerSpec",
+    }
     opt_in = ("data.field", "data.label_field")
     summary = ("f1", "precision", "recall", "accuracy")
     metrics = dict.fromkeys(summary, ACCURACY) | {"loss": LOSS}
@@ -137,7 +143,10 @@ class SpanSpec(FineTuningSpec):
     settings = SpanSettings
     task = Lazy("lmp.tasks.finetune.span:SpanTask")
     dataset = Lazy("lmp.tasks.finetune.span:Questions")
-    models = {"transformer": "lmp.tasks.finetune:SpanFinderSpec"}
+    models = {
+        "transformer": "lmp.tasks.finetune:SpanFinderSpec",
+        "hf": "lmp.models.hosted:HostedSpanFinderSpec",
+    }
     summary = ("exact_match", "f1")
     metrics = {"f1": ACCURACY, "exact_match": ACCURACY, "loss": LOSS}
     context = 384

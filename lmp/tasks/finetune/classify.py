@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from lmp.data.dataset import quoted
-from lmp.data.encoder_inputs import EncoderInput, frame
+from lmp.data.encoder_inputs import EncoderInput, control_tokens, frame
 from lmp.data.readers.columns import Column, Columns, called
 from lmp.data.readers.files import FileSource
 from lmp.data.readers.source import ReadStats
@@ -112,7 +112,8 @@ class Text(Item):
     def sequences(self, tokenizer: Tokenizer, settings: Settings) -> list[EncoderInput]:
         """Return one sequence. Tokens that do not fit are cut from the end of the longer text."""
         parts = [tokenizer.encode(part) for part in self.parts]
-        room, total = settings.model.context - 1 - len(parts), sum(map(len, parts))
+        room = settings.model.context - control_tokens(tokenizer, len(parts))
+        total = sum(map(len, parts))
         if len(parts) == 2:
             del parts[1][max(room // 2, room - len(parts[0])) :]
         del parts[0][room - sum(map(len, parts[1:])) :]

@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from lmp.data.dataset import quoted
-from lmp.data.encoder_inputs import EncoderInput, frame
+from lmp.data.encoder_inputs import EncoderInput, control_tokens, frame
 from lmp.data.readers.columns import Columns, called
 from lmp.data.readers.files import FileSource
 from lmp.data.readers.source import ReadStats
@@ -103,10 +103,11 @@ class Question(Item):
         self, tokenizer: Tokenizer, settings: Settings[SpanSettings]
     ) -> list[EncoderInput]:
         """Return a sequence for each window. If one lacks the whole answer, its target is [CLS]."""
-        context, asked = settings.model.context, tokenizer.encode(self.question)
-        question = asked[: min(settings.task.max_question, (context - 3) // 2)]
+        both = settings.model.context - control_tokens(tokenizer, 2)
+        asked = tokenizer.encode(self.question)
+        question = asked[: min(settings.task.max_question, both // 2)]
         ids, spans = _encoded(tokenizer, self.passage)
-        room, windows = context - 3 - len(question), []
+        room, windows = both - len(question), []
         # Windows overlap by enough for an answer to lie whole in one of them.
         overlap = min(settings.task.max_answer, room // 2)
         stride, inside = min(room - overlap, settings.task.doc_stride), []
@@ -187,7 +188,7 @@ class Questions(LabelledDataset):
 
     def cut_notice(self, cut: list[Any], total: int, tokenizer: Tokenizer) -> str:
         """Only questions are cut, since a long passage is read in windows."""
-        half = (self.settings.model.context - 3) // 2
+        half = (self.settings.model.context - control_tokens(tokenizer, 2)) // 2
         most = self.settings.task.max_question
         longest = max(len(tokenizer.encode(item.question)) for item in cut)
         if half <= most:

@@ -100,7 +100,7 @@ class FineTuningTask(ExampleTask[Labelled]):
         unnamed = [f"LABEL_{label}" for label in self.labels]
         same = parent.task.kind == self.settings.task.kind
         same = same and labels_of(parent.task) in (self.labels, unnamed)
-        return same or not name.startswith("output.")
+        return same or not self.model.is_output(name)
 
     def generate(self, prompts: list[str]) -> list[dict[str, Any]]:
         items = [self.item.from_prompt(prompt) for prompt in prompts]

@@ -152,7 +152,10 @@ class MaskedSpec(TaskSpec[Any]):
 class BertSpec(MaskedSpec):
     settings = BertSettings
     task = Lazy("lmp.tasks.masked.bert:BertTask")
-    models = {"transformer": "lmp.tasks.masked:BertModelSpec"}
+    models = {
+        "transformer": "lmp.tasks.masked:BertModelSpec",
+        "hf": "lmp.models.hosted:HostedBertSpec",
+    }
     metrics = {"loss": LOSS, "mlm_loss": LOSS, "mlm_accuracy": ACCURACY}
     summary = ("mlm_accuracy", "mlm_baseline", "nsp_accuracy")
     max_stages = math.inf

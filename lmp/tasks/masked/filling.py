@@ -41,7 +41,7 @@ def fill_masks(
     """Fill all the masks of each prompt at once, each independently of the others."""
     if not any(MASK in prompt for prompt in prompts):
         raise InputError(f'This model fills gaps, so write one, as in "The {MASK} was open."')
-    inputs = [_masked_input(prompt, tokenizer, model.encoder.positions) for prompt in prompts]
+    inputs = [_masked_input(prompt, tokenizer, model.positions) for prompt in prompts]
     if any(len(sequence.ids) > model.context for sequence in inputs):
         log.info(f"The model was trained on {model.context} tokens at a time, and this is more.")
     results = []
