@@ -169,7 +169,7 @@ def allowed(schema: dict[str, Any]) -> str:
     if "anyOf" in schema:
         return " or ".join(allowed(s) for s in schema["anyOf"] if s.get("type") != "null")
     if "enum" in schema or "const" in schema:
-        return " or ".join(schema.get("enum") or [schema["const"]])
+        return " or ".join(map(str, schema.get("enum") or [schema["const"]]))
     if schema["type"] == "array":
         count = f" of {schema['maxItems']}" if "maxItems" in schema else ""
         return f"a list{count}, each {allowed(schema['items'])}"

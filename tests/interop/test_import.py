@@ -4,7 +4,8 @@ import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
-import huggingface_hub
+import huggingface_hubfrom unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -147,7 +148,8 @@ def test_a_hub_model_is_pinned_to_its_commit(published, text, tmp_path, monkeypa
         ({"vocab_size": 100}, "only 100 embeddings"),
     ],
 )
-def test_a_config_that_we_would_compute_wrongly_is_refused(published, changes, message):
+@mock.patch("lmp.extras.find_spec", lambda name: None)
+def test_without_transformers_a_config_that_we_would_compute_wrongly_is_refused(published, changes, message):
     edit_json(published / "config.json", **changes)
     assert message in run("generate", published, status=2).stderr
 
@@ -208,6 +210,7 @@ def test_a_model_with_a_window_opens_with_that_as_its_context(tmp_path, exp):
     assert lmp.score(tmp_path / "m", text="The cat")["context"] == 24
 
 
+@mock.patch("lmp.extras.find_spec", lambda name: None)
 def test_one_table_adds_a_family(tmp_path, exp, monkeypatch):
     """Phi-3 computes what Llama does, with its projections fused."""
     fused = {
@@ -221,3 +224,39 @@ def test_one_table_adds_a_family(tmp_path, exp, monkeypatch):
     monkeypatch.setitem(DECODERS, "phi3", phi3)
     ids = random_ids(theirs.config.vocab_size, 40)
     torch.testing.assert_close(logits(tmp_path / "phi", ids), theirs(ids).logits, atol=1e-4, rtol=0)
+
+
+SHORT_RUN = {"train.steps": 2, "model.context": 16}
+
+
+def test_what_was_not_trained_leaves_as_it_came(text, tmp_path, exp):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<|pad|>", "extra_special_tokens": ["<|tool|>"]})
+    publish(base := tmp_path / "base", "llama", tokenizer)
+    edit_json(base / "generation_config.json", do_sample=True, temperature=0.6, top_p=0.9)
+    lmp.train(text, name="a", settings={"train.init_from": str(base), **SHORT_RUN})
+    lmp.export("a", out := tmp_path / "out", format="hf")
+    before, after = (json.loads((x / "generation_config.json").read_text()) for x in (base, out))
+    assert after == before
+    assert transformers.AutoTokenizer.from_pretrained(out).pad_token == "<|pad|>"
+    assert transformers.AutoConfig.from_pretrained(out).max_position_embeddings == 64
+
+
+def test_the_start_token_and_added_tokens_are_the_tokenizers_own(tmp_path):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<|start|>"})
+    publish(tmp_path, "llama", tokenizer, spare_rows=1)
+    edit_json(tmp_path / "config.json", bos_token_id=tokenizer.eos_token_id)
+    listed = {str(len(tokenizer)): {"content": "<think>", "special": False}}
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=listed)
+    ours = lmp.load(tmp_path)._stored.tokenizer
+    assert ours.start_id == tokenizer.bos_token_id
+    assert ours.encode("<think>") == [len(tokenizer)]
+
+
+def test_an_own_model_with_qkv_biases_keeps_its_tokenizer(text, tmp_path, exp):
+    biases = {"model.qkv_bias": True, "model.qk_norm": False, "model.width": 32}
+    lmp.train(text, name="a", settings=SHORT_RUN | biases)
+    assert lmp.export("a", tmp_path / "out", format="hf")["logit_difference"] < 1e-4
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert theirs.decode(theirs.encode("The cat sees"), skip_special_tokens=True) == "The cat sees"

@@ -70,3 +70,24 @@ def test_attention_that_sees_later_tokens_is_refused(text):
             return F.scaled_dot_product_attention(q, k, v)
 
     assert "span.visible" in train(text, "a", {"model.kind": "peek"}, status=2).stderr
+
+
+@pytest.mark.parametrize("sees", [lambda d: d % 8 == 0, lambda d: (d >= 0) | (d == -5)])
+def test_a_leak_of_any_reach_is_refused(text, sees):
+    @plugin.register("leaky")
+    class Leaky(plugin.Attention):
+        def attend(self, q, k, v, span):
+            return F.scaled_dot_product_attention(q, k, v, sees(span.distances))
+
+    assert "later tokens" in train(text, "a", {"model.kind": "leaky"}, status=2).stderr
+
+
+def test_a_parts_own_initial_values_are_kept(text):
+    @plugin.register("constant")
+    class Constant(plugin.FeedForward):
+        def __init__(self, *given):
+            super().__init__(*given)
+            nn.init.constant_(self.out.weight, 0.125).requires_grad_(False)
+
+    train(text, "a", {"model.kind": "constant"})
+    assert weights("a")["blocks.0.ffn_out"].unique().tolist() == [0.125]

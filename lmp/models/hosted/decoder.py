@@ -12,6 +12,9 @@ from lmp.kernels.plain import IGNORED, Ops, Sampled
 from lmp.models.base import LanguageModel, Prefixes
 from lmp.models.hosted.network import Hosted
 
+# transformers has had both names for it.
+_CACHE_NAMES = ("cache", "past_key_values")
+
 
 @dataclass
 class Past:
@@ -61,7 +64,7 @@ class HostedDecoder(Hosted, LanguageModel):
         return -losses.view(targets.shape)
 
     def start(self, padding: Tensor, capacity: int) -> Any:
-        if "past_key_values" not in self._takes:
+        if self._takes.keys().isdisjoint(_CACHE_NAMES):
             return super().start(padding, capacity)
         return Past(padding.to(self.device), capacity)
 
@@ -75,9 +78,9 @@ class HostedDecoder(Hosted, LanguageModel):
             input_ids=ids,
             attention_mask=(positions >= 0).long(),
             position_ids=positions[:, -ids.shape[1] :].clamp_min(0),
-            past_key_values=state.cache,
             use_cache=True,
             logits_to_keep=1,
+            **dict.fromkeys(_CACHE_NAMES, state.cache),
         )
-        state.cache = output.past_key_values
+        state.cache = next(output[name] for name in _CACHE_NAMES if name in output)
         return output.logits[:, -1].float()
