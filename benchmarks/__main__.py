@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import chat, encoders, quality, rates, translation
+from benchmarks import chat, encoders, lora, quality, rates, translation
 from benchmarks.processes import python
 from benchmarks.setting import Setting
 
@@ -20,6 +20,9 @@ PARTS = {
     "saving": quality.saving,
     "bert": encoders.measure,
     "chat": chat.measure,
+    "lora": lora.rates,
+    "lora-memory": lora.memory,
+    "lora-quality": lora.quality,
     "translation": translation.measure,
 }
 FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)

@@ -16,6 +16,8 @@ from lmp.hardware import devices
 from lmp.training import checkpoint
 
 CPU = torch.device("cpu")
+_SHAPES = {"llama-3.2-1b": (16, 2048, 8192, 16), "llama-3-8b": (32, 4096, 14336, 4)}
+_LLAMA_3_TOKENS = 128_256
 _TRANSLATED_LINES = 300
 
 
@@ -47,6 +49,41 @@ def saving(corpus: str) -> float:
     return sum(seconds) / total
 
 
+def lora_step(shape: str, corpus: str) -> str:
+    """Take one step at a published model's shape, with random weights. The 8B one has 4 bits."""
+    from lmp.config.catalog import draft
+    from lmp.distributed.strategy import Strategy
+    from lmp.models import lora
+    from lmp.planning.autoconfig import resolve
+    from lmp.tasks.sizing import DataStats
+    from lmp.tasks.spec import open_dataset
+    from lmp.training.trainer import Trainer
+
+    layers, width, ffn_width, bits = _SHAPES[shape]
+    given = {"data.train": [corpus], "tokenizer.kind": "char", "train.steps": 2}
+    given |= {"model.layers": layers, "model.width": width, "model.ffn_width": ffn_width}
+    given |= {"model.heads": 32, "model.kv_heads": 8, "model.qk_norm": False}
+    given |= {"model.tied": bits == 16, "model.context": 1024, "train.batch_size": 1}
+    given |= {"lora.rank": 16, "lora.alpha": 32, "lora.base_bits": bits, "optim.kind": "adamw"}
+    settings = draft(given | {"train.recompute": bits == 4})
+    dataset = open_dataset(settings)
+    tokenizer = dataset.train_tokenizer(settings.tokenizer)
+    data = dataset.tokenize(tokenizer)
+    tokenizer.token_bytes += [b"?"] * (_LLAMA_3_TOKENS - tokenizer.vocab_size)
+    settings = resolve(settings, DataStats.of(data, _LLAMA_3_TOKENS))
+    trainer = Trainer(settings, tokenizer, data, Strategy())
+    row = torch.randn(2**14).mul(0.02).bfloat16()
+
+    def fetch(name: str, size: tuple[int, ...]) -> torch.Tensor:
+        if len(size) == 1 or "lora_" in name:
+            return trainer.model.initial_value(name, 0)
+        return row[: size[1]].expand(size).contiguous()
+
+    checkpoint.initialise(trainer, lora.quantizing(trainer.model, fetch))
+    seconds = timeit.timeit(trainer.update, number=1)
+    return f"{bits} bits{', recomputed' * (bits == 4)}, {seconds:.0f} s"
+
+
 def encode(corpus: str, out: str) -> None:
     ids = lmp.load("run").encode("\n".join(documents(Path(corpus))))
     Path(out).write_text(json.dumps(ids))
@@ -76,5 +113,5 @@ def translate(folder: str, *files: str) -> dict[str, Any]:
 
 if __name__ == "__main__":
     probes = {"machine": machine, "matmul": matmul, "saving": saving, "encode": encode}
-    probes["translate"] = translate
+    probes |= {"translate": translate, "lora_step": lora_step}
     print(json.dumps(probes[sys.argv[1]](*sys.argv[2:])))

@@ -13,6 +13,7 @@ MASKED_CONTEXT, MASKED_BATCH_SIZE = 128, 32
 STEPS, WARM_STEPS = 15, 3
 # Conversations differ in length, so their rate is a mean over more steps.
 CHAT_STEPS = 24
+LORA_RANK, LORA_CONTEXT, LORA_SEQUENCES, LORA_STEPS = 16, 512, 2, 8
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ def _with_adapters(draft: Draft, given: Overrides, parent: StoredModel, bits: in
     lora.fill(alpha=2.0 * lora.rank)
     if not draft.train.keep_optimizer:
         kind = given.get("optim.kind", "adamw")
-        usual = rates.for_adapters(kind, draft.model.width, task_spec(draft.task.kind).lr_scale)
+        usual = rates.for_adapters(kind, draft.model.width)
         for name, value in {"kind": kind, "sparse_tables": False, **usual.settings()}.items():
             setattr(result.optim, name, given.get(f"optim.{name}", value))
     if "train.candidates" not in given and result.train.candidates:

@@ -107,7 +107,7 @@ def _new_run_defaults(given: Overrides, task: str, parent: StoredModel) -> Overr
         return defaults  # Its sizing rule has the learning rates.
     if continues and (given.get("train.keep_optimizer") or not old.lora.rank):
         return defaults | _continued_lrs(given, old)
-    return _imported_defaults(given, old, task_spec(task).lr_scale) | defaults
+    return _imported_defaults(given, old) | defaults
 
 
 def _continued_lrs(given: Overrides, old: Settings) -> Overrides:
@@ -124,15 +124,15 @@ def _continued_lrs(given: Overrides, old: Settings) -> Overrides:
     return flatten({"kind": kind, "sparse_tables": is_sparse, **chosen}, "optim.")
 
 
-def _imported_defaults(given: Overrides, old: Settings, boost: float) -> Overrides:
+def _imported_defaults(given: Overrides, old: Settings) -> Overrides:
     """Choose gentle learning rates, and sequences far shorter than the model's longest."""
     longest = model_spec(old).imported_context
     context = min(old.model.context, longest, given.get("train.batch_tokens", longest))
-    return _gentle_lrs(given.get("optim.kind", "adamw"), old, boost) | {"model.context": context}
+    return _gentle_lrs(given.get("optim.kind", "adamw"), old) | {"model.context": context}
 
 
-def _gentle_lrs(kind: str, old: Settings, boost: float = 1) -> Overrides:
-    chosen = rates.for_published(kind, old.model.width, boost).settings()
+def _gentle_lrs(kind: str, old: Settings) -> Overrides:
+    chosen = rates.for_published(kind, old.model.width).settings()
     return flatten({"kind": kind, **chosen}, "optim.")
 
 

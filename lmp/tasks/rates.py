@@ -1,7 +1,7 @@
 """Choose the default learning rates, from the weights that a run starts with.
 
 Random weights take `from_scratch`, an earlier run's `continued`, and a published model's
-`for_published`. An encoder with a new head takes `for_fine_tuning`.
+`for_published`. An encoder with a new head takes `for_fine_tuning`, and LoRA `for_adapters`.
 """
 
 import math
@@ -52,17 +52,18 @@ def continued(earlier: OptimSettings) -> dict[str, float]:
     return {"lr": _CONTINUED_SHARE * earlier.lr, **scales}
 
 
-def for_published(optimizer: str, width: int, boost: float = 1) -> Rates:
+def for_published(optimizer: str, width: int) -> Rates:
     """Return gentle rates for trained weights, whose own rates are unknown or another rule's."""
-    adam = boost * 0.015 / width
+    adam = 0.06 / width  # This is 1.5e-5 at a width of 4,096, which is usual there.
     matrix = adam * {"muon": 5, "sgd": 20}.get(optimizer, 1)
     rest = adam if optimizer == "muon" else matrix
     return Rates(matrix, rest, rest, rest)
 
 
-def for_adapters(optimizer: str, width: int, boost: float = 1) -> Rates:
-    rate = boost * 1e-3 * math.sqrt(576 / width) * (20 if optimizer == "sgd" else 1)
-    return Rates(*[min(rate, 0.1 if optimizer == "sgd" else 5e-3)] * 4)
+def for_adapters(optimizer: str, width: int) -> Rates:
+    """Adapters start at zero, and take about ten times the rate of the weights."""
+    rate = min(3e-3, 1e-3 * math.sqrt(576 / width)) * (20 if optimizer == "sgd" else 1)
+    return Rates(rate, rate, rate, rate)
 
 
 def for_fine_tuning(draft: Draft) -> Rates:

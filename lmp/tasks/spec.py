@@ -63,8 +63,6 @@ class TaskSpec(Generic[Own]):
     """If true, the model generates a continuation of the prompt, and not an answer to it."""
     replies = False
     """If true, the model replies to the prompt as the assistant of a conversation."""
-    lr_scale: float = 1
-    """From a published model, the learning rate is this multiple of the one for running text."""
     max_stages: float = 1
     """A pipeline can split the task's `LayeredObjective` into at most this many stages."""
 

@@ -55,7 +55,8 @@ def encoder(folder, family):
     roles = dict(zip(("cls_token", "pad_token", "sep_token", "mask_token"), names, strict=True))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=built, **roles)
     sizes = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 2}
-    sizes |= {"intermediate_size": 64, "hidden_dim": 64, "max_position_embeddings": 66}
+    sizes |= {"intermediate_size": 64, "hidden_dim": 64, "max_position_embeddings": 64}
+    sizes["max_position_embeddings"] += 2 * (family == "roberta")
     ids = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "type_vocab_size": 1}
     config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), **sizes | ids)
     torch.manual_seed(0)

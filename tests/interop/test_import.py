@@ -3,9 +3,9 @@ import re
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
-import huggingface_hubfrom unittest import mock
-
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -149,7 +149,7 @@ def test_a_hub_model_is_pinned_to_its_commit(published, text, tmp_path, monkeypa
     ],
 )
 @mock.patch("lmp.extras.find_spec", lambda name: None)
-def test_without_transformers_a_config_that_we_would_compute_wrongly_is_refused(published, changes, message):
+def test_without_transformers_another_variant_is_refused(published, changes, message):
     edit_json(published / "config.json", **changes)
     assert message in run("generate", published, status=2).stderr
 

@@ -38,8 +38,6 @@ class ChatSpec(TaskSpec[ChatSettings]):
     metrics = dict.fromkeys(("loss", "perplexity", "bits_per_byte"), LOSS)
     max_stages = math.inf
     replies = True
-    # This gives 1.5e-5 at a width of 4,096, which is usual for tuning a model of that size.
-    lr_scale = 4
 
     @property
     def models(self) -> dict[str, Any]:  # type: ignore[override]
