@@ -7,7 +7,7 @@ import torch
 
 from lmp.distributed.layout import Layout
 from lmp.errors import InputError
-from lmp.hardware import devices
+from lmp.hardware import devices, host
 from lmp.models.loss import ACCELERATOR_CHUNK_LOGITS, CPU_CHUNK_LOGITS
 from lmp.settings import Settings
 from lmp.tasks.sizing import BatchShape
@@ -16,7 +16,9 @@ from lmp.terminal import human
 
 _USABLE = 0.85
 # A larger micro-batch only pushes the activations out of a CPU's caches.
-_CPU_TOKENS, _FROZEN_CPU_TOKENS = 8192, 1024
+_CPU_TOKENS = 8192
+# A large model, which is what LoRA trains, keeps each core busy with this many.
+_TOKENS_PER_CORE = 256
 # With this many, a pipeline stage idles for less than a fifth of each step.
 _MICRO_BATCHES_PER_STAGE = 4
 # A batch from a length bucket may exceed its token budget by this factor.
@@ -61,7 +63,9 @@ def micro_batch_size(settings: Settings, vocab_size: int, layout: Layout, shape:
         return train.micro_batch_size
     most = int((available - fixed) // each)
     if device.type == "cpu":
-        tokens = _FROZEN_CPU_TOKENS if settings.lora.rank else _CPU_TOKENS
+        tokens = _CPU_TOKENS
+        if settings.lora.rank:
+            tokens = min(tokens, _TOKENS_PER_CORE * max(2, host.cores()))
         most = min(most, max(1, tokens // shape.max_length))
     if layout.stages > 1:
         most = min(most, max(1, sequences // (_MICRO_BATCHES_PER_STAGE * layout.stages)))
