@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import chat, encoders, lora, quality, rates, translation
+from benchmarks import chat, deadline, encoders, lora, quality, rates, translation
 from benchmarks.processes import python
 from benchmarks.setting import Setting
 
@@ -17,6 +17,9 @@ PARTS = {
     "plays": quality.plays,
     "best-plays": quality.best_plays,
     "novels": quality.novels,
+    "deadline": deadline.deadlines,
+    "sharing": deadline.sharing,
+    "large": deadline.large,
     "saving": quality.saving,
     "bert": encoders.measure,
     "chat": chat.measure,

@@ -43,6 +43,8 @@ class Rules:
     """The settings of one group are alternatives, so a later one replaces the others."""
     only_with: tuple[str, Any] | None = None
     """A later override that gives this key another value removes the setting."""
+    only_for: str | None = None
+    """A later override of a setting of this group removes the setting."""
     opt_in: bool = False
     """The setting has an effect only on the tasks whose spec lists it."""
     if_not_stored: Any = None
@@ -149,6 +151,9 @@ class DataSettings(Section):
     max_bytes: Positive | None = setting(opt_in=True)
     """Only about this many bytes are read of the training text, and of validation text on the
     Hub."""
+    sample_bytes: Count | None = automatic(opt_in=True, on_eval=False)
+    """Only about this many bytes of the training files are read, from all over them. 0 reads them
+    all. `--time` chooses it for a corpus that the run could not get through."""
 
     def check(self) -> None:
         try:
@@ -307,6 +312,11 @@ class ScheduleSettings(Section):
 class TrainSettings(Section):
     steps: Positive = automatic(group="budget")
     """The run makes this many updates."""
+    earlier_plans: list[Annotated[list[Positive], Field(min_length=2, max_length=2)]] = setting(
+        [], on_branch="reset", only_for="budget"
+    )
+    """A run with `--time` notes here each time that it planned again, as the step that it was at
+    and the `steps` that it had aimed for. The rest of the schedule was then stretched to fit."""
     epochs: AboveZero | None = setting(group="budget")
     """The run makes this many passes over the data. It stores them as `steps`."""
     tokens: Positive | None = setting(group="budget")
@@ -385,6 +395,24 @@ class TrainSettings(Section):
     mlperf_log: bool = False
     """The run writes `mlperf.log` in its folder, and by default validates after each epoch."""
 
+    def planned_at(self, step: int) -> int:
+        """Return the steps that the run aimed for after it had taken this many."""
+        return next((steps for until, steps in self.earlier_plans if step < until), self.steps)
+
+    def position(self, step: int) -> float:
+        """Return the step of the first plan that is as far along the schedule as this one is."""
+        position, since = 0.0, 0
+        for until, steps in [*self.earlier_plans, [step, self.steps]]:
+            if (end := min(step, until)) > since:
+                position += (self.planned_at(0) - position) * (end - since) / (steps - since)
+                since = end
+        return position if self.earlier_plans else step
+
+    def check(self) -> None:
+        untils = [*(until for until, _ in self.earlier_plans), self.steps or 2**63]
+        if untils != sorted({*untils}) or any(until >= aim for until, aim in self.earlier_plans):
+            raise InputError("train.earlier_plans does not lead to train.steps. Leave it out.")
+
 
 OwnTask = TypeVar("OwnTask", bound=TaskSettings, default=TaskSettings, covariant=True)
 OwnModel = TypeVar("OwnModel", bound=ModelSettings, default=ModelSettings, covariant=True)
@@ -420,7 +448,8 @@ class Settings(Generic[OwnTask, OwnModel]):
         """Return the settings that cannot change once the run has started."""
         stops_early = self.train.patience or self.train.target is not None
         interval = {"train.eval_every": self.train.eval_every} if stops_early else {}
-        return self.select(on_resume="fixed") | interval
+        first_plan = {"train.steps": self.train.planned_at(0), "train.earlier_plans": []}
+        return self.select(on_resume="fixed") | interval | first_plan
 
     def tables(self) -> dict[str, dict[str, Any]]:
         """Return the values that are set, as config.toml holds them."""

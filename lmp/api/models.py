@@ -37,6 +37,7 @@ class Model:
 
         from lmp.hardware import devices
 
+        devices.follow_quota()
         self._stored, own_device = stored, torch.device(devices.choose_device(device))
         self._network: Any = stored.build(own_device)
         self._has_chatted = False

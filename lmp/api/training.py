@@ -196,8 +196,10 @@ def _work(request: Request, method: Method, **callbacks: Any) -> dict[str, Any]:
 
     from lmp.distributed.group import run_in_group
     from lmp.distributed.strategy import Strategy
+    from lmp.hardware import devices
     from lmp.running.run import run
 
+    devices.follow_quota()
     if request.assumed and request.assumed.gpu:
         pretending = Strategy()
         pretending.layout = request.assumed.layout(method)

@@ -113,7 +113,11 @@ def merge(*sources: Overrides) -> Overrides:
             rules = rules_of(key)
             other, needed = rules.only_with or ("", None)
             borrowed = key.startswith("tokenizer.") and "tokenizer.source" in given
-            if rules.group in groups or given.get(other, needed) != needed or borrowed:
+            if (
+                {rules.group, rules.only_for} & groups.keys()
+                or given.get(other, needed) != needed
+                or borrowed
+            ):
                 del merged[key]
         merged |= given
     return merged

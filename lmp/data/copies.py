@@ -223,16 +223,20 @@ class _Index:
     """This looks up many hashes at once. A table of their top bits rules out most of them."""
 
     def __init__(self, hashes: np.ndarray) -> None:
-        self._hashes, self._firsts = np.unique(hashes, return_index=True)
+        # Sorting hashes with their places in the low bits is far faster than sorting by a key.
+        self._bits = np.uint64(len(hashes).bit_length())
+        places = np.arange(len(hashes), dtype=np.uint64)
+        self._hashes = np.sort(hashes >> self._bits << self._bits | places)
         self._filter = np.zeros(2**_FILTER_BITS, bool)
         self._filter[self._hashes >> (64 - _FILTER_BITS)] = True
 
     def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the numbers of the `hashes` that are known, and where each first stood."""
         likely = np.flatnonzero(self._filter[hashes >> (64 - _FILTER_BITS)])
-        places = self._hashes.searchsorted(hashes[likely]).clip(max=len(self._hashes) - 1)
-        is_known = self._hashes[places] == hashes[likely]
-        return likely[is_known], self._firsts[places[is_known]]
+        wanted = hashes[likely] >> self._bits << self._bits
+        found = self._hashes[self._hashes.searchsorted(wanted).clip(max=len(self._hashes) - 1)]
+        is_known = found >> self._bits << self._bits == wanted
+        return likely[is_known], (found - wanted)[is_known].astype(int)
 
 
 def _mixed(values: np.ndarray) -> np.ndarray:
@@ -241,7 +245,10 @@ def _mixed(values: np.ndarray) -> np.ndarray:
 
 
 def _hashes(rows: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,j->i", rows, _mixed(np.arange(rows.shape[1])), dtype=np.uint64)
+    """Hash rows of letters, eight at a time. The last few of a row do not count."""
+    words = rows[:, : rows.shape[1] // 8 * 8].view(np.uint64)
+    sums = np.einsum("ij,j->i", words, _mixed(np.arange(words.shape[1])) | np.uint64(1))
+    return _mixed(sums)
 
 
 def _agreeing(

@@ -146,9 +146,10 @@ class Corpus:
         opening, total = "", sum(source.size for source in self._sources)
         with ExitStack() as stack:
             stream = self._read(read_stats)
-            if any(spec.startswith("hf:") for spec in self.specs):
-                if not any(self._limits):
-                    log.info(f"Downloading all of {self.label}. data.max_bytes sets a limit.")
+            is_remote = any(spec.startswith("hf:") for spec in self.specs)
+            if is_remote and not any(self._limits):
+                log.info(f"Downloading all of {self.label}. data.max_bytes sets a limit.")
+            if is_remote or any(source.is_slow for source in self._sources):
                 stream = _record(stream, folder / _DOWNLOAD)
             report = stack.enter_context(progress("Reading", total))
             for text, ends in stream:

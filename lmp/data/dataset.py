@@ -16,14 +16,15 @@ from lmp.data.copies import CopyFinder
 from lmp.data.corpus import Corpus
 from lmp.data.prepared import PreparedCorpus
 from lmp.data.readers import ReadStats, open_source
-from lmp.data.readers.files import FileSource, PreparedSource
+from lmp.data.readers.files import FileSource, LocalSource, PreparedSource
+from lmp.data.readers.sampling import SampledSource, text_bytes
 from lmp.data.sources import Opener, Sources
 from lmp.data.tokenizers import train_tokenizer
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.data.tokens import TokenStream, tokenize, tokenize_holding_out
 from lmp.errors import InputError
 from lmp.settings import DataSettings, Draft, Overrides, Settings, TokenizerSettings, differences
-from lmp.terminal import log
+from lmp.terminal import human, log
 
 # More arguments than this are the files of one set, from a glob that the shell expanded.
 _MOST_SETS = 20
@@ -192,10 +193,24 @@ class TextDataset(Dataset):
             self.train, self.valid = [], [_open(sources, data) for sources in groups]
         else:
             groups = [[source] for source in train] if data.weights else [train]
+            groups = [self._sampled(sources) for sources in groups]
             self.train = [_open(sources, data) for sources in groups if sources]
             # The validation split of a large corpus on the Hub can be a long download by itself.
             by_bytes = data.model_copy(update={"max_documents": None})
             self.valid = [_open([one], by_bytes, one.spec.startswith("hf:")) for one in valid]
+
+    def _sampled(self, sources: Sequence[FileSource]) -> list[FileSource]:
+        wanted, size = self.settings.data.sample_bytes, local_bytes(sources)
+        if not wanted or wanted >= size:
+            return [*sources]
+        self.sources.notices.append(
+            f"Reading a sample of about {human(wanted, 'B')}, from all over the {human(size, 'B')} "
+            "of text. To read it all, --set data.sample_bytes=0."
+        )
+        return [
+            SampledSource.of(source, wanted / size) if isinstance(source, LocalSource) else source
+            for source in sources
+        ]
 
     def tokenize(self, tokenizer: Tokenizer) -> Streams:
         keep_apart = self.settings.data.keep_apart
@@ -230,6 +245,12 @@ class TextDataset(Dataset):
                     f"{corpus.label} has {'; '.join(flaws)}. To extract and clean its text, run "
                     f"this, and then train on its result:\n  {command}"
                 )
+
+
+def local_bytes(sources: Sequence[FileSource]) -> int:
+    """Estimate how much text the files hold that can be sampled."""
+    local = (source for source in sources if isinstance(source, LocalSource))
+    return sum(text_bytes(file) for source in local for file in source.files)
 
 
 def _open(sources: Sequence[FileSource], data: DataSettings, limited: bool = True) -> Corpus:

@@ -37,6 +37,7 @@ class TrainState(BaseModel, defer_build=True):
     step: int = 0
     tokens: int = 0
     seconds: float = 0.0
+    seconds_left: float | None = None  # of --time
     finished: bool = False
     scores: dict[str, float] = {}  # the latest validation scores
     best_step: int | None = None

@@ -30,7 +30,8 @@ def compare(runs: Sequence[History], group: bool = False, sort: str | None = Non
     settings = [own[0].settings for own in groups]
     known = dict.fromkeys([*all_keys(), *(key for own in settings for key in own)])
     keys = [key for key in known if any(own.get(key) != settings[0].get(key) for own in settings)]
-    keys = [key for key in keys if not (group and key == "train.seed")]
+    hidden = {"train.earlier_plans", *(["train.seed"] if group else [])}
+    keys = [key for key in keys if key not in hidden]
     rows = [
         (group_summary(own) if group else _summary(own[0]))
         | {"settings": {key: own[0].settings.get(key) for key in keys}}

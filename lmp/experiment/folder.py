@@ -64,6 +64,7 @@ class Manifest(BaseModel, defer_build=True):
     plugins: dict[str, Record] = {}
     parameters: int | None = None  # which a plug-in's checkpoint mixes with its buffers
     parent: str | None = None  # the checksum of the weights of the run that this one starts from
+    allowance: dict[str, Any] | None = None  # what was left of --time when the steps began
     seen_by: str | None = None  # an ancestor that was trained on this run's validation text
     sweep: str | None = None  # the name of the sweep that began the run
     recipe: str | None = None
@@ -182,7 +183,7 @@ class Experiment:
         settings = draft(as_when_stored(merge(from_file(self._config))))
         # An earlier lmp fixed some settings that the text's checksum now vouches for.
         fixed = defining.keys() - settings.select(on_resume="moved").keys()
-        if edits := differences(defining, settings.select(), fixed):
+        if edits := differences(defining, settings.select() | settings.defining(), fixed):
             raise InputError(
                 "\n".join([f"{self._config} was edited:", *edits])
                 + "\nUndo that, or start a new run from it with --config and another --name."
@@ -231,8 +232,11 @@ class Experiment:
 
     def describe(self, settings: Settings, manifest: Manifest) -> None:
         """Write the settings, then the manifest, which is what makes the folder a run."""
-        storage.write_text(self._config, as_toml(settings.tables()))
+        self.store_settings(settings)
         storage.write_sealed(self._manifest, manifest.model_dump())
+
+    def store_settings(self, settings: Settings) -> None:
+        storage.write_text(self._config, as_toml(settings.tables()))
 
     def has_named_tokenizer(self) -> bool:
         """Say whether the folder's tokenizer was there before its run, from `lmp tokenize`."""

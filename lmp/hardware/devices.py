@@ -56,6 +56,12 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
     return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
 
 
+def follow_quota() -> None:
+    """torch starts a thread for each core of the machine, whatever a container may use of them."""
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > host.cores():
+        torch.set_num_threads(host.cores())
+
+
 def configure(device: torch.device) -> None:
     """Prepare this process to train on `device`."""
     host.keep_freed_memory()

@@ -1,6 +1,7 @@
 """Query this process's cores and memory, and set its allocator and signals, without torch."""
 
 import ctypes
+import math
 import os
 import platform
 import signal
@@ -11,13 +12,23 @@ from pathlib import Path
 from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+CGROUP = Path("/sys/fs/cgroup")
 STOP_SIGNALS = [getattr(signal, s) for s in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, s)]
 
 
 def cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Return how many cores this process may keep busy, given the machine and any container."""
+    present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, math.ceil(min(present or 1, _quota())))
+
+
+def _quota() -> float:
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # Without a limit, the first word is "max" or -1.
+            words = " ".join((CGROUP / name).read_text() for name in names).split()
+            quota, period = map(int, words)
+            return quota / period if quota > 0 else math.inf
+    return math.inf
 
 
 def memory() -> int:

@@ -26,6 +26,8 @@ class Request:
     """The run is part of the sweep of this name."""
     sweep_inputs: dict[str, str] | None = None
     """A run of a sweep must find these inputs, which the sweep found when it planned the run."""
+    is_for_sweep: bool = False
+    """The plan is for the runs of a sweep, which all take the steps that `--time` gives it."""
     recipe: str | None = None
     demanded: Overrides = field(default_factory=dict)
     """These of the `given` settings must have an effect on a new run."""

@@ -14,11 +14,11 @@ from lmp.training.checkpoint import saves_in_background
 NOTHING = dict.fromkeys(("flops", "seconds_left", "peak_memory_bytes", "disk_bytes"), 0)
 COMPILE_SECONDS = 45
 # Python takes about this long to start before the clock does, and to exit.
-_PROCESS_SECONDS = 0.8
+_PROCESS_SECONDS = 0.6
 # Python and torch take about this much memory before any tensor, and so does CUDA's context.
 _PROCESS_BYTES = 350_000_000
 _COPIED_BYTES_PER_SECOND = 3e9
-_FINAL_SCORING_SHARE = 0.05
+_FINAL_SCORING_SHARE, _TIMED_SCORING_SHARE = 0.05, 0.01
 
 
 def estimate(
@@ -47,20 +47,41 @@ def pause_seconds(
     settings: Settings, stats: DataStats, layout: Layout, step_seconds: float
 ) -> float:
     """Estimate the seconds of a run that are not spent on training steps."""
-    train, writing = settings.train, save_seconds(settings, stats)
-    size = 4 * memory.stored_values(settings, stats.vocab_size)
-    copied = saves_in_background(size, settings, layout)
-    saving = size / _COPIED_BYTES_PER_SECOND if copied else writing
-    token_seconds = step_seconds / sizing_for(settings, stats).batch_shape().tokens
-    scoring = scored_tokens(settings, stats) * scoring_cost(settings, stats) * token_seconds
+    train = settings.train
+    scoring, saving = validation_seconds(settings, stats, layout, step_seconds)
     # After a validation come a sample and a checkpoint, which take about equally long.
     validations = math.ceil(train.steps / train.eval_every) * (scoring + 2 * saving)
-    validations += train.eval_at_start * scoring
-    validations += final_scoring_tokens(settings, stats, layout) * token_seconds
-    return _PROCESS_SECONDS + validations + train.steps // train.save_every * saving + writing
+    validations += train.eval_at_start * scoring + train.steps // train.save_every * saving
+    return validations + closing_seconds(settings, stats, layout, step_seconds)
 
 
-def final_scoring_tokens(settings: Settings, stats: DataStats, layout: Layout) -> float:
+def validation_seconds(
+    settings: Settings, stats: DataStats, layout: Layout, step_seconds: float
+) -> tuple[float, float]:
+    """Estimate how long one validation takes, and how long a checkpoint holds training up."""
+    size = 4 * memory.stored_values(settings, stats.vocab_size)
+    copied = saves_in_background(size, settings, layout)
+    saving = size / _COPIED_BYTES_PER_SECOND if copied else save_seconds(settings, stats)
+    token_seconds = step_seconds / sizing_for(settings, stats).batch_shape().tokens
+    return scored_tokens(settings, stats) * scoring_cost(settings, stats) * token_seconds, saving
+
+
+def closing_seconds(
+    settings: Settings,
+    stats: DataStats,
+    layout: Layout,
+    step_seconds: float,
+    is_timed: bool = False,
+) -> float:
+    """Estimate the time from the last validation to the end of the process."""
+    token_seconds = step_seconds / sizing_for(settings, stats).batch_shape().tokens
+    scoring = final_scoring_tokens(settings, stats, layout, is_timed) * token_seconds
+    return _PROCESS_SECONDS + scoring + save_seconds(settings, stats)
+
+
+def final_scoring_tokens(
+    settings: Settings, stats: DataStats, layout: Layout, is_timed: bool = False
+) -> float:
     """Return what the run spends at its end on the whole validation text, in training tokens.
 
     That is 0 if training has scored it all, or if the run is too short to afford it.
@@ -72,4 +93,5 @@ def final_scoring_tokens(settings: Settings, stats: DataStats, layout: Layout) -
     slowdown = layout.processes * (1 if train.precision == "fp32" else 2)
     tokens = stats.valid_tokens * scoring_cost(settings, stats) * slowdown
     trained = train.steps * sizing_for(settings, stats).batch_shape().tokens
-    return tokens if tokens <= _FINAL_SCORING_SHARE * trained else 0
+    share = _TIMED_SCORING_SHARE if is_timed else _FINAL_SCORING_SHARE
+    return tokens if tokens <= share * trained else 0

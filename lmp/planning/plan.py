@@ -3,10 +3,10 @@
 `lmp train novels/ --time 60s` goes through these stages of `plan_new_run`:
 
 1. Inherit from the parent model, if there is one, and refuse settings that contradict each other.
-2. Read the text: 60 MB, say.
+2. Read the text, or as large a sample of it as the time can use: 60 MB, say.
 3. Train a tokenizer whose vocabulary suits the text and the time, and tokenize: 14M tokens.
-4. Turn the time into steps. `TimeBudget` times a few steps of the model that the sizing rule picks
-   for a guess of the tokens, and corrects the guess until the two agree: 950 steps of a 4M model.
+4. Turn the time into steps. `TimeBudget` finds the most tokens that the model which the sizing rule
+   picks for them can get through, at this machine's speed: 950 steps of a 4M model.
 5. Fill in what is still open, from the learning rates to the micro-batch size.
 
 The main process makes every choice. Each host reads the text for itself, and nothing else.
@@ -21,7 +21,7 @@ from functools import cached_property, partial
 from lmp.config import effects
 from lmp.config.catalog import TIME, draft
 from lmp.config.overrides import merge, rules_of
-from lmp.data.dataset import Dataset, Prepared, text_differences
+from lmp.data.dataset import Dataset, Prepared, local_bytes, text_differences
 from lmp.data.readers.source import READER_VERSION
 from lmp.data.tokenizers import MAX_VOCAB_SIZE, default_vocab_size
 from lmp.data.tokenizers.base import Tokenizer
@@ -54,8 +54,8 @@ class Plan:
     """The initial weights come from this model, if any. Only the main process has it."""
     checkpoint: Checkpoint | None = None
     """This is the run's own newest checkpoint, if it has one."""
-    step_seconds: float | None = None
-    """A step takes this long, if that was measured for a time budget."""
+    budget: TimeBudget | None = None
+    """A new run with `--time` has one."""
 
     @cached_property
     def step_tokens(self) -> float:
@@ -83,6 +83,10 @@ def plan_new_run(
     if not strategy.layout.gpu:
         devices.choose_device(settings.train.device)  # This raises if the device is missing.
 
+    budget = TimeBudget(settings, seconds, request, strategy) if seconds else None
+    if budget and not (done or request.assumed):
+        settings.data.sample_bytes = budget.sample_bytes(settings)
+
     dataset = _open_on_each_host(settings, places, strategy)
     dataset.report(request.given)
     if strategy.is_main:
@@ -92,11 +96,10 @@ def plan_new_run(
 
     size = sum(corpus.stats.bytes for corpus in dataset.train)
     scale = request.assumed.scale(size) if request.assumed else 1.0
-    began, dry_run = request.began, request.dry_run
-    budget = TimeBudget(settings, seconds, began, strategy, dry_run) if seconds else None
     if needs_tokenizer:
         # Every process must make this call, since the time budget broadcasts the time left.
-        wanted = _tokenizer_settings(settings, dataset, budget, scale)
+        whole = local_bytes(dataset.sources.train) if settings.data.sample_bytes else size
+        wanted = _tokenizer_settings(settings, dataset, budget, max(scale, whole / size))
         tokenizer = dataset.train_tokenizer(wanted) if strategy.is_main else None
     tokenizer = _broadcast_tokenizer(tokenizer, strategy)
     settings.tokenizer.vocab_size = tokenizer.settings.vocab_size
@@ -126,8 +129,7 @@ def plan_new_run(
         )
     if parent and done:
         init_from.warn_of_lr_jump(parent, settings)
-    step_seconds = budget.step_seconds if budget else None
-    return Plan(settings, tokenizer, dataset, data, stats, parent, step_seconds=step_seconds)
+    return Plan(settings, tokenizer, dataset, data, stats, parent, budget=budget)
 
 
 def _context(

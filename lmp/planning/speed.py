@@ -20,8 +20,8 @@ Build = Callable[[Settings], Trainer]
 
 # Training is assumed to reach this share of the measured matmul FLOP/s, and those of the peak.
 _EFFICIENCY, _MATMUL_SHARE = 0.6, 0.7
-# On a GPU, a model of this width is half as efficient as a very wide one.
-_HALF_EFFICIENT_WIDTH = 200
+# A model of this width is half as efficient as a very wide one.
+_HALF_WIDTH, _HALF_WIDTH_ON_GPU, _MOST_SLOWDOWN = 60, 200, 4
 # Compiling takes too long to try on each model, so it is assumed to gain this much on a GPU.
 _COMPILED_SPEEDUP = 1.5
 # A dry run times no step that would take longer than this, and each model for as long at most.
@@ -38,22 +38,31 @@ class Speed:
             device = torch.device(devices.choose_device(draft.train.device))
             self.on_gpu = device.type != "cpu"
             precision = devices.choose_precision(draft.train.precision, device)
-            rate = devices.matmul_rate(device, precision, 4096 if self.on_gpu else 768, 0.1)
+            # One thread is timed, since others may be busy with something else just now.
+            threads = 1 if self.on_gpu else torch.get_num_threads()
+            with devices.threads(0 if self.on_gpu else 1):
+                size, seconds = (4096, 0.1) if self.on_gpu else (384, 0.02)
+                rate = threads * devices.matmul_rate(device, precision, size, seconds)
         self._flops = strategy.broadcast(_EFFICIENCY * rate * strategy.processes)
         self.trainer: Trainer | None = None
         """This is the trainer that was timed last."""
 
     def token_seconds(self, draft: Draft, vocab_size: int) -> float:
         """Predict the time per token, for a model that is compiled if that helps."""
-        narrowness = 1 + self.on_gpu * _HALF_EFFICIENT_WIDTH / draft.model.width
+        width = draft.model.width
+        narrowness = 1 + (_HALF_WIDTH_ON_GPU / width if self.on_gpu else (_HALF_WIDTH / width) ** 3)
+        narrowness = narrowness if self.on_gpu else min(narrowness, _MOST_SLOWDOWN)
         return narrowness * outline(draft, vocab_size).flops_per_token() / self._flops
+
+    def predicted_step_seconds(self, settings: Settings, stats: DataStats) -> float:
+        batch = sizing_for(settings, stats).batch_shape().tokens
+        return batch * self.token_seconds(settings, stats.vocab_size)
 
     def step_seconds(
         self, settings: Settings, stats: DataStats, build: Build, seconds: float, exact: bool
     ) -> float:
         """Time steps for about `seconds`. Only if `exact` is a compiled model really compiled."""
-        batch = sizing_for(settings, stats).batch_shape().tokens
-        predicted = batch * self.token_seconds(settings, stats.vocab_size)
+        predicted = self.predicted_step_seconds(settings, stats)
         if self._strategy.layout.gpu or (self._brief and predicted > _BRIEF_SECONDS):
             return predicted
         timed = copy.deepcopy(settings)

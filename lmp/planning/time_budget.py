@@ -1,20 +1,33 @@
-"""Implement `--time`: choose the model, the batch and the steps that fill the time."""
+"""Turn `--time` into a sample of the text, a model and a first plan of its steps.
+
+training/deadline.py then corrects the steps as the run goes. Nothing else depends on a clock.
+"""
 
 import copy
 import math
 import time
 
+from lmp.config.catalog import takes
+from lmp.data.dataset import local_bytes
+from lmp.data.sources import Sources
 from lmp.distributed.strategy import Strategy
+from lmp.errors import InputError
+from lmp.models.spec import power_of_two
+from lmp.planning import Request
 from lmp.planning.autoconfig import resolve
-from lmp.planning.cost import COMPILE_SECONDS, pause_seconds
+from lmp.planning.cost import COMPILE_SECONDS, closing_seconds, pause_seconds, validation_seconds
 from lmp.planning.speed import Build, Speed
-from lmp.settings import Draft, Settings
-from lmp.tasks.sizing import DataStats
-from lmp.tasks.spec import sizing_for
+from lmp.settings import DataSettings, Draft, Settings
+from lmp.tasks.sizing import BYTES_PER_TOKEN, DataStats
+from lmp.tasks.spec import sizing_for, task_spec
 from lmp.terminal import duration, log
-from lmp.training import checkpoint
+from lmp.training.deadline import FEWEST_STEPS, Allowance
 
 _PROBES = 3
+_WORTH_TIMING_SECONDS = 300
+_LEAST_SHARE_LEFT = 0.1
+# A token has about four bytes, and a sample leaves room for the run to be faster than expected.
+_SAMPLED_BYTES_PER_TOKEN, _LEAST_SAMPLE_BYTES, _SLOWLY_READ_BYTES = 5, 2**24, 2.5e8
 # These are shares of the time budget. A short timing chooses the model, and a longer one the number
 # of steps, since throughput varies. The last two values cap them, in seconds.
 _SHORT_SHARE, _LONG_SHARE, _SHORT_SECONDS, _LONG_SECONDS = 0.004, 0.03, 10, 60
@@ -25,13 +38,29 @@ _MOST_EPOCHS, _CHEAP_TOKENS = 100, 1e8
 
 
 class TimeBudget:
-    def __init__(
-        self, draft: Draft, seconds: float, began: float, strategy: Strategy, dry_run: bool
-    ) -> None:
-        self._seconds, self._end, self._strategy = seconds, began + seconds, strategy
-        self._speed, self._dry_run = Speed(draft, strategy, brief=dry_run), dry_run
+    def __init__(self, draft: Draft, seconds: float, request: Request, strategy: Strategy) -> None:
+        self._seconds, self._end, self._strategy = seconds, request.began + seconds, strategy
+        self._speed, self._dry_run = Speed(draft, strategy, request.dry_run), request.dry_run
+        self._keeps_steps = request.dry_run or request.is_for_sweep
+        """If true, the steps will not be planned again, so they must be timed now."""
+        self._most_steps = 0
         self.step_seconds = math.nan
         """A step of the settings that `fill` chose takes this long."""
+
+    def sample_bytes(self, draft: Draft) -> int | None:
+        """Return how much of the text to read, if the run could get through only a part of it."""
+        data = draft.data
+        is_limited = data.max_bytes or data.max_documents or data.sample_bytes is not None
+        if is_limited or not takes(task_spec(draft.task.kind), "data.sample_bytes"):
+            return data.sample_bytes
+        size, has_valid = self._strategy.run_on_main(lambda: _size_of(data))
+        # A sample has other held-out text than the whole, so that scores would not compare.
+        if not (has_valid or size > _SLOWLY_READ_BYTES):
+            return None
+        guess = DataStats(size // BYTES_PER_TOKEN + 1, 1, draft.tokenizer.vocab_size or 4096)
+        wanted = self._affordable_tokens(draft, guess) * _SAMPLED_BYTES_PER_TOKEN
+        wanted = max(_LEAST_SAMPLE_BYTES, power_of_two(wanted, 1, 2**60))
+        return wanted if wanted < 0.6 * size else None
 
     def with_tokens(self, draft: Draft, stats: DataStats) -> Draft:
         """Return a copy of the draft whose budget is about as many tokens as the time allows."""
@@ -44,26 +73,27 @@ class TimeBudget:
         probe, timed, speed = copy.deepcopy(draft), None, self._speed
         # A timing run needs no warmup, and the user's might be longer than its guessed length.
         probe.schedule.warmup_steps = 0
+        settings = self._candidate(probe, stats)
+        # The kernels' speed is known well enough to choose a model. The deadline does the rest.
+        is_predictable = settings.train.kernels or self._seconds < _WORTH_TIMING_SECONDS
         short = min(_SHORT_SHARE * self._seconds, _SHORT_SECONDS)
-        for _ in range(_PROBES):
+        for _ in range(_PROBES if self._keeps_steps or not is_predictable else 0):
             candidate = self._candidate(probe, stats)
             if timed == (shaped := _with_shape_of(candidate, draft)):
                 break
             timed, settings = shaped, candidate
             speed.step_seconds(settings, stats, build, short, exact=False)
 
-        if speed.trainer and settings.train.start_from_counts and not (done or self._dry_run):
-            checkpoint.initialise(
-                speed.trainer
-            )  # Counting takes a while. The run reuses the result.
         long = min(_LONG_SHARE * self._seconds, _LONG_SECONDS)
-        self.step_seconds = step = speed.step_seconds(settings, stats, build, long, exact=True)
+        if self._keeps_steps:
+            step = speed.step_seconds(settings, stats, build, long, exact=True)
+        else:
+            step = speed.predicted_step_seconds(settings, stats)
+        self.step_seconds = step
         speed.release()
 
         shaped, left = _with_shape_of(settings, probe), self._left()
-        if self._dry_run:  # The run itself would have spent this much by now.
-            compiled = settings.train.compile is True
-            left = max(left / 4, left - 2 * short - long - COMPILE_SECONDS * compiled)
+        left = max(left / 4, left - COMPILE_SECONDS * (settings.train.compile is True))
         batch = sizing_for(settings, stats).batch_shape().tokens
         most = _most_tokens(draft, stats) / batch
         shaped.train.tokens, shaped.train.steps = None, max(1, round(min(most, left / step)))
@@ -72,11 +102,24 @@ class TimeBudget:
         if steps > most:
             epochs = most * batch / stats.train_tokens
             log.info(f"More than {epochs:,.0f} epochs would not help, so this ends early.")
-        if time.monotonic() > self._end - self._seconds / 4 and not self._dry_run:
-            log.warning(f"Preparing took most of the {duration(self._seconds)}, so this runs over.")
+        self._most_steps = done + max(1, round(most))
         result = _with_shape_of(settings, draft)
-        result.train.steps = done + max(1, round(min(steps, most)))
+        fewest = 1 if self._keeps_steps else FEWEST_STEPS
+        result.train.steps = min(self._most_steps, done + max(fewest, round(steps)))
         return result
+
+    def allowance(self, settings: Settings, stats: DataStats) -> Allowance:
+        """Return the time that is left for the steps, now that they are about to begin."""
+        given = settings, stats, self._strategy.layout, self.step_seconds
+        left = self._end - time.monotonic() - closing_seconds(*given, is_timed=True)
+        if left < _LEAST_SHARE_LEFT * self._seconds:
+            spent = duration(time.monotonic() - self._end + self._seconds)
+            raise InputError(
+                f"{duration(self._seconds)} is too short to train in, since starting took {spent}. "
+                "Give a longer --time. The text is now in the cache, so the next start is faster."
+            )
+        scoring, saving = validation_seconds(*given)
+        return Allowance(left, self._most_steps, (scoring + 2 * saving) / self.step_seconds)
 
     def _left(self) -> float:
         return self._strategy.broadcast(max(self._end - time.monotonic(), self._seconds / 4))
@@ -102,6 +145,12 @@ class TimeBudget:
             fits = tokens * self._speed.token_seconds(sized, stats.vocab_size) <= left
             low, high = (tokens, high) if fits else (low, tokens)
         return round(low)
+
+
+def _size_of(data: DataSettings) -> tuple[int, bool]:
+    """Return the bytes of the training files, and whether there is validation text beside them."""
+    sources = Sources(data)
+    return local_bytes(sources.train), bool(sources.valid)
 
 
 def _most_tokens(draft: Draft, stats: DataStats) -> float:

@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import closing, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from lmp.experiment.checkpoints import Checkpoint, TrainState
 from lmp.experiment.contents import RUN, refuse_in_the_way
 from lmp.experiment.folder import Experiment, Manifest
 from lmp.hardware import devices
+from lmp.hardware.contention import CoreSharing
 from lmp.planning import Request, cost
 from lmp.planning.plan import (
     Plan,
@@ -38,6 +39,7 @@ from lmp.tasks.spec import model_spec, open_dataset, outline
 from lmp.terminal import log
 from lmp.training import checkpoint, loop
 from lmp.training.callbacks import Callbacks
+from lmp.training.deadline import Allowance, Deadline
 from lmp.training.listeners import Listener
 from lmp.training.mlperf import MlperfLog
 from lmp.training.monitor import FEWEST_TRACED_STEPS, tracing
@@ -78,7 +80,8 @@ def run(own: Request, strategy: Strategy, **callbacks: Any) -> dict[str, Any]:
         state = _train(plan, request, experiment, strategy, following)
         vocab_size = plan.tokenizer.vocab_size
         result = report.summary(experiment, plan.settings, vocab_size, state, plan.step_tokens)
-        scoring = cost.final_scoring_tokens(plan.settings, plan.stats, strategy.layout)
+        is_timed = state.seconds_left is not None
+        scoring = cost.final_scoring_tokens(plan.settings, plan.stats, strategy.layout, is_timed)
         may_compute = state.finished and (request.sweep_inputs is not None or scoring > 0)
         best = partial(report.best_scores, experiment, plan.settings, may_compute)
         return result | strategy.run_on_main(best)
@@ -89,7 +92,9 @@ def _dry_run(
 ) -> dict[str, Any]:
     settings, stats, layout = plan.settings, plan.stats, strategy.layout
     report.announce(plan, request.given, layout)
-    if (step_seconds := plan.step_seconds) is None:
+    if plan.budget:
+        step_seconds = plan.budget.step_seconds
+    else:
         build = partial(Trainer, tokenizer=plan.tokenizer, data=plan.data, strategy=strategy)
         speed = Speed(settings, strategy, brief=True)
         step_seconds = speed.step_seconds(settings, stats, build, _DRY_RUN_SECONDS, exact=False)
@@ -152,11 +157,14 @@ def _train(
     plan: Plan, request: Request, experiment: Experiment, strategy: Strategy, callbacks: Callbacks
 ) -> TrainState:
     trainer = Trainer(plan.settings, plan.tokenizer, plan.data, strategy)
-    checkpoint.load(trainer, plan.checkpoint, plan.parent)
+    with CoreSharing():
+        checkpoint.load(trainer, plan.checkpoint, plan.parent)
+    allowance = strategy.run_on_main(lambda: _allowance(plan, request, experiment))
+    deadline = Deadline(trainer, experiment, allowance) if allowance else None
     steps_left = plan.settings.train.steps - trainer.state.step
     trace = strategy.run_on_main(lambda: _trace_file(request, steps_left, bool(plan.checkpoint)))
     trace = trace if strategy.is_main else None
-    strategy.run_on_main(lambda: _write_folder(plan, request, experiment))
+    strategy.run_on_main(lambda: _write_folder(plan, request, experiment, allowance))
     feed = Feed(experiment, plan.settings, trainer.state)
     with experiment.logging(strategy.rank), tracing(trace) as tracer, closing(feed):
         report.announce(plan, request.given, strategy.layout)
@@ -176,7 +184,7 @@ def _train(
                 epoch_steps = plan.data.train_tokens / plan.step_tokens
                 listeners.append(MlperfLog(trainer, epoch_steps, experiment.path, request.began))
         try:
-            loop.train(trainer, experiment, listeners)
+            loop.train(trainer, experiment, listeners, deadline)
         except Diverged as error:
             if strategy.is_main and RUN.may_write(experiment.divergence):
                 storage.write_text(experiment.divergence, f"{error}\n")
@@ -184,6 +192,17 @@ def _train(
     if callbacks.error:
         raise callbacks.error
     return trainer.state
+
+
+def _allowance(plan: Plan, request: Request, experiment: Experiment) -> Allowance | None:
+    """Return the time that a run with --time has for its steps. A resumed one has what was left."""
+    if plan.budget:
+        return plan.budget.allowance(plan.settings, plan.stats)
+    is_resumed = experiment.has_run() and not _replaces(request, experiment)
+    if not (is_resumed and (stored := experiment.manifest().allowance)):
+        return None
+    left = plan.checkpoint.state.seconds_left if plan.checkpoint else None
+    return Allowance(**stored) if left is None else replace(Allowance(**stored), seconds=left)
 
 
 def _trace_file(request: Request, steps_left: int, resumes: bool) -> Path | None:
@@ -198,7 +217,9 @@ def _trace_file(request: Request, steps_left: int, resumes: bool) -> Path | None
     )
 
 
-def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
+def _write_folder(
+    plan: Plan, request: Request, experiment: Experiment, allowance: Allowance | None
+) -> None:
     settings = plan.settings
     as_toml(settings.tables())  # refuse a path that TOML cannot hold before anything is written
     if _replaces(request, experiment):
@@ -211,6 +232,7 @@ def _write_folder(plan: Plan, request: Request, experiment: Experiment) -> None:
         return
     refuse_in_the_way(experiment.path, holds_run=False)  # Planning can take hours.
     manifest, has_tokenizer = manifest_of(plan, request), experiment.has_tokenizer()
+    manifest.allowance = asdict(allowance) if allowance else None
     with RUN.incomplete(experiment.path, spared=["tokenizer"] if has_tokenizer else []):
         if not has_tokenizer:
             save_tokenizer(plan.tokenizer, experiment.tokenizer)

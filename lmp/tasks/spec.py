@@ -33,7 +33,10 @@ class Metric(NamedTuple):
 
 LOSS, ERROR_RATE = Metric(True, math.inf), Metric(True, 1)
 ACCURACY, PERCENT = Metric(False, 1), Metric(False, 100)
-TEXT_SETTINGS = ("data.weights", "data.max_bytes", "data.field", "data.document", "data.separator")
+TEXT_SETTINGS = (
+    *("data.weights", "data.max_bytes", "data.sample_bytes"),
+    *("data.field", "data.document", "data.separator"),
+)
 """A task that reads running text opts in to these settings."""
 
 

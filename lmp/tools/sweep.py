@@ -185,7 +185,7 @@ def _plan(sweep: Sweep, request: Request, folder: Experiment) -> tuple[list[Mani
     """
 
     def plan(*sources: Overrides) -> Plan:
-        one_run = replace(request, given=merge(*sources), demanded={})
+        one_run = replace(request, given=merge(*sources), demanded={}, is_for_sweep=True)
         return plan_new_run(one_run, {}, folder, Strategy())
 
     if is_new := not sweep.held:

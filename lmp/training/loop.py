@@ -13,20 +13,27 @@ from lmp.experiment.checkpoints import TrainState
 from lmp.experiment.folder import Experiment
 from lmp.experiment.metrics import MetricsLogger
 from lmp.hardware import host
+from lmp.hardware.contention import CoreSharing
 from lmp.settings import Settings
 from lmp.tasks.spec import best_metric
 from lmp.terminal import log
 from lmp.training import checkpoint
+from lmp.training.deadline import Deadline
 from lmp.training.listeners import Listener
 from lmp.training.monitor import Monitor
 from lmp.training.optim import decay_start
 from lmp.training.trainer import Trainer
 
 
-def train(trainer: Trainer, experiment: Experiment, listeners: Sequence[Listener]) -> None:
+def train(
+    trainer: Trainer,
+    experiment: Experiment,
+    listeners: Sequence[Listener],
+    deadline: Deadline | None = None,
+) -> None:
     """Train from the trainer's current step until the run is finished, or is asked to stop."""
     settings, state, strategy = trainer.settings.train, trainer.state, trainer.strategy
-    steps, first = settings.steps, state.step + 1
+    first, shown_steps = state.step + 1, settings.steps
     # Only the main process logs metrics, and has listeners.
     logger = MetricsLogger(experiment.path, state) if strategy.is_main else None
     if logger and not state.record_sizes:
@@ -39,7 +46,7 @@ def train(trainer: Trainer, experiment: Experiment, listeners: Sequence[Listener
     waits_for_saves = any(listener.reads_checkpoints for listener in listeners)
 
     def due(every: int) -> bool:
-        return state.step % every == 0 or state.step == steps
+        return state.step % every == 0 or state.step == settings.steps
 
     def record(metrics: dict[str, float]) -> None:
         if logger and metrics:
@@ -59,8 +66,9 @@ def train(trainer: Trainer, experiment: Experiment, listeners: Sequence[Listener
         monitor.resume()
     with (
         host.signals_handled_by(stop),
-        terminal.progress("Training", steps, state.step) as report,
+        terminal.progress("Training", shown_steps, state.step) as report,
         closing(trainer.loader),
+        CoreSharing(),
         closing(checkpoint.Saver(trainer, experiment.checkpoints)) as saver,
     ):
         while not state.finished:
@@ -76,13 +84,14 @@ def train(trainer: Trainer, experiment: Experiment, listeners: Sequence[Listener
                 monitor.settle()
                 metrics = monitor.take_metrics() if logging else {}
                 record(metrics | (_validate(trainer, logger, listeners) if scoring else {}))
-                state.finished = _stops_early(trainer.settings, state) or step == steps
+                state.finished = _stops_early(trainer.settings, state) or step == settings.steps
             for listener in listeners:
                 listener.step_ended()
 
             stopping = pausing and is_asked_to_stop()
             if saving or stopping or state.finished or state.best_step == step:
                 state.seconds = time.monotonic() - began
+                state.seconds_left = deadline.seconds_left if deadline else None
                 state.record_sizes = logger.sizes() if logger else {}
                 saver.save(wait=state.finished or bool(signal) or waits_for_saves)
                 for listener in listeners:
@@ -91,7 +100,13 @@ def train(trainer: Trainer, experiment: Experiment, listeners: Sequence[Listener
             if pausing:
                 monitor.resume()
 
-            report(step, f"step {step:,}/{steps:,}, {monitor}")
+            if deadline and not (state.finished or signal):
+                deadline.note_step(has_validated=scoring)
+                if deadline.plan_again():
+                    branch_point = decay_start(trainer.settings)
+
+            steps = settings.steps
+            report(step * shown_steps // steps, f"step {step:,}/{steps:,}, {monitor}")
             if signal and not state.finished:
                 raise Interrupted(
                     f"Stopped and saved at step {step:,} of {steps:,}. "

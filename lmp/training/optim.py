@@ -6,6 +6,7 @@ the compiler and so takes longer than a short run's start. Their state is plain 
 
 import math
 from abc import ABC, abstractmethod
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -257,10 +258,11 @@ def _stacks(
     return [(shape, stack) for shape, same_shape in stacks.items() for stack in same_shape]
 
 
-def learning_rate(settings: Settings, step: int) -> float:
-    """Return the learning rate after `step` updates, which depends on nothing else."""
+def learning_rate(settings: Settings, updates: int) -> float:
+    """Return the learning rate after so many updates, which depends on nothing else."""
     schedule, peak = settings.schedule, settings.optim.lr
-    steps, warmup = settings.train.steps, schedule.warmup_steps
+    steps, warmup = settings.train.planned_at(0), schedule.warmup_steps
+    step = settings.train.position(updates)
     if schedule.kind == "multistep":
         return peak * _multistep(settings, step + 1)
     if step < warmup:
@@ -285,15 +287,17 @@ def learning_rate(settings: Settings, step: int) -> float:
 
 def decay_start(settings: Settings) -> int | None:
     """Return the last step that a longer `wsd` run would have taken alike, if there is one."""
-    start = settings.train.steps - _decay_steps(settings)
+    train = settings.train
+    position = train.planned_at(0) - _decay_steps(settings)
+    start = bisect(range(train.steps + 1), float(position), key=train.position) - 1
     return start if settings.schedule.kind == "wsd" and start else None
 
 
 def _decay_steps(settings: Settings) -> int:
-    return round((settings.schedule.decay_ratio or 0) * settings.train.steps)
+    return round((settings.schedule.decay_ratio or 0) * settings.train.planned_at(0))
 
 
-def _multistep(settings: Settings, update: int) -> float:
+def _multistep(settings: Settings, update: float) -> float:
     """Return GNMT's learning rate factor: an exponential warmup, then cuts at even intervals."""
     schedule, peak = settings.schedule, settings.optim.lr
     first_cut, interval = schedule.decay_start or 0, schedule.decay_interval or 1

@@ -139,8 +139,10 @@ class Trainer:
 
     @torch.no_grad()
     def _track_average(self) -> None:
-        steps, state = self.settings.train.steps, self.state
-        if state.step > steps - math.ceil(self.settings.train.average_ratio * steps):
+        train, state = self.settings.train, self.state
+        steps = train.planned_at(0)
+        averaged = math.ceil(train.average_ratio * steps)
+        if averaged and train.position(state.step) > steps - averaged:
             self.start_average()
             state.averaged += 1
             weights = list(self.weights.values())

@@ -54,6 +54,10 @@ def suffix_of(name: str) -> str:
     return suffixes[-1] if suffixes else ""
 
 
+def is_compressed(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in _COMPRESSION
+
+
 def format_of(name: str) -> str:
     """Return the format, a kind of non-text file, or "unknown" if the content must decide."""
     return _FORMATS.get(suffix_of(name), "unknown")

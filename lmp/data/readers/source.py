@@ -57,6 +57,8 @@ class Source(ABC):
     size: int = 0
     """This is the size on disk in bytes, or 0 if it is unknown."""
     settings: DataSettings
+    is_slow = False
+    """If true, the text is kept in the cache when it is first read."""
     unread_documents: Sequence[str] = ()
     """These files were skipped, although `lmp prepare` could read them."""
 
@@ -75,5 +77,7 @@ class Source(ABC):
 
     def fingerprint(self) -> str:
         """Return a hash that is equal only for equal documents, wherever the data is kept."""
-        reading = self.settings.model_dump(exclude={"train", "valid", "weights", "keep_apart"})
+        reading = self.settings.model_dump(
+            exclude={"train", "valid", "weights", "keep_apart", "sample_bytes"}
+        )
         return digest(READER_VERSION, reading, self.content())

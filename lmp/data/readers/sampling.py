@@ -1,0 +1,115 @@
+"""Read a share of a large corpus, from all over it, in a time that does not grow with its size."""
+
+import copy
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BufferedReader
+from pathlib import Path
+from typing import Any
+
+from lmp.data.cache import checksums
+from lmp.data.readers.compression import DAMAGE, as_file, compression_of, decompressed
+from lmp.data.readers.files import LocalSource
+from lmp.data.readers.listing import File, is_compressed
+from lmp.data.readers.source import Fragment, ReadStats
+
+# A resumed run reads its sample again, so these are part of the stored format.
+_BLOCK_BYTES, _WHOLE_FILE_BYTES = 2**16, 2**21
+_COMPRESSION_RATIO = 3
+# A compressed file has no places to jump to. At most this many times its sample is unpacked.
+_MOST_SKIPPED = 16
+_BY_LINES = ("text", "unknown", "jsonl")
+_CHARACTER_START = re.compile(rb"[^\x80-\xbf]")
+
+
+def text_bytes(file: File) -> int:
+    """Estimate how much text a file holds."""
+    is_packed = is_compressed(file.path) or file.format == "parquet"
+    return file.size * (_COMPRESSION_RATIO if is_packed else 1)
+
+
+@dataclass(frozen=True)
+class Excerpts(File):
+    """These are evenly spaced blocks of a file, each of whole lines."""
+
+    share: float
+
+    @property
+    def name(self) -> str:
+        return f"the sample of {super().name}"
+
+    @contextmanager
+    def open(self) -> Iterator[BufferedReader]:
+        with super().open() as stored:
+            yield as_file(self._blocks(stored))
+
+    def _blocks(self, stored: BufferedReader) -> Iterator[bytes]:
+        can_jump = compression_of(stored) is None
+        stream = decompressed(stored)
+        share = self.share if can_jump else max(self.share, 1 / _MOST_SKIPPED)
+        most = self.share * text_bytes(self) if share > self.share else float("inf")
+        taken = 0
+        while taken < most and (block := stream.read(_BLOCK_BYTES)):
+            block += self._rest_of_line(stream)
+            yield block
+            taken += len(block)
+            skipped = round(taken / share) - stream.tell()
+            if skipped > 0:
+                stream.seek(skipped, 1) if can_jump else stream.read(skipped)
+                self._rest_of_line(stream)
+
+    def _rest_of_line(self, stream: BufferedReader) -> bytes:
+        """In a text without line ends, stop at the end of a character instead."""
+        rest = stream.readline(-1 if self.format == "jsonl" else _BLOCK_BYTES)
+        following = None if rest.endswith(b"\n") else _CHARACTER_START.search(stream.peek(4))
+        return rest + stream.read(following.start() if following else 0)
+
+
+class SampledSource(LocalSource):
+    """Small files are taken whole, evenly spaced. Of a large one, lines are taken from all over it,
+    and the rows of another kind of table from its start."""
+
+    share: float
+
+    @classmethod
+    def of(cls, source: LocalSource, share: float) -> "SampledSource":
+        sample: Any = copy.copy(source)
+        sample.__class__, sample.share = cls, share
+        files, owed = [], 0.0
+        for file in source.files:
+            if file.size > _WHOLE_FILE_BYTES:
+                is_cut = file.format in _BY_LINES and _is_ascii_compatible(file)
+                files.append(Excerpts(file.path, file.size, file.format, share) if is_cut else file)
+            elif (owed := owed + share * file.size) > 0:
+                files.append(file)
+                owed -= file.size
+        sample.is_slow = any(is_compressed(file.path) for file in files)
+        return sample.part(files or source.files[:1])
+
+    def content(self) -> Any:
+        """A large file is known by its times. A run still checks the text that it gets."""
+        small = [file.path for file in self.files if file.size <= _WHOLE_FILE_BYTES]
+        paths = (file.path for file in self.files if file.size > _WHOLE_FILE_BYTES)
+        large = [(path, Path(path).stat()) for path in paths]
+        stamps = [(path, own.st_size, own.st_mtime_ns, own.st_ctime_ns) for path, own in large]
+        return self.share, checksums(f"{self.spec} (sample)", small), stamps, self._skipped
+
+    def read_file(self, file: File, stats: ReadStats) -> Iterator[Fragment]:
+        is_whole = isinstance(file, Excerpts) or file.size <= _WHOLE_FILE_BYTES
+        left = float("inf") if is_whole else self.share * text_bytes(file)
+        for text, ends in super().read_file(file, stats):
+            left -= len(text)
+            yield text, ends or left <= 0
+            if left <= 0:
+                return
+
+
+def _is_ascii_compatible(file: File) -> bool:
+    try:
+        with file.open() as stored:
+            return json.detect_encoding(decompressed(stored).read(4)).startswith("utf-8")
+    except DAMAGE:  # Reading the file will name the fault.
+        return False

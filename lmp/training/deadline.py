@@ -1,0 +1,116 @@
+"""Keep a run's deadline, by planning its remaining steps again whenever its speed changes.
+
+Each decision is written to config.toml before it takes effect. The learning rate then follows from
+the settings alone, so that a replay needs no clock.
+"""
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from lmp.errors import RunError
+from lmp.experiment.folder import Experiment
+from lmp.terminal import duration
+from lmp.training.trainer import Trainer
+
+FEWEST_STEPS = 8
+"""A run of fewer steps has learned next to nothing, and is no success."""
+# The speed is a mean over this share of the time left, so it is more current near the end.
+_WINDOW, _FEWEST_TIMED = 0.15, 2
+# A plan stands while it is off by less than this share of the time left, or that of the whole time.
+_TOLERANCE, _LEAST_TOLERANCE = 0.08, 0.004
+# A step that takes this many seconds, and this many times longer than usual, was asleep.
+_ASLEEP_SECONDS, _ASLEEP_FACTOR = 30, 50
+
+
+@dataclass(frozen=True)
+class Allowance:
+    seconds: float
+    """This much time is left for the steps and their pauses."""
+    most_steps: int
+    """More steps would only repeat the text."""
+    validation_steps: float
+    """Until one has been timed, a validation and its checkpoint count as this many steps."""
+
+
+class Deadline:
+    def __init__(self, trainer: Trainer, experiment: Experiment, allowance: Allowance) -> None:
+        self._trainer, self._experiment, self._allowance = trainer, experiment, allowance
+        self._since = time.monotonic()
+        self._end = self._since + allowance.seconds
+        self._first = trainer.state.step + 1
+        self._steps: deque[float] = deque()
+        self._timed = 0.0
+        self._validation_seconds: float | None = None
+
+    @property
+    def seconds_left(self) -> float:
+        return self._end - time.monotonic()
+
+    def note_step(self, has_validated: bool) -> None:
+        """Time what has happened since the last call: a step, and any pause after it."""
+        now = time.monotonic()
+        seconds, self._since = now - self._since, now
+        usual = self._timed / len(self._steps) if self._steps else math.inf
+        if has_validated:
+            self._validation_seconds = max(0.0, seconds - usual) if self._steps else None
+        elif seconds > max(_ASLEEP_SECONDS, _ASLEEP_FACTOR * usual) and not self._has_saved():
+            self._end += seconds
+        elif self._trainer.state.step > self._first:  # The first step allocates and compiles.
+            self._steps.append(seconds)
+            self._timed += seconds
+            while len(self._steps) > _FEWEST_TIMED and self._timed > _WINDOW * self.seconds_left:
+                self._timed -= self._steps.popleft()
+
+    def _has_saved(self) -> bool:
+        return self._trainer.state.step % self._trainer.settings.train.save_every == 0
+
+    def plan_again(self) -> bool:
+        """Every process calls this between two steps, and takes the main one's decision.
+
+        It returns whether the plan has changed.
+        """
+        trainer = self._trainer
+        train, step = trainer.settings.train, trainer.state.step
+        wanted = self._wanted_steps() if trainer.strategy.is_main else 0
+        if not (steps := trainer.strategy.all_reduce_max(wanted)):
+            return False
+        if steps < min(FEWEST_STEPS, self._allowance.most_steps):
+            raise RunError(
+                f"The time is too short to train in: a step takes {duration(self._step_seconds)}. "
+                "Give a longer --time, or a smaller model or batch, with --replace."
+            )
+        # A run that resumes from an earlier checkpoint drops the plans that came after it.
+        earlier = [plan for plan in train.earlier_plans if plan[0] < step]
+        train.earlier_plans, train.steps = [*earlier, [step, train.planned_at(step)]], steps
+        if trainer.strategy.is_main:
+            self._experiment.store_settings(trainer.settings)
+        return True
+
+    @property
+    def _step_seconds(self) -> float:
+        return self._timed / max(1, len(self._steps))
+
+    def _wanted_steps(self) -> int:
+        """Return the steps that would end on time, or 0 if the present plan will do."""
+        train, step = self._trainer.settings.train, self._trainer.state.step
+        left, each, planned = self.seconds_left, self._step_seconds, train.planned_at(step)
+        is_timed = len(self._steps) >= _FEWEST_TIMED and self._timed >= min(1.0, 0.02 * left)
+        if not (is_timed or (self._steps and planned == step + 1)):
+            return 0
+        validation = self._validation_seconds
+        if validation is None:
+            validation = self._allowance.validation_steps * each
+
+        def seconds_until(last: int) -> float:
+            validations = 1 + (last - 1) // train.eval_every - step // train.eval_every
+            return (last - step) * each + validations * validation
+
+        tolerance = max(_TOLERANCE * left, _LEAST_TOLERANCE * self._allowance.seconds, each)
+        if abs(seconds_until(planned) - left) <= tolerance:
+            return 0
+        steps = step + round((left - validation / 2) / (each + validation / train.eval_every))
+        steps += round((left - seconds_until(max(step + 1, steps))) / each / 2)
+        steps = max(step + 1, min(steps, self._allowance.most_steps))
+        return 0 if steps == planned else steps
