@@ -26,6 +26,7 @@ _HALF_WIDTH, _HALF_WIDTH_ON_GPU, _MOST_SLOWDOWN = 60, 200, 4
 _COMPILED_SPEEDUP = 1.5
 # A dry run times no step that would take longer than this, and each model for as long at most.
 _BRIEF_SECONDS = 1.0
+_LEAST_STEP_SECONDS = 0.002
 
 
 class Speed:
@@ -56,7 +57,7 @@ class Speed:
 
     def predicted_step_seconds(self, settings: Settings, stats: DataStats) -> float:
         batch = sizing_for(settings, stats).batch_shape().tokens
-        return batch * self.token_seconds(settings, stats.vocab_size)
+        return max(_LEAST_STEP_SECONDS, batch * self.token_seconds(settings, stats.vocab_size))
 
     def step_seconds(
         self, settings: Settings, stats: DataStats, build: Build, seconds: float, exact: bool

@@ -98,7 +98,8 @@ class TimeBudget:
         most = _most_tokens(draft, stats) / batch
         shaped.train.tokens, shaped.train.steps = None, max(1, round(min(most, left / step)))
         planned = self._strategy.broadcast(resolve(shaped, stats, self._strategy.layout))
-        steps = (left - pause_seconds(planned, stats, self._strategy.layout, step)) / step
+        pauses = pause_seconds(planned, stats, self._strategy.layout, step)
+        steps = left / (step + pauses / planned.train.steps)
         if steps > most:
             epochs = most * batch / stats.train_tokens
             log.info(f"More than {epochs:,.0f} epochs would not help, so this ends early.")
@@ -119,7 +120,7 @@ class TimeBudget:
                 "Give a longer --time. The text is now in the cache, so the next start is faster."
             )
         scoring, saving = validation_seconds(*given)
-        return Allowance(left, self._most_steps, (scoring + 2 * saving) / self.step_seconds)
+        return Allowance(left, self._most_steps, scoring / self.step_seconds, 2 * saving)
 
     def _left(self) -> float:
         return self._strategy.broadcast(max(self._end - time.monotonic(), self._seconds / 4))

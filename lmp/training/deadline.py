@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 from lmp.errors import RunError
 from lmp.experiment.folder import Experiment
-from lmp.terminal import duration
 from lmp.training.trainer import Trainer
 
 FEWEST_STEPS = 8
@@ -30,8 +29,9 @@ class Allowance:
     """This much time is left for the steps and their pauses."""
     most_steps: int
     """More steps would only repeat the text."""
-    validation_steps: float
-    """Until one has been timed, a validation and its checkpoint count as this many steps."""
+    scoring_steps: float
+    saving_seconds: float
+    """Until one has been timed, a validation counts as so many steps and so many seconds."""
 
 
 class Deadline:
@@ -48,23 +48,26 @@ class Deadline:
     def seconds_left(self) -> float:
         return self._end - time.monotonic()
 
-    def note_step(self, has_validated: bool) -> None:
-        """Time what has happened since the last call: a step, and any pause after it."""
-        now = time.monotonic()
-        seconds, self._since = now - self._since, now
-        usual = self._timed / len(self._steps) if self._steps else math.inf
-        if has_validated:
-            self._validation_seconds = max(0.0, seconds - usual) if self._steps else None
-        elif seconds > max(_ASLEEP_SECONDS, _ASLEEP_FACTOR * usual) and not self._has_saved():
-            self._end += seconds
+    def note_step(self) -> None:
+        """Time the step that has just ended, with any logging and saving before it."""
+        seconds = self._lap()
+        if self._steps and seconds > max(_ASLEEP_SECONDS, _ASLEEP_FACTOR * self._step_seconds):
+            self._end += 0 if self._has_just_saved() else seconds
         elif self._trainer.state.step > self._first:  # The first step allocates and compiles.
             self._steps.append(seconds)
             self._timed += seconds
             while len(self._steps) > _FEWEST_TIMED and self._timed > _WINDOW * self.seconds_left:
                 self._timed -= self._steps.popleft()
 
-    def _has_saved(self) -> bool:
-        return self._trainer.state.step % self._trainer.settings.train.save_every == 0
+    def note_validation(self) -> None:
+        self._validation_seconds = self._lap()
+
+    def _lap(self) -> float:
+        began, self._since = self._since, time.monotonic()
+        return self._since - began
+
+    def _has_just_saved(self) -> bool:
+        return (self._trainer.state.step - 1) % self._trainer.settings.train.save_every == 0
 
     def plan_again(self) -> bool:
         """Every process calls this between two steps, and takes the main one's decision.
@@ -78,7 +81,7 @@ class Deadline:
             return False
         if steps < min(FEWEST_STEPS, self._allowance.most_steps):
             raise RunError(
-                f"The time is too short to train in: a step takes {duration(self._step_seconds)}. "
+                f"The time is too short to train in: a step takes {self._step_seconds:.2g} seconds. "
                 "Give a longer --time, or a smaller model or batch, with --replace."
             )
         # A run that resumes from an earlier checkpoint drops the plans that came after it.
@@ -101,7 +104,7 @@ class Deadline:
             return 0
         validation = self._validation_seconds
         if validation is None:
-            validation = self._allowance.validation_steps * each
+            validation = self._allowance.scoring_steps * each + self._allowance.saving_seconds
 
         def seconds_until(last: int) -> float:
             validations = 1 + (last - 1) // train.eval_every - step // train.eval_every

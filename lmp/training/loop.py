@@ -82,6 +82,9 @@ def train(
             saving = due(settings.save_every) or step == branch_point or bool(signal)
             if pausing := logging or scoring or saving or step == first:
                 monitor.settle()
+            if deadline:
+                deadline.note_step()
+            if pausing:
                 metrics = monitor.take_metrics() if logging else {}
                 record(metrics | (_validate(trainer, logger, listeners) if scoring else {}))
                 state.finished = _stops_early(trainer.settings, state) or step == settings.steps
@@ -101,7 +104,8 @@ def train(
                 monitor.resume()
 
             if deadline and not (state.finished or signal):
-                deadline.note_step(has_validated=scoring)
+                if scoring:
+                    deadline.note_validation()
                 if deadline.plan_again():
                     branch_point = decay_start(trainer.settings)
 

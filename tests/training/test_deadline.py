@@ -84,7 +84,7 @@ def test_twenty_kills_end_in_the_weights_of_its_config(text, monkeypatch):
 
 
 def test_a_resumed_run_has_the_time_that_was_left_and_sleep_does_not_count(text, monkeypatch):
-    clock = Clock(monkeypatch, lambda step: 3600 if step == 70 else 0.5)
+    clock = Clock(monkeypatch, lambda step: 3600 if step == 71 else 0.5)
     with interrupted_at(50):
         train(text, "a", TIMED, "--time=60s", status=130)
     clock.now += 5000
@@ -138,8 +138,8 @@ def test_a_timed_run_reads_a_sample_and_resumes_on_it(tmp_path, text, monkeypatc
     Clock(monkeypatch, lambda step: 1.0)
     given = "train", large, "--valid", text, "--name=a", "--time=20s", *flags(TIMED)
     with interrupted_at(5):
-        assert "20 documents" in run(*given, status=130).stderr
-    assert "20 documents" in run(*given).stderr
+        assert "21 documents" in run(*given, status=130).stderr
+    assert "21 documents" in run(*given).stderr
 
 
 @pytest.mark.parametrize(("quota", "most"), [("100000 100000", 1), ("max 100000", None)])
