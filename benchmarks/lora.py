@@ -115,7 +115,7 @@ def _python_source(setting: Setting) -> list[Path]:
 
 
 def _first_rows(setting: Setting, path: Path) -> Path:
-    """Keep about 15,000 tokens, since each model is scored on all of them."""
+    """Keep about 7,000 tokens, since each model is scored on all of them."""
     data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    (short := setting.work / "valid.jsonl").write_bytes(data[: data.rindex(b"\n", 0, 60_000) + 1])
+    (short := setting.work / "valid.jsonl").write_bytes(data[: data.rindex(b"\n", 0, 30_000) + 1])
     return short

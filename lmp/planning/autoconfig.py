@@ -69,7 +69,7 @@ def refuse_contradictions(draft: Draft) -> None:
             f"train.batch_tokens ({train.batch_tokens}) must be a multiple of model.context "
             f"({context})."
         )
-    if (schedule.warmup_steps or 0) >= (train.steps or math.inf):
+    if (schedule.warmup_steps or 0) >= (train.planned_at(0) or math.inf):
         raise InputError(
             f"The warmup ({schedule.warmup_steps} steps) must be shorter than the run "
             f"({train.steps} steps). Lower schedule.warmup_steps, or raise the budget."

@@ -54,7 +54,7 @@ def continued(earlier: OptimSettings) -> dict[str, float]:
 
 def for_published(optimizer: str, width: int) -> Rates:
     """Return gentle rates for trained weights, whose own rates are unknown or another rule's."""
-    adam = 0.06 / width  # This is 1.5e-5 at a width of 4,096, which is usual there.
+    adam = min(3e-4, 0.06 / width)  # This is 1.5e-5 at a width of 4,096, which is usual there.
     matrix = adam * {"muon": 5, "sgd": 20}.get(optimizer, 1)
     rest = adam if optimizer == "muon" else matrix
     return Rates(matrix, rest, rest, rest)

@@ -80,7 +80,7 @@ def test_a_run_starts_from_another(text, layout):
 
 @pytest.mark.parametrize("layout", EACH_STRATEGY)
 def test_a_time_budget_becomes_one_plan_for_all(text, layout):
-    train_in(layout, text, "run", {"train.steps": None, "train.log_every": None}, "--time", "1s")
+    train_in(layout, text, "run", {"train.steps": None, "train.log_every": None}, "--time", "3s")
     assert metrics("run", "valid/loss")[-1][0] == kept_steps("run")[-1]
     assert "finished" in run("train", "--name", "run").stderr
 

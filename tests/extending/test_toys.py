@@ -161,6 +161,7 @@ def test_only_tasks_and_models_know_their_names():
         if isinstance(node, ast.Constant) and node.value in names
     }
     found -= {("__init__.py", "chat"), ("api/__init__.py", "chat")}  # These name a function.
+    found -= {("extras.py", "hf"), ("cli/models.py", "hf")}  # These name an extra and a format.
     assert found == {("settings.py", "causal")}  # This is the default of task.kind.
 
 

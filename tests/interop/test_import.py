@@ -219,7 +219,7 @@ def test_one_table_adds_a_family(tmp_path, exp, monkeypatch):
     }
     phi3 = replace(LLAMA, class_prefix="Phi3", tensors=LLAMA.tensors | fused)
     theirs = publish(tmp_path / "phi", "phi3", byte_level_tokenizer(), pad_token_id=0)
-    with pytest.raises(lmp.LmpError, match="Only these can be read"):
+    with pytest.raises(lmp.LmpError, match="own code reads"):
         lmp.load(tmp_path / "phi")
     monkeypatch.setitem(DECODERS, "phi3", phi3)
     ids = random_ids(theirs.config.vocab_size, 40)

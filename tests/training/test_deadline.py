@@ -79,7 +79,7 @@ def test_twenty_kills_end_in_the_weights_of_its_config(text, monkeypatch):
     run("verify", "a", "--all")
     run("train", "--config", folder("a") / "config.toml", "--name", "again")
     assert weight_bytes("again") == weight_bytes("a")
-    run("train", "--config", folder("a") / "config.toml", "--name", "short", "--steps=30")
+    run("train", "--config", folder("a") / "config.toml", "--name", "short", "--steps=300")
     assert not stored("short")["earlier_plans"]
 
 
