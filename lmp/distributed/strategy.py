@@ -69,8 +69,6 @@ class Strategy:
         self.precision, self.micro_batch_size = settings.precision, settings.micro_batch_size
         self.objective = self.forward = objective
         frozen = objective.model.frozen()
-        if frozen == objective.model.declarations.keys():
-            raise InputError("Every parameter is frozen, so there is nothing to train.")
         for name, value in objective.model.weights().items():
             value.requires_grad_(name not in frozen)
         placed = self._place()

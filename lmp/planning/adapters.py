@@ -11,7 +11,6 @@ from lmp.hardware import devices
 from lmp.planning.autoconfig import resolve
 from lmp.planning.memory import TooLarge
 from lmp.settings import Draft, Overrides
-from lmp.tasks import rates
 from lmp.tasks.sizing import DataStats
 from lmp.tasks.spec import model_spec, outline, task_spec
 from lmp.terminal import human, log
@@ -87,9 +86,10 @@ def _with_adapters(draft: Draft, given: Overrides, parent: StoredModel, bits: in
     lora.fill(rank=_RANK, base_bits=bits, base=parent.source)
     lora.fill(alpha=2.0 * lora.rank)
     if not draft.train.keep_optimizer:
-        kind = given.get("optim.kind", "adamw")
-        usual = rates.for_adapters(kind, draft.model.width)
-        for name, value in {"kind": kind, "sparse_tables": False, **usual.settings()}.items():
+        # What was chosen for all the weights gives way to the sizing rule's rates for adapters.
+        usual = {"kind": "adamw", "sparse_tables": False, "lr": None}
+        usual |= dict.fromkeys(("embedding_lr_scale", "head_lr_scale", "vector_lr_scale"))
+        for name, value in usual.items():
             setattr(result.optim, name, given.get(f"optim.{name}", value))
     if "train.candidates" not in given and result.train.candidates:
         result.train.candidates = 0

@@ -60,9 +60,11 @@ def for_published(optimizer: str, width: int) -> Rates:
     return Rates(matrix, rest, rest, rest)
 
 
-def for_adapters(optimizer: str, width: int) -> Rates:
-    """Adapters start at zero, and take about ten times the rate of the weights."""
-    rate = min(3e-3, 1e-3 * math.sqrt(576 / width)) * (20 if optimizer == "sgd" else 1)
+def for_adapters(draft: Draft) -> Rates:
+    """Adapters start at zero, so they take a high rate, and a higher one the shorter the run is."""
+    shortness = min(1, 50 / draft.train.steps) ** 0.25
+    rate = 2e-3 * shortness * min(1.5, math.sqrt(576 / draft.model.width))
+    rate *= 20 if draft.optim.kind == "sgd" else 1
     return Rates(rate, rate, rate, rate)
 
 

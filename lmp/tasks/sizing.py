@@ -96,6 +96,8 @@ class Sizing:
         epochs = train.steps * shape.tokens / self.stats.train_tokens
 
         # 5. The learning rates of rates.py, and weight decay and dropout against repeated text.
+        if self.draft.lora.rank:
+            self.draft.optim.fill(**rates.for_adapters(self.draft).settings())
         self.fill_optimizer(epochs)
         return shape
 

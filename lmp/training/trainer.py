@@ -11,6 +11,7 @@ from torch import Tensor
 from lmp.data.dataset import Prepared
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.distributed.strategy import Batch, Strategy
+from lmp.errors import InputError
 from lmp.experiment.checkpoints import TrainState
 from lmp.hardware import devices
 from lmp.models.base import Network
@@ -52,6 +53,8 @@ class Trainer:
             self.task.length_multiple, self.task.objective.ragged = settings.model.context, False
         elif strategy.layout.stages > 1 or train.compile or train.device == "mps":
             self.task.length_multiple = _LENGTH_MULTIPLE
+        if self.model.frozen() == self.model.declarations.keys():
+            raise InputError("Every parameter is frozen, so there is nothing to train.")
         if train.recompute:
             self.model.recompute_blocks()
         self.model.use_kernels(kernels := train.kernels is True)

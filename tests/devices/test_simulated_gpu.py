@@ -11,7 +11,7 @@ from lmp.config.catalog import draft
 from lmp.distributed.layout import Layout
 from lmp.distributed.strategy import Strategy
 from lmp.hardware import devices
-from lmp.planning import speed, time_budget
+from lmp.planning import Request, speed, time_budget
 from lmp.planning.autoconfig import resolve, scored_tokens
 from lmp.planning.memory import stored_values
 from lmp.tasks.sizing import DataStats
@@ -64,10 +64,12 @@ class H100:
         return SimpleNamespace(settings=settings, update=update, loader=SimpleNamespace(close=int))
 
     def train(self, seconds, stats, given=None):
-        """Plan a run, and move the clock to its end."""
+        """Plan a run that keeps its steps, as a sweep's does, and move the clock to its end."""
         given, strategy = draft(given or {}), Strategy()
         strategy.layout, strategy.device = Layout("ddp", self.gpus, self.gpus), None
-        budget = time_budget.TimeBudget(given, seconds, 0.0, strategy, dry_run=False)
+        budget = time_budget.TimeBudget(
+            given, seconds, Request("", {}, 0.0, is_for_sweep=True), strategy
+        )
         filled = budget.fill(given, stats, 0, lambda settings: self.trainer(settings, stats))
         settings = resolve(filled, stats, strategy.layout)
         train, step = settings.train, self.step_seconds(settings, stats)
