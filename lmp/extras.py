@@ -1,5 +1,8 @@
 """Check for the optional dependencies, which are large and which only some commands need."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 from lmp.errors import MissingPackage
@@ -7,7 +10,17 @@ from lmp.errors import MissingPackage
 _EXTRAS = {"gguf": "gguf", "matplotlib": "plot", "transformers": "hf"}
 _EXTRAS |= {"mlflow": "mlflow", "wandb": "wandb", "ray": "ray", "bitsandbytes": "4bit"}
 _EXTRAS |= dict.fromkeys(
-    ["docx", "py3langid", "pypdfium2", "trafilatura", "w3lib", "warcio"], "prepare"
+    [
+        "lxml",
+        "mwparserfromhell",
+        "py3langid",
+        "pypdfium2",
+        "striprtf",
+        "trafilatura",
+        "w3lib",
+        "warcio",
+    ],
+    "prepare",
 )
 
 
@@ -23,3 +36,15 @@ def missing(package: str) -> str | None:
 def require(package: str, purpose: str) -> None:
     if remedy := missing(package):
         raise MissingPackage(f"{purpose} needs the {package} package. {remedy}")
+
+
+@contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Hide the package `kernels`, through which other libraries fetch code from the Hub."""
+    before = sys.modules.pop("kernels", None)
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": before} if before else {})

@@ -146,6 +146,9 @@ class DataSettings(Section):
     """Files that cannot be read, and bad rows however many, are left out with a warning."""
     keep_secrets: bool = setting(False, if_not_stored=True)
     """Private keys, and files such as `prod.env` or `id_rsa`, are read like any other text."""
+    as_stored: bool = setting(False, if_not_stored=True)
+    """Notebooks, mail, subtitles and wiki dumps are read as the markup that they are stored in,
+    and the workbooks in a folder are skipped."""
     max_documents: Positive | None = None
     """Only this many documents or examples of the training data are read."""
     max_bytes: Positive | None = setting(opt_in=True)
@@ -242,6 +245,8 @@ class LoraSettings(Section):
     """The frozen matrices have this many bits for each weight. The default is 16 if that fits."""
     base: str | None = automatic()
     """The frozen weights came from this model. An export of the adapters names it."""
+    rounded: bool | None = automatic()
+    """The frozen weights have fewer bits than those of `base`, so an export holds them too."""
 
 
 class OptimSettings(Section):

@@ -79,7 +79,9 @@ def evaluate(
 @options.model_source
 @click.argument("prompt", required=False)
 @options.checkpoint
-@click.option("--input", "file", type=click.File("rb"), help="One prompt on each line; - is stdin.")
+@click.option(
+    "--input", "file", type=click.File("rb"), help="Prompts, in lines or a table; - is stdin."
+)
 @click.option(
     "--max-tokens",
     type=click.IntRange(0),
@@ -110,7 +112,7 @@ def generate(
 
     if file and prompt is not None:
         raise InputError("Give either PROMPT or --input, not both.")
-    prompts = _lines(file) if file else [prompt or ""]
+    prompts = _prompts_in(file) if file else [prompt or ""]
     model = api.load(name, checkpoint=checkpoint, device=device)
     spec = task_spec(model._stored.settings.task.kind)
     continues = spec.continues_prompts
@@ -139,6 +141,18 @@ def generate(
 
 def _show_answer(result: dict[str, Any]) -> None:
     show(" ".join(result["text"].splitlines()))
+
+
+def _prompts_in(file: Any) -> list[str]:
+    """A table or a compressed file is read as DATA is. In plain text, a blank line counts too."""
+    from lmp.data.corpus import Corpus
+    from lmp.data.readers.listing import TABLES, format_of, is_compressed
+    from lmp.settings import DataSettings
+
+    name = str(getattr(file, "name", ""))
+    if format_of(name) in TABLES.keys() - {"tsv"} or is_compressed(name):
+        return [*Corpus([name], DataSettings(document="line")).documents()]
+    return _lines(file)
 
 
 def _lines(file: BinaryIO) -> list[str]:

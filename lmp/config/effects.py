@@ -59,10 +59,16 @@ def _schedules(*kinds: str) -> Need:
 
 
 def _parameters(role: str, text: str) -> Need:
-    def is_met(run: Run) -> bool:
-        return run.model_may_have(lambda network: role in network.roles().values())
+    def has_role(network: "Network") -> bool:
+        trained = (name for name, own in network.declarations.items() if own.requires_grad)
+        roles = network.roles()
+        return any(roles[name] == role for name in trained)
 
-    return Need(text, is_met, ("task.kind", "model.kind", "model.tied", "train.init_from"))
+    def is_met(run: Run) -> bool:
+        return run.model_may_have(has_role)
+
+    decided_by = "task.kind", "model.kind", "model.tied", "train.init_from", "lora.rank"
+    return Need(f"{text}, and that LoRA does not freeze it", is_met, decided_by)
 
 
 def _cuts_again(run: Run) -> bool:
@@ -96,6 +102,7 @@ NEEDS = {
     "optim.embedding_lr_scale": _parameters(
         "embedding", "an embedding that is not tied to the head, which optim.head_lr_scale governs"
     ),
+    "optim.head_lr_scale": _parameters("head", "a model with a head"),
     "lora.alpha": _ADAPTERS,
     "lora.base_bits": _ADAPTERS,
     "optim.vector_lr_scale": _parameters("vector", "a model with norm weights or biases"),

@@ -32,6 +32,7 @@ _FOLLOWERS = {
     "model.tied": _VOCABULARY,
     "model.dropout": (),
     "model.*": ("model.*",),
+    "lora.*": ("lora.*", "optim.*", "train.recompute", *_VOCABULARY),
     "optim.kind": ("optim.*", "schedule.warmup_steps"),
     "optim.sparse_tables": _TABLES,
     "schedule.kind": ("schedule.decay_*",),

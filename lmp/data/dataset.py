@@ -203,14 +203,17 @@ class TextDataset(Dataset):
         wanted, size = self.settings.data.sample_bytes, local_bytes(sources)
         if not wanted or wanted >= size:
             return [*sources]
-        self.sources.notices.append(
-            f"Reading a sample of about {human(wanted, 'B')}, from all over the {human(size, 'B')} "
-            "of text. To read it all, --set data.sample_bytes=0."
-        )
-        return [
+        samples = [
             SampledSource.of(source, wanted / size) if isinstance(source, LocalSource) else source
             for source in sources
         ]
+        starts = [name for one in samples for name in getattr(one, "from_start", ())]
+        where = f"Of files like {starts[0]} it is the start. " if starts else ""
+        self.sources.notices.append(
+            f"Reading a sample of about {human(wanted, 'B')}, from all over the {human(size, 'B')} "
+            f"of text. {where}To read it all, --set data.sample_bytes=0."
+        )
+        return samples
 
     def tokenize(self, tokenizer: Tokenizer) -> Streams:
         keep_apart = self.settings.data.keep_apart

@@ -57,12 +57,12 @@ def write(stored: StoredModel, base: Format, folder: Path, dtype: str) -> None:
     base.write_files(folder, without=["config.json"])
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
     write_tensors(folder / "adapter_model.safetensors", Tensors.of(tensors), {"format": "pt"})
-    if name is None:
+    if name is None or settings.rounded:
         base.write(folder / BASE, dtype)
 
 
 def usage(stored: StoredModel, base: Format, path: str) -> str:
-    name, revision = _on_the_hub(stored)
+    name, revision = (None, None) if stored.settings.lora.rounded else _on_the_hub(stored)
     source = f"{name!r}, revision={revision!r}" if name else repr(f"{path}/{BASE}")
     labels = getattr(stored.settings.task, "labels", None)
     source += f", num_labels={len(labels)}" if labels and name else ""

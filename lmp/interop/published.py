@@ -29,6 +29,11 @@ def open_stored(source: str, choice: str | None = None, task: str | None = None)
     if choice not in (None, "last"):
         raise InputError(f"{source} is not a run, so it has no checkpoints to choose from.")
     files = open_files(source)
+    if not files.find("config.json") and files.find("adapter_config.json"):
+        raise InputError(
+            f"{files.label} holds only adapters. Give the run that they came from, or merge them "
+            "into their model with PEFT's merge_and_unload()."
+        )
     config = files.json("config.json")
     try:
         own, settings = _in_own_family(files, config)

@@ -4,7 +4,6 @@ The matrix is widened only for the moment of each product, and gets no gradient.
 """
 
 import logging
-import sys
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -23,15 +22,10 @@ BLOCK = 64
 
 @cache
 def bitsandbytes() -> Any:
-    """Import the library. If it found the package `kernels`, it would fetch code from the Hub."""
     extras.require("bitsandbytes", "lora.base_bits=4")
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
-    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
-    try:
+    with extras.without_hub_kernels():
         return import_module("bitsandbytes.functional")
-    finally:
-        if sys.modules["kernels"] is None:
-            del sys.modules["kernels"]
 
 
 def quantized(matrix: Tensor) -> tuple[Tensor, Tensor]:

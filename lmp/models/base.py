@@ -168,7 +168,7 @@ class Network(Module):
         return [len(self.get_parameter(f"{path}.weight"))]
 
     def tables(self) -> Sequence[nn.Parameter]:
-        """Return the large matrices outside the blocks that can be frozen in 16 bits."""
+        """Return the large tensors, other than linear layers', that can be frozen in 16 bits."""
         return []
 
     def trained_beside_adapters(self) -> Sequence[nn.Parameter]:

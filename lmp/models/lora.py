@@ -66,12 +66,17 @@ def _narrowed(value: nn.Parameter) -> nn.Parameter:
     return value
 
 
+def adaptable(model: Network) -> dict[str, nn.Module]:
+    in_blocks = {layer for block in model.all_blocks() for layer in block.modules()}
+    layers = ((path, layer) for path, layer in model.named_modules() if layer in in_blocks)
+    return {path: layer for path, layer in layers if model.is_linear(layer)}
+
+
 def apply(model: Network, lora: LoraSettings) -> None:
     """Without a rank, only the storage changes, as for a published model that is not trained."""
-    in_blocks = {layer for block in model.all_blocks() for layer in block.modules()}
     trained = set(model.trained_beside_adapters() if lora.rank else ())
-    layers = [(path, layer) for path, layer in model.named_modules() if model.is_linear(layer)]
-    if lora.rank and in_blocks.isdisjoint(layer for _, layer in layers):
+    layers = adaptable(model)
+    if lora.rank and not layers:
         raise InputError("This model has no linear layers in blocks to adapt. Use lora.rank=0.")
     if lora.base_bits == 4:
         frozen.bitsandbytes()
@@ -79,12 +84,10 @@ def apply(model: Network, lora: LoraSettings) -> None:
         value.requires_grad_(value in trained)
     for table in model.tables():
         _narrowed(table)
-    for path, layer in layers:
-        if layer in in_blocks:
-            scale = (lora.alpha or 0) / (lora.rank or 1)
-            parts = model.parts_of(path)
-            adapted = Adapted(layer, parts, lora.rank or 0, scale, lora.base_bits or 16)
-            model.set_submodule(path, adapted)
+    scale = (lora.alpha or 0) / (lora.rank or 1)
+    for path, layer in layers.items():
+        adapted = Adapted(layer, model.parts_of(path), lora.rank or 0, scale, lora.base_bits or 16)
+        model.set_submodule(path, adapted)
     model.gathers_in_16_bits = False
 
 

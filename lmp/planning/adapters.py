@@ -8,6 +8,7 @@ from lmp.distributed.layout import Layout
 from lmp.errors import InputError
 from lmp.experiment.stored import StoredModel
 from lmp.hardware import devices
+from lmp.models.lora import adaptable
 from lmp.planning.autoconfig import resolve
 from lmp.planning.memory import TooLarge
 from lmp.settings import Draft, Overrides
@@ -52,6 +53,8 @@ def _ways(
 ) -> Iterator[Draft]:
     lora = draft.lora
     is_possible = model_spec(draft).takes_adapters and not draft.train.keep_optimizer
+    if is_possible and lora.rank is None:
+        is_possible = bool(adaptable(outline(draft, stats.vocab_size)))
     if lora.rank == 0 or (lora.rank is None and not is_possible):
         yield draft
         return
@@ -83,8 +86,13 @@ def _learns_more(draft: Draft, given: Overrides, stats: DataStats, layout: Layou
 def _with_adapters(draft: Draft, given: Overrides, parent: StoredModel, bits: int) -> Draft:
     result = copy.deepcopy(draft)
     lora = result.lora
-    lora.fill(rank=_RANK, base_bits=bits, base=parent.source)
+    lora.fill(rank=_RANK, base_bits=bits)
     lora.fill(alpha=2.0 * lora.rank)
+    before = parent.settings.lora
+    if (lora.rank, lora.alpha, lora.base_bits) == (before.rank, before.alpha, before.base_bits):
+        lora.base, lora.rounded = before.base, before.rounded
+    else:
+        lora.base, lora.rounded = parent.source, lora.base_bits == 4 or not parent.is_bf16
     if not draft.train.keep_optimizer:
         # What was chosen for all the weights gives way to the sizing rule's rates for adapters.
         usual = {"kind": "adamw", "sparse_tables": False, "lr": None}

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from lmp import storage
 from lmp.errors import InputError
 from lmp.ownership import ANYTHING, Contents
+from lmp.terminal import human
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -16,6 +18,7 @@ else:
     from backports import zstd
 
 CHUNK_BYTES, CHUNK_RECORDS = 2**22, 2**15
+PARSED_BYTES = 128 * 10**6
 TEXT, NOTE = "text", "note"
 INDEX, _INDEX_FORMAT = "index.json", 1
 BATCH = Contents({r"\d{7}\.(chunk|[0-9a-f]{12}\.npz)|index\.json|(member|part)-\d": ANYTHING})
@@ -44,6 +47,16 @@ class Note(NamedTuple):
 
     def record(self) -> Record:
         return Record(self.source, NOTE, json.dumps(self).encode())
+
+
+def unparsed(name: str, kind: str, blocks: Iterable[bytes]) -> Record:
+    data = bytearray()
+    for block in blocks:
+        data += block
+        if len(data) > PARSED_BYTES:
+            detail = f"It is larger than {human(PARSED_BYTES, 'B')}."
+            return Note(name, "file past a limit", detail).record()
+    return Record(name, kind, bytes(data))
 
 
 def pack(records: list[Record]) -> bytes:

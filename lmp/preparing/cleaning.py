@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import zipfile
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
@@ -21,12 +22,13 @@ from lmp.errors import InputError, MissingPackage
 from lmp.preparing import chunks, filters
 from lmp.preparing.chunks import BATCH, NOTE, TEXT, Note, Record
 from lmp.preparing.ngrams import BINS, EMPTY, Words, groups
-from lmp.preparing.parsers import PDF, parse
+from lmp.preparing.parsers import PDF, is_debris, parse
 
 # In a short text or a table of numbers, each word matters. Only an exact copy of it is dropped.
 _FEWEST_WORDS, _MOST_NUMBERS = 25, 0.1
 SUMMARY = np.dtype([("verdict", "u1"), ("bytes", "<u4"), ("hash", "<u8"), ("file", "<u4")])
 _ARRAYS = ["summary.npy", "signatures.npy", "facts.npy"]
+_HEADER = re.compile(rb'(?s)(?:\s*+(?:(?:#|//|--|;|%)[^\n]*+|/\*.*?\*/|""".*?"""|<!--.*?-->))++')
 _ADDRESS_IN_CRAWL = re.compile(r"#[a-z]+:.*", re.DOTALL)
 
 
@@ -73,7 +75,9 @@ def text_hash(text: bytes) -> int:
 def assess(chunk: Path, cleaning: Cleaning) -> None:
     records = chunks.load(chunk)
     if any(record.kind not in (TEXT, NOTE) for record in records):
-        records = [parsed for record in records for parsed in _parsed(record, cleaning)]
+        lacking = Counter[tuple[str, str]]()
+        records = [parsed for record in records for parsed in _parsed(record, cleaning, lacking)]
+        records += [Note(*key, number=count).record() for key, count in lacking.items()]
         with storage.staged(chunk) as aside:
             aside.write_bytes(chunks.pack(records))
     texts = [record.data if record.kind == TEXT else b"" for record in records]
@@ -88,6 +92,8 @@ def assess(chunk: Path, cleaning: Cleaning) -> None:
         words = Words.of(texts[group])
         summary["verdict"][group] = _verdicts(texts[group], words, cleaning)
         if cleaning.level != "none":
+            bodies = [*map(_without_header, texts[group])]
+            words = words if bodies == texts[group] else Words.of(bodies)
             is_long = words.counts >= _FEWEST_WORDS
             is_table = words.numbers > _MOST_NUMBERS * words.counts
             signatures[group] = np.where((is_long & ~is_table)[:, None], words.signatures(), EMPTY)
@@ -97,6 +103,12 @@ def assess(chunk: Path, cleaning: Cleaning) -> None:
     encoded = np.frombuffer(json.dumps(facts).encode(), "u1")
     with storage.staged(cleaning.result(chunk)) as aside, aside.open("wb") as file:
         np.savez(file, summary=summary, signatures=signatures, facts=encoded)
+
+
+def _without_header(text: bytes) -> bytes:
+    """Leave out the comment that opens a source file, which may be most of many different ones."""
+    header = _HEADER.match(text)
+    return text[header.end() :] if header and b"\n" in header[0].strip() else text
 
 
 def findings(chunk: Path, cleaning: Cleaning) -> Findings:
@@ -143,13 +155,13 @@ def _parse_in_child(*arguments: Any) -> Any:
     raise Failed(f"its parser crashed, or took more than {_PARSER.seconds} seconds")
 
 
-def _parsed(record: Record, cleaning: Cleaning) -> list[Record]:
-    """Return the text of a document, and notes on what is left out of it."""
+def _parsed(record: Record, cleaning: Cleaning, lacking: Counter[tuple[str, str]]) -> list[Record]:
+    """Return the text of a document, and count by its file the parts that the text lacks."""
     if record.kind in (TEXT, NOTE):
         return [record]
     source = record.source
     try:
-        text = _parse_in_child(record.kind, record.data, cleaning.encoding)
+        text, left_out = _parse_in_child(record.kind, record.data, cleaning.encoding)
     except Failed as problem:
         return [Note(source, "unreadable file", f"It cannot be parsed: {problem}.").record()]
     except ImportError as error:
@@ -159,6 +171,11 @@ def _parsed(record: Record, cleaning: Cleaning) -> list[Record]:
     if not text.strip():
         detail = "It may be a scan, which needs OCR." if record.kind.startswith(PDF) else ""
         return [Note(source, "file without text", detail).record()]
+    if is_debris(text):
+        detail = "Its fonts name no characters, so it needs OCR." * record.kind.startswith(PDF)
+        return [Note(source, "file of debris", detail or "Its text is no language.").record()]
+    file = _ADDRESS_IN_CRAWL.sub("", source)
+    lacking.update({(file, part): count for part, count in left_out.items()})
     found: list[Record] = []
     if not cleaning.keep_secrets:
         note = Note(source, PRIVATE_KEY, "It has a private key, which is left out.")

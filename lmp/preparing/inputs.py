@@ -30,7 +30,7 @@ _LINE_BYTES = 4 * limits.RECORD_CHARACTERS
 OTHER_FORMAT = "file of another format"
 _ADVICE = {
     "archive": "Only zip and tar archives are read. Unpack it.",
-    "PDF or office file": "Its format is not read. Save it as DOCX, PDF, CSV or plain text.",
+    "PDF or office file": "Its format is not read. Save it as DOCX, PDF, XLSX or plain text.",
 }
 
 

@@ -19,7 +19,7 @@ FORMAT = 1
 BEGUN, FINISHED = f"{WORK}/batches.json", ".lmp-sources.json"
 _BATCH_BYTES, _BATCH_FILES = 2**24, 4096
 # A row has the number, the round and the keys of the inputs of one batch.
-Verdict = tuple[int, int, list[str]]
+Entry = tuple[int, int, list[str]]
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,20 @@ class Batch:
 
 @dataclass(frozen=True)
 class Ledger:
-    rows: list[Verdict]
+    rows: list[Entry]
     checksums: dict[str, str]
     """This has the checksum of each file, by its name in the corpus."""
     keep_secrets: bool
     places: list[str] | None
     """These paths lead from the corpus to its DATA. Only the work folder has them."""
+    readers: int = 0
+    """This is the version of the code that read the files."""
 
     @classmethod
-    def of(cls, batches: list[Batch], keep_secrets: bool, places: list[str]) -> Self:
+    def of(cls, batches: list[Batch], keep_secrets: bool, places: list[str], readers: int) -> Self:
         rows = [(b.number, b.round, [one.key for one in b.inputs]) for b in batches]
         checksums = {one.name: one.checksum for batch in batches for one in batch.inputs}
-        return cls(rows, checksums, keep_secrets, places)
+        return cls(rows, checksums, keep_secrets, places, readers)
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
@@ -90,7 +92,7 @@ def batches(inputs: list[Input], out: Path) -> list[Batch]:
     return found
 
 
-def _rows(out: Path) -> list[Verdict]:
+def _rows(out: Path) -> list[Entry]:
     if ledger := Ledger.read(out / BEGUN) or Ledger.read(out / FINISHED):
         return ledger.rows
     try:  # The first release stored only the rows.

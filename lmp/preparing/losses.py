@@ -17,6 +17,7 @@ from lmp.preparing.chunks import Note
 from lmp.preparing.cleaning import text_hash
 from lmp.preparing.inputs import Inputs
 from lmp.preparing.ledger import Ledger
+from lmp.preparing.reading import is_extracted
 from lmp.terminal import log
 
 _NAMED_FILES = 5
@@ -46,12 +47,15 @@ def check_files(out: Path, before: Ledger, inputs: Inputs) -> list[str]:
     return changed
 
 
-def check_text(out: Path, hashes: np.ndarray, notes: list[Note]) -> list[str]:
+def check_text(out: Path, hashes: np.ndarray, notes: list[Note], inputs: Inputs) -> list[str]:
     """Do as `check_files` for a corpus without a ledger, given the `hashes` of the new text."""
     known, secrets = set(hashes.tolist()), _secret_files(notes)
+    names = {one.name for one in inputs.found}
     changed, lost, total = dict[str, None](), 0, 0
     for source, text in _documents(out):
-        if source in secrets or mentions_key(text):
+        # The text of a document that is still in DATA differs only because it is now read better.
+        is_reread = source.partition("#")[0] in names and is_extracted(source.partition("#")[0])
+        if source in secrets or is_reread or mentions_key(text):
             continue
         total += len(text)
         if text_hash(text.encode()) not in known:

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from lmp import storage
 from lmp.data import tokenizers
@@ -22,7 +23,7 @@ from lmp.data.manifest import (
 from lmp.data.tokenizers import Tokenizer, load_tokenizer, save_tokenizer
 from lmp.errors import InputError, NewerFormat
 from lmp.ownership import ANYTHING, Contents
-from lmp.preparing.chunks import BATCH, Note
+from lmp.preparing.chunks import BATCH
 from lmp.preparing.ledger import BEGUN, FINISHED
 
 _WORK = Contents(
@@ -89,11 +90,10 @@ def store_tokenizer(out: Path, tokenizer: Tokenizer) -> None:
         save_tokenizer(tokenizer, out / TOKENIZER)
 
 
-def finish(out: Path, manifest: Manifest, notes: list[Note], work: Collection[Path]) -> None:
+def finish(out: Path, manifest: Manifest, report: Iterable[Any], work: Collection[Path]) -> None:
     """Write the manifest. Then delete the shards that it outdates, and all other `work`."""
-    keys = ("source", "reason", "detail", "count")
-    lines = (json.dumps(dict(zip(keys, note, strict=True))) + "\n" for note in notes)
-    storage.write_text(out / REPORT, "".join(lines))
+    with storage.staged(out / REPORT) as aside, aside.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in report)
     manifest.write(out)
     shards = (shard.path(out, kind) for shard in manifest.shards for kind in SHARD_FILES)
     wanted = {out / BEGUN, *work, *shards}

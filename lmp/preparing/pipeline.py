@@ -35,7 +35,7 @@ from lmp.settings import DataSettings, Overrides, TokenizerSettings, differences
 from lmp.terminal import log, progress
 
 # Raise this whenever the same files would be extracted or judged differently.
-VERSION = 3
+VERSION = 4
 SHARD_BYTES = 2**24
 _ALPHABET_BYTES = 1_000_000
 
@@ -78,8 +78,10 @@ class _Job:
         # A corpus of the first release has no ledger, so only its text tells what it was made of.
         self._lacks_ledger = not self._before and (self._out / MANIFEST).exists()
         self._changed = losses.check_files(self._out, self._before, inputs) if self._before else []
+        if self._lacks_ledger or (self._before and self._before.readers < VERSION):
+            log.info(f"{self._out} was read by an earlier lmp, so its files are read again.")
         self._batches = batches(inputs.found, self._out)
-        self._ledger = Ledger.of(self._batches, request.data.keep_secrets, inputs.places)
+        self._ledger = Ledger.of(self._batches, request.data.keep_secrets, inputs.places, VERSION)
         evaluation = None
         if unwanted is not None:
             evaluation = self._work / f"{storage.digest(unwanted.tobytes().hex())[:16]}.npy"
@@ -115,13 +117,13 @@ class _Job:
         work = [*(folder / INDEX for folder in folders), *(job.receipt for job in jobs)]
         work += [*selection.paths, *map(self._cleaning.result, selection.paths)]
         self._ledger.finish(self._out)
-        output.finish(self._out, manifest, notes, work)
+        output.finish(self._out, manifest, report.rows(notes, selection), work)
         report.warn(notes, self._out / REPORT)
         return report.summary(manifest, selection, self._request.show)
 
     def _check_text(self, selection: Selection, notes: list[Note], folders: list[Path]) -> None:
         try:
-            self._changed = losses.check_text(self._out, selection.hashes, notes)
+            self._changed = losses.check_text(self._out, selection.hashes, notes, self._inputs)
         except InputError:
             for folder in folders:
                 BATCH.remove(folder)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -11,7 +12,7 @@ from lmp import extras, storage
 from lmp.data.corpus import is_html
 from lmp.data.readers.decoding import NotText, byte_chunks
 from lmp.data.readers.documents import NoText
-from lmp.data.readers.files import FileSource, refuse_pointer
+from lmp.data.readers.files import MAILBOX, WIKI_DUMP, FileSource, refuse_pointer
 from lmp.data.readers.listing import (
     TABLES,
     UNREADABLE,
@@ -24,21 +25,32 @@ from lmp.data.readers.listing import (
 from lmp.data.readers.secrets import PRIVATE_KEY, SECRET_FILE, is_secret_name
 from lmp.data.readers.source import Fragment, ReadStats
 from lmp.errors import InputError, MissingPackage
-from lmp.preparing import archives
+from lmp.preparing import archives, crawls
 from lmp.preparing.archives import DamagedStream, Member
-from lmp.preparing.chunks import BATCH, TEXT, ChunkWriter, Note, Record
+from lmp.preparing.chunks import BATCH, TEXT, ChunkWriter, Note, Record, unparsed
+from lmp.preparing.formats import mail, wiki
 from lmp.preparing.inputs import Input, Slice, excluder, left_out, stamp
-from lmp.preparing.parsers import DOCX, EPUB, HTML, PARSERS, PDF
-from lmp.terminal import human
+from lmp.preparing.parsers import (
+    DOCX,
+    EPUB,
+    HTML,
+    MAIL,
+    NOTEBOOK,
+    ODT,
+    PARSERS,
+    PDF,
+    RTF,
+    SUBTITLES,
+    WIKI,
+)
 
-PARSED_BYTES = 128 * 10**6
 # Longer texts are cut into several documents. War and Peace has 3.2 million characters.
 DOCUMENT_CHARACTERS = 4_000_000
 ARCHIVE_DEPTH = 3
 # A file may unpack to this many times its size, and this many bytes more.
 EXPANSION, SPARE_BYTES = 200, 32 * 10**6
 _MEMBER_BYTES = 512  # Even an empty member counts as this many, so their number is bounded too.
-_WARC, _ZIP, _TAR = "warc", "zip", "tar"
+_CONTAINERS = _WARC, _ZIP, _TAR, _MAILBOX, _DUMP = "warc", "zip", "tar", "mbox", "dump"
 _SUFFIXES = {
     **dict.fromkeys(["html", "htm", "xhtml"], HTML),
     "pdf": PDF,
@@ -47,14 +59,20 @@ _SUFFIXES = {
     "warc": _WARC,
     "wet": _WARC,
     "zip": _ZIP,
+    "wacz": _ZIP,
+    "odt": ODT,
+    "rtf": RTF,
+    "eml": MAIL,
+    "mbox": _MAILBOX,
+    "srt": SUBTITLES,
+    "vtt": SUBTITLES,
+    "ipynb": NOTEBOOK,
     **dict.fromkeys(["tar", "tgz", "tbz2", "txz"], _TAR),
 }
 _SIGNATURES = {rb"%PDF-\d": PDF, rb"WARC/\d\.\d+\r\n": _WARC, rb"(?s).{257}ustar[\0 ]": _TAR}
+_SIGNATURES |= {rb"\{\\rtf1": RTF, MAILBOX.encode(): _MAILBOX, WIKI_DUMP.encode(): _DUMP}
 _USUAL_BLANKS = {"blank line"}
 _NAMED_PROBLEMS = 5
-# Under these addresses, wget and wpull store their logs and their arguments, with any password.
-_CRAWLER_RECORDS = ("metadata:", "urn:x-wpull:")
-_LOGIN = re.compile(r"(?<=://)[^/@]*@")
 
 
 class _TooLarge(InputError):
@@ -130,10 +148,10 @@ class _Reading:
         try:
             refuse_pointer(file)
             kind = _kind(name, file)
-            if kind in (_ZIP, _TAR, _WARC):
+            if kind in _CONTAINERS:
                 self._container(name, file, kind, depth)
             elif kind:
-                self._keep([_unparsed(name, kind, byte_chunks(file, ReadStats()))])
+                self._keep([unparsed(name, kind, byte_chunks(file, ReadStats()))])
             else:
                 self._keep(self._texts(name, file))
         except InputError as error:
@@ -141,7 +159,7 @@ class _Reading:
                 raise
             _refuse_unavailable(name, error)
             # What came before the damage in an archive is whole, but half a text is not.
-            if kind not in (_ZIP, _TAR, _WARC) or isinstance(error, _Bomb):
+            if kind not in _CONTAINERS or isinstance(error, _Bomb):
                 self._writer.rewind(start)
             self._skip(name, _reason(error, file), _renamed(str(error), file, name))
 
@@ -177,7 +195,9 @@ class _Reading:
 
     def _unpack(self, name: str, file: File, kind: str, depth: int) -> None:
         if kind == _WARC:
-            self._keep(_crawl(name, file, self._reader.settings.keep_secrets))
+            self._keep(crawls.records(name, file, self._reader.settings.keep_secrets))
+        elif kind in (_MAILBOX, _DUMP):
+            self._keep(_collected(name, file, kind))
         elif kind == _ZIP:
             self._archive(name, archives.zip_members(file), depth)
         else:
@@ -195,6 +215,8 @@ class _Reading:
                 self._skip(inner, "excluded file")
             elif any(is_hidden(part) for part in path.split("/") if part.strip(".")):
                 self._skip(inner, "hidden file")
+            elif suffix_of(name) == "wacz" and not path.startswith("archive/"):
+                continue  # The rest is an index of the crawl.
             elif is_secret_name(Path(path).name) and not self._reader.settings.keep_secrets:
                 self._writer.add(left_out(inner, SECRET_FILE).record())
             elif kind in UNREADABLE and not is_for_prepare(path):
@@ -245,6 +267,11 @@ class _Reading:
         self._spent[account] += size
         if self._spent[account] > self._limit:
             raise _Bomb(f"It unpacks to more than {EXPANSION} times its size.")
+
+
+def is_extracted(name: str) -> bool:
+    """Say whether a file of this name holds documents that are parsed."""
+    return _SUFFIXES.get(suffix_of(name), _ZIP) not in (_ZIP, _TAR)
 
 
 def _kind(name: str, file: File) -> str | None:
@@ -301,49 +328,15 @@ def _documents(fragments: Iterable[Fragment]) -> Iterator[str]:
             text = ""
 
 
-def _unparsed(name: str, kind: str, blocks: Iterable[bytes]) -> Record:
-    data = bytearray()
-    for block in blocks:
-        data += block
-        if len(data) > PARSED_BYTES:
-            detail = f"It is larger than {human(PARSED_BYTES, 'B')}."
-            return Note(name, "file past a limit", detail).record()
-    return Record(name, kind, bytes(data))
-
-
-def _crawl(name: str, file: File, keep_secrets: bool) -> Iterator[Record]:
-    """Yield the pages and documents of a WARC file, or the texts of a WET file."""
-    extras.require("warcio", f"Reading {name}")
-    from warcio.archiveiterator import ArchiveIterator
-
-    others = 0
+def _collected(name: str, file: File, kind: str) -> Iterator[Record]:
+    """Yield each message of a mailbox, or each article of a wiki's dump."""
+    skipped = Counter[str]()
     with archives.opened(file) as content:
-        for entry in ArchiveIterator(content):
-            if entry.rec_type not in ("response", "resource", "conversion"):
-                continue
-            address = str(entry.rec_headers.get_header("WARC-Target-URI"))
-            source = f"{name}#{_LOGIN.sub('', address)}"
-            headers = entry.http_headers or entry.rec_headers
-            declared = headers.get_header("Content-Type", "").lower().replace(" ;", ";")
-            declared = declared.replace("application/xhtml+xml", HTML)
-            is_error = entry.http_headers and entry.http_headers.get_statuscode() != "200"
-            if is_error or declared.partition(";")[0] not in PARSERS:
-                others += 1
-                continue
-            if not keep_secrets and _is_secret_record(address, declared):
-                yield left_out(source, SECRET_FILE).record()
-                continue
-            record = _unparsed(source, declared, archives.blocks(entry.content_stream))
-            if getattr(entry.raw_stream, "limit", 0) and not entry.raw_stream.read(1):
-                raise EOFError("cut short")
-            yield record
-    if others:
-        yield Note(name, "crawl record without text", number=others).record()
-
-
-def _is_secret_record(address: str, media_type: str) -> bool:
-    if address.lower().startswith(_CRAWLER_RECORDS):
-        return True
-    # A web page called "credentials" is only about them.
-    file_name = address.partition("?")[0].rpartition("/")[2]
-    return is_secret_name(file_name) and not media_type.startswith(HTML)
+        if kind == _MAILBOX:
+            for number, message in enumerate(mail.messages(content), 1):
+                yield unparsed(f"{name}#message:{number}", MAIL, [message])
+        else:
+            for title, source in wiki.articles(content, skipped):
+                yield unparsed(f"{name}#page:{title}", WIKI, [source.encode()])
+    for reason, count in skipped.items():
+        yield Note(name, reason, number=count).record()

@@ -1,6 +1,7 @@
 """Tell the user what `lmp prepare` kept, and what it dropped."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from lmp.preparing.selection import Selection
 from lmp.terminal import log
 
 _SHOWN_CHARACTERS, _SHOWN_NOTES = 300, 10
+_REPORTED_BYTES = 100
 _DROPPING = [verdict for verdict in Verdict if verdict not in (Verdict.KEPT, Verdict.NOTE)]
 
 
@@ -54,6 +56,17 @@ def _lines(notes: list[Note]) -> list[str]:
 def examples(selection: Selection, rows: np.ndarray) -> list[dict[str, str]]:
     records = (record for part in selection.parts(rows) for record in part.records())
     return [{"source": r.source, "text": r.data.decode()[:_SHOWN_CHARACTERS]} for r in records]
+
+
+def rows(notes: list[Note], selection: Selection) -> Iterator[dict[str, Any]]:
+    """Yield the lines of the report: the notes, and then each document that was dropped."""
+    yield from (dict(zip(("source", "reason", "detail", "count"), n, strict=True)) for n in notes)
+    numbers = np.flatnonzero(np.isin(selection.verdicts, _DROPPING))
+    records = (record for part in selection.parts(numbers) for record in part.records())
+    for number, record in zip(numbers, records, strict=True):
+        reason = Verdict(selection.verdicts[number]).reason
+        start = record.data[:_REPORTED_BYTES].decode(errors="ignore")
+        yield {"source": record.source, "reason": reason, "detail": "", "count": 1, "start": start}
 
 
 def summary(manifest: Manifest, selection: Selection, show: int) -> dict[str, Any]:

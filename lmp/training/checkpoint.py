@@ -69,6 +69,11 @@ def first_weights(parent: StoredModel | None, task: Task) -> tuple[Fetch, set[st
     source = parent if has_same_adapters else parent.merged()
     inherited = {name for name in source.names if task.inherits(name, parent.settings)}
     missing = task.model.declarations.keys() - inherited - lora.added_names(task.model)
+    if task.settings.lora.rank and (untrained := missing & task.model.frozen()):
+        raise InputError(
+            f"{parent.source} lacks {min(untrained)}, which LoRA would leave at random values. "
+            "Train all the weights, with --set lora.rank=0."
+        )
     if new := {task.model.part_name(name) for name in missing}:
         log.info(f"Newly initialised, not from {parent.source}: {', '.join(sorted(new))}.")
 

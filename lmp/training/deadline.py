@@ -4,7 +4,6 @@ Each decision is written to config.toml before it takes effect. The learning rat
 the settings alone, so that a replay needs no clock.
 """
 
-import math
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -81,12 +80,12 @@ class Deadline:
             return False
         if steps < min(FEWEST_STEPS, self._allowance.most_steps):
             raise RunError(
-                f"The time is too short to train in: a step takes {self._step_seconds:.2g} seconds. "
-                "Give a longer --time, or a smaller model or batch, with --replace."
+                f"The time is too short to train in: a step takes {self._step_seconds:.2g} "
+                "seconds. Give a longer --time, or a smaller model or batch, with --replace."
             )
         # A run that resumes from an earlier checkpoint drops the plans that came after it.
         earlier = [plan for plan in train.earlier_plans if plan[0] < step]
-        train.earlier_plans, train.steps = [*earlier, [step, train.planned_at(step)]], steps
+        train.earlier_plans, train.steps = [*earlier, [step, train.planned_at(step - 1)]], steps
         if trainer.strategy.is_main:
             self._experiment.store_settings(trainer.settings)
         return True

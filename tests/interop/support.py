@@ -80,7 +80,7 @@ def publish(folder, family, tokenizer, spare_rows=0, shard_size="1GB", **changes
         vocab_size=len(tokenizer) + spare_rows,
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
-        **sizes | changes,
+        **{key: value for key, value in (sizes | changes).items() if value is not None},
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)

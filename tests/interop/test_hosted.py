@@ -28,6 +28,8 @@ DECODERS = {
     "phi3": {"pad_token_id": 0, **UNGROUPED},
     "mixtral": {"num_local_experts": 4},
     "llama": {"attention_bias": True},
+    "mamba": {"state_size": 4},
+    "falcon": {"head_dim": None},
 }
 ENCODERS = ["roberta", "distilbert", "modernbert"]
 SHORT = {"model.context": 16, "train.batch_size": 4, "train.steps": 4, "train.log_every": 1}

@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import sys
 import time
 import tomllib
 from unittest import mock
@@ -92,6 +93,18 @@ def test_a_resumed_run_has_the_time_that_was_left_and_sleep_does_not_count(text,
     assert stored("a")["steps"] == pytest.approx(120, abs=4)
 
 
+def test_a_run_that_plans_again_at_the_same_step_keeps_its_first_plan(text, monkeypatch):
+    pace = [0.5]
+    Clock(monkeypatch, lambda step: pace[0])
+    with after_step(10, lambda _: sys.exit(1)):
+        train(text, "a", TIMED, "--time=60s", status=1)
+    first = stored("a")["earlier_plans"][0]
+    pace[0] = 1.0
+    run("train", "--name", "a")
+    assert stored("a")["earlier_plans"][0] == first
+    run("verify", "a")
+
+
 def test_a_budget_too_short_for_a_few_steps_is_no_success(text, monkeypatch):
     Clock(monkeypatch, lambda step: 4.0)
     assert "too short to train in" in train(text, "a", TIMED, "--time=15s", status=1).stderr
@@ -127,6 +140,18 @@ def test_a_sample_comes_from_all_over_the_text(tmp_path, monkeypatch, name):
     assert {*found} <= {*lines}
     assert 500 < len(found) < 2000
     assert {int(line.split()[0]) // 1000 for line in found} == {*range(10)}
+
+
+def test_a_sample_holds_no_part_of_a_key_and_counts_no_binary_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(sampling, "_BLOCK_BYTES", 3000)
+    monkeypatch.setattr(sampling, "_WHOLE_FILE_BYTES", 5000)
+    key = "-----BEGIN PRIVATE KEY-----\n" + f"{'Qk9' * 21}\n" * 25 + "-----END PRIVATE KEY-----\n"
+    (tmp_path / "a.txt").write_text("".join(f"Line {n} is text.\n" * 9 + key for n in range(200)))
+    (tmp_path / "b.dat").write_bytes(random.Random(0).randbytes(10**7))
+    corpus = text_dataset(train=[str(tmp_path)], sample_bytes=100_000).train[0]
+    found = "".join(corpus.documents())
+    assert "Qk9" not in found
+    assert 200 < found.count("Line") < 900
 
 
 def test_a_timed_run_reads_a_sample_and_resumes_on_it(tmp_path, text, monkeypatch):

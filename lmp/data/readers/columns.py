@@ -159,6 +159,9 @@ class Columns:
     def _named(self, key: str) -> Column:
         name = getattr(self._settings, key)
         found = _matching(self.first, name) or _matching(self.all, name)
+        if key != "label_field" and not any(column.has_words for column in found):
+            # The name may be that of a row's number, and also of a text further in.
+            found = [one for one in called(self.first, [folded(name)]) if one.has_words] or found
         if len(found) != 1:
             raise self._refusal(key, f'has {"more than one" if found else "no"} column "{name}"')
         return found[0]

@@ -21,6 +21,7 @@ else:
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 """Reading a damaged file raises one of these. An `EOFError` means that it is cut short."""
 _STORED_BYTES, _BLOCK_BYTES = 2**16, 2**18
+_DICTIONARY = b"\x5d\x2a\x4d\x18"  # A .warc.zst opens with the dictionary of its records.
 _PADDING = b"\0\r\n"
 # The Reddit dumps were written with `zstd --long=31`.
 _LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
@@ -29,7 +30,7 @@ _LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 class Compression(NamedTuple):
     magic: re.Pattern[bytes]
     """Each stream begins with this."""
-    decompressor: Callable[[], Any]
+    decompressor: Callable[..., Any]
 
 
 _COMPRESSIONS = [
@@ -44,7 +45,15 @@ _COMPRESSIONS = [
 
 
 def compression_of(stored: io.BufferedReader) -> Compression | None:
-    return next((kind for kind in _COMPRESSIONS if kind.magic.match(stored.peek(10))), None)
+    head = stored.peek(10)
+    kind = next((kind for kind in _COMPRESSIONS if kind.magic.match(head)), None)
+    if kind and head.startswith(_DICTIONARY) and stored.seekable():
+        start = stored.tell()
+        content = stored.read(8 + int.from_bytes(head[4:8], "little"))[8:]
+        stored.seek(start)
+        shared = zstd.ZstdDict(zstd.decompress(content) if kind.magic.match(content) else content)
+        return kind._replace(decompressor=partial(kind.decompressor, shared))
+    return kind
 
 
 def decompressed(stored: io.BufferedReader) -> io.BufferedReader:

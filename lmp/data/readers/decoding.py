@@ -114,13 +114,21 @@ def _is_mostly_utf8(data: bytes) -> bool:
     )
 
 
+def is_binary(start: bytes) -> bool:
+    return _has_controls(start.decode(json.detect_encoding(start), "replace"))
+
+
+def _has_controls(head: str) -> bool:
+    return len(_CONTROL.findall(head)) > max(2, len(head) // 50)
+
+
 def _refuse_binary(file: File, start: bytes, encoding: str, is_named: bool) -> None:
     head = start[:4096].decode(encoding, "replace")
     # Most bytes are valid UTF-16, but they then hold no white space. Chinese holds none either,
     # so a named encoding and a suffix vouch for it.
     may_be_noise = encoding.endswith(("-le", "-be")) and not (is_named and file.format != "unknown")
     is_noise = may_be_noise and not (head.isascii() or re.search(r"[ \n]", head))
-    is_noise |= len(_CONTROL.findall(head)) > max(2, len(head) // 50) or "\x1b$B" in head
+    is_noise |= _has_controls(head) or "\x1b$B" in head
     if is_noise or head.startswith(("%PDF-", "PK\x03\x04")):
         raise NotText(
             f"{file.name} holds binary data, not text. If it is in an encoding such as utf-16-le "

@@ -1,4 +1,5 @@
 """Read CSV and TSV as records. Cells stay text: no types or missing values are inferred.
+
 The sniffers of CleverCSV and DuckDB misread a table of one column, so the dialect is found here.
 """
 
@@ -70,14 +71,21 @@ class Delimited:
         self._delimiter = _NO_DELIMITER if len(self._header) == 1 else self._delimiter
         self._padded = 0 < line.count(self._delimiter) == line.count(f"{self._delimiter} ")
 
+    @property
+    def may_be_sentences(self) -> bool:
+        """Say whether the commas may be those of prose, and not the edges of cells."""
+        lines = [line for line in self._head if line.strip()]
+        is_bare = not self._header and self._delimiter == ","
+        return is_bare and all(line.count(",") == line.count(", ") > 0 for line in lines)
+
     def records(self, stats: ReadStats, _: object = None) -> Iterator[Record]:
         stats.skipped["title row"] += self._titles
-        width, totals = len(self._names), None
+        names, width, totals = self._names, len(self._names), None
         for start, end, cells in self._rows(stats):
             if totals and any(cells):  # Only the last row can be the totals.
                 yield totals
                 totals = None
-            record = start + 1, dict(zip(self._names, cells, strict=False))
+            record = start + 1, dict(zip(names, cells, strict=False))
             if not cells:
                 problem = BadRow('has a stray quote. In a quoted cell, write each quote as ""')
                 yield from ((line + 1, problem) for line in range(start, end))
@@ -88,7 +96,9 @@ class Delimited:
                 yield start + 1, None
             elif len(cells) > 1 and len(cells[0]) < 20 and _is_totals(*cells):
                 totals = record
-            elif width == 1 or cells != self._header:  # Joined files repeat their header.
+            elif width > 1 and cells[0] in self._header and sorted(cells) == sorted(self._header):
+                names = _names(cells, width)  # Joined files repeat their header, in any order.
+            else:
                 yield record
         stats.skipped["totals row"] += bool(totals)
 

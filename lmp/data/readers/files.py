@@ -16,12 +16,12 @@ from typing import Any, Self, TypeVar
 
 from lmp.data.cache import checksums
 from lmp.data.manifest import Shard
-from lmp.data.readers import columnar, plain
+from lmp.data.readers import columnar, plain, workbooks
 from lmp.data.readers.decoding import NotText, lines, text_chunks
 from lmp.data.readers.delimited import Delimited
 from lmp.data.readers.documents import NoText, documents
 from lmp.data.readers.json_records import JsonFile
-from lmp.data.readers.listing import TABLES, File, Listing, is_for_prepare
+from lmp.data.readers.listing import TABLES, File, Listing, extract_first, is_for_prepare
 from lmp.data.readers.secrets import SECRET_FILE, chunks_without_keys
 from lmp.data.readers.source import Fragment, ReadStats, Source, counted
 from lmp.data.readers.table import USUAL_NAMES, Table
@@ -31,6 +31,8 @@ from lmp.settings import DataSettings
 Item = TypeVar("Item")
 Reader = Callable[[File, ReadStats], Iterable[Item]]
 
+WIKI_DUMP = r"(?:<\?xml[^>]*>)?\s*<mediawiki\b"
+MAILBOX = r"From \S+ .*\d\d:\d\d.*\n[\w-]+: "
 _NAMED_FILES = 50
 _END_OF_TEXT = "<|endoftext|>"
 _JSON_RECORD = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
@@ -124,19 +126,28 @@ class FileSource(Source):
         if file.format in ("parquet", "arrow"):
             features = partial(columnar.features, file)
             return Table(file.name, "row", partial(columnar.records, file), data, stats, features)
+        named = list(filter(None, (data.field, data.pair_field, data.label_field)))
+        if file.format == "xlsx":
+            return Table(file.name, "row", partial(workbooks.records, file, named), data, stats)
         if file.format in ("csv", "tsv"):
-            named = list(filter(None, (data.field, data.pair_field, data.label_field)))
             rows = Delimited(
                 partial(self._lines_of_table, file), "\t" if file.format == "tsv" else ",", named
             )
+            if rows.may_be_sentences and not (named or data.as_stored):
+                raise InputError(
+                    f"{file.name} has no header, and a comma and a space in each line. If each "
+                    "line is one text, end its name in .txt. If it is a table, give it a header."
+                )
             return Table(file.name, "line", rows.records, data, stats)
         values = JsonFile(partial(text_chunks, file, data.encoding), file, data.field or "")
-        return Table(file.name, values.unit, values.records, data, stats)
+        return Table(file.name, values.unit, values.records, data, stats, whole=values.whole)
 
     def read_file(self, file: File, stats: ReadStats) -> Iterator[Fragment]:
         if file.format not in TABLES:
             chunks = text_chunks(file, self.settings.encoding, stats)
             head = next(chunks)
+            if re.match(f"{WIKI_DUMP}|{MAILBOX}", head) and not self.settings.as_stored:
+                raise InputError(f"{file.name} is mostly markup. {extract_first(file.name)}.")
             if not self._opens_json_lines(head):
                 return self._plain(file, head, chain([head], chunks), stats)
             file = replace(file, format="jsonl")
@@ -183,7 +194,8 @@ class LocalSource(FileSource):
     ) -> None:
         listing = spec
         if isinstance(listing, str):
-            listing = Listing(listing, any_suffix, keep_secrets=settings.keep_secrets)
+            options = {"keep_secrets": settings.keep_secrets, "as_stored": settings.as_stored}
+            listing = Listing(listing, any_suffix, **options)
         self._secret_files = [file.name for file in listing.left_out if file.format == SECRET_FILE]
         self.spec, self.settings, self.files = listing.spec, settings, listing.files
         self.size, self._skipped = sum(file.size for file in self.files), listing.skipped

@@ -38,22 +38,22 @@ class JsonFile:
         self._wanted = wanted
         head = next(reopen(ReadStats()), "")
         self._has_lines = file.format != "json" and not _OPENS_DOCUMENT.match(head)
-        self._whole: dict[str, Any] | None = None
+        self.whole: dict[str, Any] | None = None
         """A file that is one object is held in memory. All others are read record by record."""
         if not self._has_lines and _OPENS_OBJECT.match(head):
             (_, first), *more = islice(_values(reopen(ReadStats()), file), 2)
-            self._whole = None if more else first
-        self.unit = "line" if self._whole is None else "record"
+            self.whole = None if more else first
+        self.unit = "line" if self.whole is None else "record"
 
     def records(self, stats: ReadStats, _: object = None) -> Iterator[Record]:
-        if self._whole is None:
+        if self.whole is None:
             read = _line_records if self._has_lines else _values
             return read(self._reopen(stats), self._file)
-        key = _wrapped_array(self._whole, self._file, self._wanted, stats)
+        key = _wrapped_array(self.whole, self._file, self._wanted, stats)
         if key is None:
-            return enumerate(_unwrapped(self._whole), 1)
+            return enumerate(_unwrapped(self.whole), 1)
         is_named = self._wanted.startswith(f"{key}.")
-        rows = map(_with_fields, self._whole[key])
+        rows = map(_with_fields, self.whole[key])
         return enumerate(({key: row} if is_named else row for row in rows), 1)
 
 

@@ -26,18 +26,22 @@ TABLES = {
     "tsv": "tsv tab",
     "parquet": "parquet pq",
     "arrow": "arrow arrows feather ipc",
+    "xlsx": "xlsx xlsm",
 }
 UNREADABLE = {
     "image": "png jpg jpeg gif bmp tif tiff webp ico icns heic avif svg psd",
     "media file": "mp3 wav flac ogg opus m4a aac mp4 m4v mov avi mkv webm",
-    "archive": "zip tar tgz tbz2 txz 7z rar jar whl lz4 dmg iso",
-    "PDF or office file": "pdf doc docx odt rtf xls xlsx ods ppt pptx odp epub mobi",
+    "archive": "zip wacz tar tgz tbz2 txz 7z rar jar whl lz4 dmg iso",
+    "PDF or office file": "pdf doc docx odt rtf xls ods ppt pptx odp epub mobi",
     "binary file": "pyc pyo so dll dylib exe o a class wasm bin pt pth ckpt safetensors gguf onnx "
     "npy npz pkl pickle h5 db sqlite sqlite3 ttf otf woff woff2",
 }
 _KINDS = {"text": "txt text md markdown rst"} | TABLES | UNREADABLE
 _FORMATS = {suffix: kind for kind, suffixes in _KINDS.items() for suffix in suffixes.split()}
-_FOR_PREPARE = {"pdf", "docx", "epub", "zip", "tar", "tgz", "tbz2", "txz"}
+_FOR_PREPARE = {"pdf", "docx", "epub", "odt", "rtf", "zip", "wacz", "tar", "tgz", "tbz2", "txz"}
+# These are text, but most of it is markup, times or base64.
+_ENCODED = {"eml", "mbox", "srt", "vtt", "ipynb"}
+ENCODED_DOCUMENT = "document for lmp prepare"
 _HIDDEN = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 _EXPORTS = {
     "README.md": rb"---\nlibrary_name: [\w-]+\n.{0,500}\n- lmp\n---\n",
@@ -65,7 +69,7 @@ def format_of(name: str) -> str:
 
 def is_for_prepare(name: str) -> bool:
     """Return whether `lmp prepare` reads this file, which other commands skip."""
-    return suffix_of(name) in _FOR_PREPARE and not is_hidden(Path(name).name)
+    return suffix_of(name) in _FOR_PREPARE | _ENCODED and not is_hidden(Path(name).name)
 
 
 def is_hidden(name: str) -> bool:
@@ -94,6 +98,7 @@ class Listing:
         any_suffix: bool = False,
         for_prepare: bool = False,
         keep_secrets: bool = False,
+        as_stored: bool = False,
     ) -> None:
         """With `any_suffix`, a file given by name may end in a language's code, such as .pt.
 
@@ -104,6 +109,7 @@ class Listing:
         """These files and folders were skipped. The format of each is the reason."""
         self._for_prepare = for_prepare
         self._keep_secrets = keep_secrets
+        self._as_stored = as_stored
         if not spec:
             raise InputError("The path of the data is empty. Give a file, a folder or a glob.")
         # Unlike the functions of pathlib, these tolerate an unknown user or an overlong name.
@@ -113,6 +119,8 @@ class Listing:
             if self.is_one_file:
                 self.files, self.base = [_named_file(path, any_suffix, for_prepare)], path
                 self.spec = self.files[0].path
+                if self._is_encoded(path.name) and not any_suffix:
+                    raise InputError(f"{path.name} is mostly markup. {extract_first(spec)}.")
                 if self._is_secret(path.name):
                     self._leave_out_named_secret()
             else:
@@ -125,6 +133,9 @@ class Listing:
 
     def _is_secret(self, name: str) -> bool:
         return not self._keep_secrets and is_secret_name(name)
+
+    def _is_encoded(self, name: str) -> bool:
+        return suffix_of(name) in _ENCODED and not (self._for_prepare or self._as_stored)
 
     def _leave_out_named_secret(self) -> None:
         """A file is given by name also when the shell expands a glob."""
@@ -150,7 +161,7 @@ class Listing:
             kinds = f" (skipped: {', '.join(sorted(self.skipped))})" if self.skipped else ""
             verb = "matches" if pattern else "holds"
             is_raw = any(is_for_prepare(file.path) for file in self.left_out)
-            remedy = _extract_first(spec) if is_raw else "Check the path"
+            remedy = extract_first(spec) if is_raw else "Check the path"
             raise InputError(f"{spec} {verb} no file with text{kinds}. {remedy}.")
         return str(base.resolve().joinpath(*pattern)), files
 
@@ -177,6 +188,10 @@ class Listing:
                 reason = None
             elif not (reason or is_folder) and self._is_secret(place.name):
                 reason = SECRET_FILE
+            elif not (reason or is_folder) and self._is_encoded(place.name):
+                reason = ENCODED_DOCUMENT
+            elif not (reason or is_folder) and self._as_stored and format_of(place.name) == "xlsx":
+                reason = "PDF or office file"
             if reason:
                 self.skipped[reason] += 1
                 self.left_out.append(File(str(base / relative), 0, reason))
@@ -217,7 +232,7 @@ def training_split(splits: list[str], name: str, prefix: str, wanted: str = "") 
     return split
 
 
-def _extract_first(spec: str) -> str:
+def extract_first(spec: str) -> str:
     return f"Extract the text first: lmp prepare {shlex.quote(spec)} --out prepared"
 
 
@@ -229,7 +244,7 @@ def _named_file(path: Path, any_suffix: bool, for_prepare: bool) -> File:
     if kind in UNREADABLE and not any_suffix:
         remedy = "Unpack it" if kind == "archive" else "Save or export it as plain text or CSV"
         if is_for_prepare(path.name):
-            remedy = _extract_first(File(place, 0, kind).name)
+            remedy = extract_first(File(place, 0, kind).name)
         raise InputError(f"{path.name} is not text ({kind}). {remedy}.")
     return File(place, path.stat().st_size, "unknown" if kind in UNREADABLE else kind)
 

@@ -1,5 +1,6 @@
 """Read a share of a large corpus, from all over it, in a time that does not grow with its size."""
 
+import codecs
 import copy
 import json
 import re
@@ -12,6 +13,7 @@ from typing import Any
 
 from lmp.data.cache import checksums
 from lmp.data.readers.compression import DAMAGE, as_file, compression_of, decompressed
+from lmp.data.readers.decoding import is_binary
 from lmp.data.readers.files import LocalSource
 from lmp.data.readers.listing import File, is_compressed
 from lmp.data.readers.source import Fragment, ReadStats
@@ -22,12 +24,15 @@ _COMPRESSION_RATIO = 3
 # A compressed file has no places to jump to. At most this many times its sample is unpacked.
 _MOST_SKIPPED = 16
 _BY_LINES = ("text", "unknown", "jsonl")
+_KEY_MARKER = re.compile(rb"----[- ](BEGIN|END) [A-Z0-9 ]{0,40}PRIVATE KEY.*\n?")
 _CHARACTER_START = re.compile(rb"[^\x80-\xbf]")
 
 
 def text_bytes(file: File) -> int:
     """Estimate how much text a file holds."""
     is_packed = is_compressed(file.path) or file.format == "parquet"
+    if file.format == "unknown" and file.size > _WHOLE_FILE_BYTES and is_binary(_head(file)):
+        return 0
     return file.size * (_COMPRESSION_RATIO if is_packed else 1)
 
 
@@ -36,6 +41,7 @@ class Excerpts(File):
     """These are evenly spaced blocks of a file, each of whole lines."""
 
     share: float
+    may_cut_lines: bool
 
     @property
     def name(self) -> str:
@@ -54,7 +60,7 @@ class Excerpts(File):
         taken = 0
         while taken < most and (block := stream.read(_BLOCK_BYTES)):
             block += self._rest_of_line(stream)
-            yield block
+            yield _after_key(block)
             taken += len(block)
             skipped = round(taken / share) - stream.tell()
             if skipped > 0:
@@ -63,7 +69,7 @@ class Excerpts(File):
 
     def _rest_of_line(self, stream: BufferedReader) -> bytes:
         """In a text without line ends, stop at the end of a character instead."""
-        rest = stream.readline(-1 if self.format == "jsonl" else _BLOCK_BYTES)
+        rest = stream.readline(_BLOCK_BYTES if self.may_cut_lines else -1)
         following = None if rest.endswith(b"\n") else _CHARACTER_START.search(stream.peek(4))
         return rest + stream.read(following.start() if following else 0)
 
@@ -73,6 +79,7 @@ class SampledSource(LocalSource):
     and the rows of another kind of table from its start."""
 
     share: float
+    from_start: list[str]
 
     @classmethod
     def of(cls, source: LocalSource, share: float) -> "SampledSource":
@@ -81,11 +88,12 @@ class SampledSource(LocalSource):
         files, owed = [], 0.0
         for file in source.files:
             if file.size > _WHOLE_FILE_BYTES:
-                is_cut = file.format in _BY_LINES and _is_ascii_compatible(file)
-                files.append(Excerpts(file.path, file.size, file.format, share) if is_cut else file)
+                files.append(_excerpts(file, share, source.settings.encoding) or file)
             elif (owed := owed + share * file.size) > 0:
                 files.append(file)
                 owed -= file.size
+        large = (file for file in files if file.size > _WHOLE_FILE_BYTES and text_bytes(file))
+        sample.from_start = [file.name for file in large if not isinstance(file, Excerpts)]
         sample.is_slow = any(is_compressed(file.path) for file in files)
         return sample.part(files or source.files[:1])
 
@@ -107,9 +115,28 @@ class SampledSource(LocalSource):
                 return
 
 
-def _is_ascii_compatible(file: File) -> bool:
+def _excerpts(file: File, share: float, encoding: str | None) -> Excerpts | None:
+    """Return None for a file that cannot be read from the start of any line."""
+    head = _head(file)
+    if file.format not in _BY_LINES or not json.detect_encoding(head).startswith("utf-8"):
+        return None
+    first = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    is_json = file.format == "jsonl" or first.startswith(b"{")
+    line, has_end, _ = first.partition(b"\n")
+    if not head or (is_json and has_end and not line.rstrip().endswith(b"}")):
+        return None
+    return Excerpts(file.path, file.size, file.format, share, not (is_json or encoding))
+
+
+def _after_key(block: bytes) -> bytes:
+    """A block may begin inside a private key, which could then not be recognised."""
+    marker = _KEY_MARKER.search(block)
+    return block[marker.end() :] if marker and marker[1] == b"END" else block
+
+
+def _head(file: File) -> bytes:
     try:
         with file.open() as stored:
-            return json.detect_encoding(decompressed(stored).read(4)).startswith("utf-8")
+            return decompressed(stored).read(4096)
     except DAMAGE:  # Reading the file will name the fault.
-        return False
+        return b""

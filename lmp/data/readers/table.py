@@ -39,6 +39,8 @@ class Table:
     stats: ReadStats
     features: Callable[[], Mapping[str, Any]] = dict
     """This returns the types of the columns, if the `datasets` library has stored them."""
+    whole: dict[str, Any] | None = None
+    """If the file is one JSON object, this is it."""
     _bad: int = 0
     _problems: list[str] = field(default_factory=list)
 

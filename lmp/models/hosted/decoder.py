@@ -1,6 +1,8 @@
 """A causal model that runs as transformers' own class, with that class's cache."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,6 +23,8 @@ class Past:
     padding: Tensor
     capacity: int
     length: int = 0
+    masks_past: bool = True
+    """Attention takes the mask of all the tokens so far, and a recurrent layer the new ones'."""
     cache: Any = None
 
     def reorder(self, rows: Tensor) -> None:
@@ -64,9 +68,26 @@ class HostedDecoder(Hosted, LanguageModel):
         return -losses.view(targets.shape)
 
     def start(self, padding: Tensor, capacity: int) -> Any:
-        if self._takes.keys().isdisjoint(_CACHE_NAMES):
+        if self._masks_past is None:
             return super().start(padding, capacity)
-        return Past(padding.to(self.device), capacity)
+        return Past(padding.to(self.device), capacity, masks_past=self._masks_past)
+
+    @cached_property
+    def _masks_past(self) -> bool | None:
+        """Find the way in which the cache gives the logits of a whole pass, if there is one."""
+        if self._takes.keys().isdisjoint(_CACHE_NAMES):
+            return None
+        ids = torch.arange(4, 9, device=self.device)[None]
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            expected = self.logits(self(ids[:, 1:])[:, -1])
+            for masks_past in (True, False):
+                state = Past(torch.ones(1, dtype=torch.long, device=self.device), 5, 0, masks_past)
+                with suppress(RuntimeError, StopIteration, AttributeError):
+                    self.step(ids[:, :4], state)
+                    state.reorder(torch.zeros(1, dtype=torch.long))
+                    if (self.step(ids[:, 4:], state) - expected).std() < 0.01 * expected.std():
+                        return masks_past
+        return None
 
     @torch.no_grad()
     def step(self, ids: Tensor, state: Any) -> Tensor:
@@ -74,10 +95,11 @@ class HostedDecoder(Hosted, LanguageModel):
             return super().step(ids, state)
         state.length += ids.shape[1]
         positions = torch.arange(state.length, device=self.device) - state.padding[:, None]
+        new = positions[:, -ids.shape[1] :]
         output = self.whole_logits(
             input_ids=ids,
-            attention_mask=(positions >= 0).long(),
-            position_ids=positions[:, -ids.shape[1] :].clamp_min(0),
+            attention_mask=(positions if state.masks_past else new).ge(0).long(),
+            position_ids=new.clamp_min(0),
             use_cache=True,
             logits_to_keep=1,
             **dict.fromkeys(_CACHE_NAMES, state.cache),

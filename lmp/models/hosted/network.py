@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lmp import extras
 from lmp.errors import InputError
-from lmp.kernels.plain import widened
+from lmp.kernels.plain import compute_dtype, widened
 from lmp.models.base import Network
 from lmp.models.hosted import HostedSettings
 from lmp.models.parameters import Declaration, Role, constant, normal
@@ -53,7 +53,12 @@ def configuration(values: dict[str, Any]) -> Any:
     classes, kind = library().CONFIG_MAPPING, values["model_type"]
     if kind not in classes:
         raise InputError(f'This transformers has no "{kind}": pip install -U transformers')
-    return classes[kind].from_dict({k: v for k, v in values.items() if k != "auto_map"})
+    own = {key: value for key, value in values.items() if key != "auto_map"}
+    return classes[kind].from_dict(json.loads(json.dumps(own), object_hook=_with_infinity))
+
+
+def _with_infinity(value: dict[str, Any]) -> Any:
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def transposed_weights(module: nn.Module) -> list[str]:
@@ -89,6 +94,8 @@ class Hosted(Network):
         for layer in self.hosted.modules():
             if self._has_16_bits and isinstance(layer, nn.Embedding):
                 layer.__class__ = _widening(type(layer))
+        for layer in self._experts() if self._has_16_bits else ():
+            layer.__class__ = type(type(layer).__name__, (_Casting, type(layer)), {})
         self.train()
 
     @classmethod
@@ -108,7 +115,7 @@ class Hosted(Network):
         from transformers.initialization import no_init_weights
 
         auto = getattr(library(), f"AutoModel{cls.auto_class}")
-        with quietly(), no_init_weights():
+        with quietly(), no_init_weights(), extras.without_hub_kernels():
             try:
                 module = auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
             except ValueError as error:
@@ -226,7 +233,24 @@ class Hosted(Network):
     def tables(self) -> list[nn.Parameter]:
         layers = self.hosted.get_input_embeddings(), self.head_layer
         plain = (layer for layer in layers if isinstance(layer, nn.Embedding | nn.Linear))
-        return [layer.get_parameter("weight") for layer in plain]
+        experts = [value for layer in self._experts() for value in layer.parameters()]
+        return [layer.get_parameter("weight") for layer in plain] + experts
+
+    def _experts(self) -> list[nn.Module]:
+        """Return the layers that hold all the experts of a block in a few tensors."""
+        layers = (one for one in self.hosted.modules() if type(one).__name__.endswith("Experts"))
+        return [layer for layer in layers if any(x.ndim == 3 for x in layer.parameters(False))]
+
+    def is_linear(self, layer: nn.Module) -> bool:
+        is_plain = type(layer) is nn.Linear or type(layer).__name__ == "FalconLinear"
+        return is_plain and layer not in self._never_called
+
+    @cached_property
+    def _never_called(self) -> set[nn.Module]:
+        """Mamba hands these layers' weights to its scan, which would pass by an adapter."""
+        mixers = (one for one in self.hosted.modules() if "Mamba" in type(one).__name__)
+        named = (child for mixer in mixers for child in mixer.named_children())
+        return {layer for name, layer in named if name in ("x_proj", "dt_proj", "out_proj")}
 
     def flops_per_token(self) -> int:
         head = (4 if self._has_16_bits else 6) * self.parameter_count("head")
@@ -254,6 +278,20 @@ def _computing(layer: Any, forward: Callable[[Tensor], Tensor]) -> Iterator[None
 class _Widening(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         return widened(super().forward(input))
+
+
+class _Casting(nn.Module):
+    """Experts that are stored in 16 bits take the type of the products while they are used."""
+
+    def forward(self, hidden: Tensor, *routing: Any, **named: Any) -> Tensor:
+        dtype = compute_dtype(hidden)
+        cast = {name: value.to(dtype) for name, value in self.named_parameters(recurse=False)}
+        vars(self).update(cast)
+        try:
+            return super().forward(hidden.to(dtype), *routing, **named).to(hidden.dtype)
+        finally:
+            for name in cast:
+                del vars(self)[name]
 
 
 def _widening(embedding: type) -> type:
