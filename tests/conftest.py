@@ -58,6 +58,14 @@ def corpora():
 
 
 @pytest.fixture(scope="session")
+def samples(corpora):
+    """Documents that are too intricate to write in a test lie beside the corpora."""
+    if not (folder := corpora.parent / "inputs").is_dir():
+        pytest.skip("There is no folder of inputs beside LMP_CORPORA")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def text(tmp_path_factory):
     """A small file of patterned text."""
     from tests.support import prose

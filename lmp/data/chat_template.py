@@ -5,14 +5,15 @@ hidden while the template runs, and is then encoded as plain text.
 """
 
 import copy
+import json
 import os
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import date
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -34,6 +35,8 @@ FIXED_DATE = date(2025, 1, 1)
 """A template that tells the date is given this one, wherever a result must be reproducible."""
 
 _SECONDS, _BYTES = 30, 2**30
+_BATCH_CHARACTERS, _BATCH_MESSAGES = 4_000_000, 20_000
+Item = TypeVar("Item")
 # Unicode reserves these for a program's own use.
 _HIDDEN, _REPLY = "\ufdd0", "\ufdd1"
 
@@ -41,6 +44,28 @@ _HIDDEN, _REPLY = "\ufdd0", "\ufdd1"
 class Message(NamedTuple):
     role: str
     content: str
+    reasoning: str = ""
+    tool_calls: str = ""
+    learned: bool = True
+    """If false, a reply is only context."""
+    tools: str = ""
+    """The first turn describes the tools. These and `tool_calls` are lists, as JSON."""
+
+    @property
+    def is_learned_reply(self) -> bool:
+        return self.role == "assistant" and self.learned
+
+    @property
+    def is_plain(self) -> bool:
+        return self == Message(self.role, self.content)
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, (self.content, self.reasoning, self.tool_calls, self.tools)))
+
+    def stored(self) -> tuple[Any, ...]:
+        """Stored runs know their data by a hash of these."""
+        return self[:2] if self.is_plain else self
 
 
 Conversation = tuple[Message, ...]
@@ -50,6 +75,8 @@ class Tokens(NamedTuple):
     ids: np.ndarray
     in_reply: np.ndarray
     """This is true for the tokens of the assistant's text, and for the one that ends each reply."""
+    is_exact: bool = True
+    """If false, a token holds both the end of a prompt and the start of its reply."""
 
 
 class ChatTemplate:
@@ -70,7 +97,7 @@ class ChatTemplate:
         self._marks = _any_of(map(_pattern, marks))
         self._text_tokenizer = _for_text(tokenizer, marks)
         self._lacks_space = self._text_tokenizer.adds_space != tokenizer.adds_space
-        self._opening, self.reply_end_id = self._find_replies()
+        self.opening, self.reply_end_id = self._find_replies()
         self.tokenizer = copy.copy(tokenizer)
         """This is the model's tokenizer, with the token that ends a reply among its end tokens."""
         others = [token for token in tokenizer.other_end_ids if token != self.reply_end_id]
@@ -83,15 +110,16 @@ class ChatTemplate:
 
         With `prompting`, the text ends where the assistant's next reply begins.
         """
-        hidden = [[*map(self._hide, messages)] for messages in conversations]
         variables: dict[str, Any] = {"bos_token": self.bos, "eos_token": self.eos}
         variables["add_generation_prompt"] = prompting
-        renderer = _renderer(os.getpid(), threading.get_ident())
-        try:
-            results = renderer.call(jinja.render, self.source, hidden, variables, self._today)
-        except Failed as error:
-            limits = f"{_SECONDS} seconds or {_BYTES // 2**30} GB of memory"
-            raise _failure(f"was stopped, since it takes more than {limits}") from error
+        renderer, results = _renderer(os.getpid(), threading.get_ident()), []
+        for batch in in_batches(conversations, lambda conversation: conversation):
+            hidden = [[*map(self._hide, messages)] for messages in batch]
+            try:
+                results += renderer.call(jinja.render, self.source, hidden, variables, self._today)
+            except Failed as error:
+                limits = f"{_SECONDS} seconds or {_BYTES // 2**30} GB of memory"
+                raise _failure(f"was stopped, since it takes more than {limits}") from error
         return [text if type(text) is str else _failure(f"fails: {text}") for text in results]
 
     def texts(self, conversations: Iterable[Conversation], *, prompting: bool = False) -> list[str]:
@@ -106,30 +134,34 @@ class ChatTemplate:
         """Return the text of a sample conversation, up to where its first reply begins."""
         return self.texts([(Message("user", "Hello"),)], prompting=True)[0]
 
-    def encode(self, texts: Iterable[str]) -> list[Tokens]:
-        """Encode rendered conversations."""
-        opening = re.compile(f"(?<={re.escape(self._opening)})")
+    def encode(self, texts: Iterable[str], at_start: bool = True) -> list[Tokens]:
+        """Encode rendered conversations or, unless `at_start`, later parts of them."""
+        opening = re.compile(f"(?<={re.escape(self.opening)})")
         # Each of these alternates between a text and the name of a special token.
         splits: list[list[Any]] = [self._marks.split(opening.sub(_REPLY, text)) for text in texts]
         for parts in splits:
-            if self._lacks_space and parts[0][:1] not in " ":
+            if at_start and self._lacks_space and parts[0][:1] not in " ":
                 parts[0] = f" {parts[0]}"
             parts[::2] = map(self._reveal, parts[::2])
         plain = [before + reply for parts in splits for before, _, reply in parts[::2]]
         found = self._encode_batch([text for text in plain if text] or [" "])
         encoded, results = iter(np.split(found.ids, found.ends[:-1])), []
         for parts in splits:
-            ids, in_reply, replying = list[int](), list[bool](), False
+            ids, in_reply, replying, is_exact = list[int](), list[bool](), False, True
             for (before, opens, reply), name in zip(parts[::2], [*parts[1::2], ""], strict=True):
                 own = next(encoded).tolist() if before or reply else []
-                first = self._count_before(before, reply, own) if opens else len(own)
+                first = len(own)
+                if opens:
+                    first, is_apart = self._count_before(before, reply, own)
+                    is_exact &= is_apart
                 in_reply += [replying] * first + [True] * (len(own) - first)
-                ids, replying = ids + own, replying or bool(opens)
+                ids += own
+                replying |= bool(opens)
                 if name:
                     ids.append(self._ids[name.strip()])
                     in_reply.append(replying)
                     replying = replying and ids[-1] != self.reply_end_id
-            results.append(Tokens(np.array(ids, np.uint32), np.array(in_reply, bool)))
+            results.append(Tokens(np.array(ids, np.uint32), np.array(in_reply, bool), is_exact))
         return results
 
     def _find_replies(self) -> tuple[str, int]:
@@ -144,13 +176,25 @@ class ChatTemplate:
             raise _failure("does not open each reply, and end it with a special token")
         return opening, self._ids[end[0].strip()]
 
-    def _hide(self, message: Message) -> dict[str, str]:
-        role, content = message
-        if broken := re.search("[\ud800-\udfff]", content):
+    def is_mark(self, token: int) -> bool:
+        return token in self._ids.values()
+
+    def _hide(self, message: Message) -> dict[str, Any]:
+        hide = partial(self.hidden, role=message.role)
+        fields: dict[str, Any] = {"role": message.role, "content": hide(message.content)}
+        if message.reasoning:  # Templates differ in its name.
+            fields |= dict.fromkeys(("reasoning_content", "thinking"), hide(message.reasoning))
+        for name in ("tool_calls", "tools"):
+            if text := getattr(message, name):
+                fields[name] = json.loads(self.hidden(text, "tool"))
+        return fields
+
+    def hidden(self, text: str, role: str) -> str:
+        """Return a message's text as the template is given it."""
+        if broken := re.search("[\ud800-\udfff]", text):
             raise InputError(f"The text is not valid UTF-8 at character {broken.start()}.")
         names = self._hidden_in_replies if role == "assistant" else self._hidden
-        hidden = names.sub(lambda name: f"{_HIDDEN}{self._hideable.index(name[0])};", content)
-        return {"role": role, "content": hidden}
+        return names.sub(lambda name: f"{_HIDDEN}{self._hideable.index(name[0])};", text)
 
     def _reveal(self, text: str) -> list[str]:
         """Restore the hidden names, and partition the text where a reply opens."""
@@ -159,17 +203,32 @@ class ChatTemplate:
             for part in text.partition(_REPLY)
         ]
 
-    def _count_before(self, before: str, reply: str, ids: list[int]) -> int:
-        """Return how many of the `ids` of `before + reply` hold nothing of the reply."""
+    def _count_before(self, before: str, reply: str, ids: list[int]) -> tuple[int, bool]:
+        """Return how many of the `ids` of `before + reply` hold nothing of the reply, and whether
+        those are the ids of `before` alone."""
         alone = self._text_tokenizer.encode(before)
         if ids[: len(alone)] == alone:
-            return len(alone)
+            return len(alone), True
         _, spans = self._text_tokenizer.encode_with_spans(before + reply)
-        return sum(end <= len(before) for _, end in spans)
+        return sum(end <= len(before) for _, end in spans), False
 
     @cached_property
     def _encode_batch(self) -> BatchEncoder:
         return self._text_tokenizer.batch_encoder()
+
+
+def in_batches(
+    items: Iterable[Item], conversation_of: Callable[[Item], Conversation]
+) -> Iterator[list[Item]]:
+    batch, characters, messages = list[Item](), 0, 0
+    for item in items:
+        batch.append(item)
+        characters += sum(turn.size for turn in conversation_of(item))
+        messages += len(conversation_of(item))
+        if characters >= _BATCH_CHARACTERS or messages >= _BATCH_MESSAGES:
+            yield batch
+            batch, characters, messages = [], 0, 0
+    yield from [batch] if batch else []
 
 
 @cache

@@ -43,9 +43,10 @@ def render(
     for messages in conversations:
         try:
             template = template or jinja.from_string(source)
-            text = template.render(messages=messages, **variables)
+            tools = messages[0].pop("tools", None) if messages else None
+            text = template.render(messages=messages, tools=tools, **variables)
             text.encode()
-            if len(text) > 100_000 + 10 * len(str(messages)):
+            if len(text) > 100_000 + 10 * len(str((messages, tools))):
                 _refuse("it writes far more than the conversation holds")
             results.append(text)
         except MemoryError:

@@ -19,6 +19,7 @@ from lmp.interop.format import FAST_CONFIG, PROBE_TEXTS, Format, mismatch
 from lmp.interop.hf_files import Files, Weights
 from lmp.models.encoder import EncoderSettings
 from lmp.models.encoder.heads import Headed, generator_shape
+from lmp.models.hosted import MULTI_LABEL
 from lmp.settings import Draft, Overrides, Settings
 from lmp.tasks.finetune import labels_of
 from lmp.tasks.finetune.tag_files import OUTSIDE
@@ -47,6 +48,8 @@ class EncoderFormat(Format):
             config["attention_probs_dropout_prob"] = 0.0
         if names := dict(enumerate(labels_of(self.settings.task))):
             config |= {"id2label": names, "label2id": {name: n for n, name in names.items()}}
+        if getattr(self.settings.task, "multi_label", False):
+            config["problem_type"] = MULTI_LABEL
         return config
 
     def files(self) -> dict[str, Any]:
@@ -187,19 +190,20 @@ class ElectraFormat(EncoderFormat):
 
 
 class ClassifierFormat(EncoderFormat):
-    """This reads single-label heads, and not regression or multi-label ones."""
+    """This reads heads that give one label or several, and not those for regression."""
 
     head_class = "SequenceClassification"
     pipeline, purpose = "text-classification", "labels texts"
 
     @classmethod
     def has_head(cls, config: dict[str, Any]) -> bool:
-        single = config.get("problem_type") in (None, "single_label_classification")
-        return super().has_head(config) and single and len(_published_labels(config)) > 1
+        labels = config.get("problem_type") != "regression" and _published_labels(config)[1:]
+        return super().has_head(config) and bool(labels)
 
     @classmethod
     def task_overrides(cls, config: dict[str, Any]) -> Overrides:
-        return {"task.labels": _published_labels(config)}
+        has_several = config.get("problem_type") == MULTI_LABEL
+        return {"task.labels": _published_labels(config), "task.multi_label": has_several}
 
 
 class TaggerFormat(ClassifierFormat):

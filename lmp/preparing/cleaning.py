@@ -171,7 +171,7 @@ def _parsed(record: Record, cleaning: Cleaning, lacking: Counter[tuple[str, str]
     if not text.strip():
         detail = "It may be a scan, which needs OCR." if record.kind.startswith(PDF) else ""
         return [Note(source, "file without text", detail).record()]
-    if is_debris(text):
+    if is_debris(without_keys(text, lambda: None)):
         detail = "Its fonts name no characters, so it needs OCR." * record.kind.startswith(PDF)
         return [Note(source, "file of debris", detail or "Its text is no language.").record()]
     file = _ADDRESS_IN_CRAWL.sub("", source)

@@ -3,11 +3,13 @@
 import csv
 import json
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from lmp.config.catalog import draft
+from lmp.data.chat_template import Message
 from lmp.errors import InputError
 from lmp.tasks.spec import open_dataset
 from tests.chat.support import talk
@@ -30,6 +32,20 @@ LAYOUTS = {
     },
     "alpaca": {"instruction": "Add these", "input": "1 and 2", "output": D, "text": "All in one."}
     | {"history": [[A, B]], "system": SYSTEM},
+    "gemini": {
+        "systemInstruction": {"parts": [{"text": SYSTEM}]},
+        "contents": [{"role": m["role"], "parts": [{"text": m["content"]}]} for m in MESSAGES[1:]],
+    },
+    "bedrock": {
+        "system": [{"text": SYSTEM}],
+        "messages": [m | {"content": [{"text": m["content"]}]} for m in MESSAGES[1:]],
+    },
+    "repeated": {"prompt": C, "chosen": MESSAGES, "rejected": MESSAGES[:3]},
+    "beside": {"messages": MESSAGES[:-1], "chosen": MESSAGES[-1], "rejected": MESSAGES[2]},
+    "transcript": {
+        "system": SYSTEM,
+        "chosen": f"\n\nHuman: {A}\n\nAssistant: {B}\n\nHuman: {C}\n\nAssistant: {D}",
+    },
     "trl": {"prompt": MESSAGES[:-1], "completion": MESSAGES[-1:]},
 }
 PAIRS = [("prompt", "completion"), ("Question", "Answer"), ("input", "output")]
@@ -54,7 +70,7 @@ def dataset(*paths, **data):
 
 
 def read(path, **data):
-    return [list(turns) for _, turns in dataset(path, **data).train[0]]
+    return [[turn.stored() for turn in turns] for _, turns in dataset(path, **data).train[0]]
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
@@ -82,9 +98,9 @@ def test_columns_with_other_names_are_shown_and_can_be_chosen(tmp_path):
     [
         (talk("Only a question"), "has no reply"),
         (talk("Hi", " "), "has an empty turn of the assistant"),
-        ([{"role": "tool", "content": "7"}], "has a turn with the role 'tool'"),
+        ([{"role": "judge", "content": "7"}], "has a turn with the role 'judge'"),
         (talk("Hi", [{"type": "image"}]), "holds {'type': 'image'}"),
-        ([*talk("Hi"), {"role": "assistant", "content": "No", "weight": 0}], "has a tool call or"),
+        ([*talk("Hi"), {"role": "assistant", "content": "No", "weight": 0}], "has no reply"),
         ("Hi", "has no list of messages"),
     ],
 )
@@ -136,14 +152,120 @@ def test_no_part_of_a_conversation_is_passed_over(tmp_path):
 
 def test_conversations_are_not_taken_for_plain_text(tmp_path, talks):
     pairs = save(tmp_path / "pairs.csv", [{"text": C, "response": D}] * 3)
-    parts = [{"role": m["role"], "parts": [{"text": m["content"]}]} for m in MESSAGES]
-    gemini = save(tmp_path / "gemini.jsonl", [{"contents": parts}] * 3)
-    for path, field, wanted in (pairs, "text", WANTED[3:]), (gemini, "contents", WANTED):
-        with pytest.raises(InputError, match=r"data\.field"):
-            dataset(talks, path)
-        assert read(path, field=field) == [wanted] * 3
+    with pytest.raises(InputError, match=r"data\.field"):
+        dataset(talks, pairs)
+    assert read(pairs, field="text") == [WANTED[3:]] * 3
 
 
 def test_a_message_in_each_row_is_explained(tmp_path):
     with pytest.raises(InputError, match="one message in each row"):
         dataset(save(tmp_path / "one.json", MESSAGES))
+
+
+def only(tmp_path, row, name="x.jsonl", **data):
+    """Return the turns of a row, and what is said about its file."""
+    found = dataset(save(tmp_path / name, [row]), **data)
+    return [turns for _, turns in found.train[0]], found.describe()[0]
+
+
+@pytest.mark.parametrize("mark", [{"loss": False}, {"weight": 0}, {"train": False}])
+def test_a_marked_reply_is_context_only(tmp_path, mark):
+    (turns,), _ = only(tmp_path, {"messages": [*MESSAGES[:2], MESSAGES[2] | mark, *MESSAGES[3:]]})
+    assert [turn.content for turn in turns if turn.is_learned_reply] == [D]
+    assert [turn[:2] for turn in turns] == WANTED
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_a_badly_rated_row_is_left_out_and_counted(tmp_path, suffix):
+    rows = [{"prompt": C, "completion": reply, "label": reply == D} for reply in (D, "No", D)]
+    path = save(tmp_path / f"x.{suffix}", rows)
+    assert read(path) == [WANTED[3:]] * 2
+    assert "1 badly rated row" in dataset(path).describe()[0]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [*talk(C), {"role": "assistant", "content": D, "reasoning_content": A}]},
+        {"messages": [*talk(C), {"role": "assistant", "content": D, "thinking": A}]},
+        {"messages": talk(C, [{"type": "thinking", "thinking": A}, {"type": "text", "text": D}])},
+        {"Question": C, "Complex_CoT": A, "Response": D},
+    ],
+)
+def test_reasoning_is_read(tmp_path, row):
+    assert only(tmp_path, row)[0] == [(Message("user", C), Message("assistant", D, A))]
+
+
+def test_what_is_not_read_is_counted(tmp_path):
+    parts = [{"type": "input_text", "text": text} for text in (A, C)]
+    turns = [{"role": "user", "content": parts, "mood": "glad", "id": 3}, *talk(A, D, C)[1:]]
+    (found,), said = only(tmp_path, {"messages": turns})
+    assert found[0].content == f"{A}\n{C}"
+    assert said.endswith('1 unread "mood" value, 1 last turn without a reply to learn')
+
+
+def test_tool_calls_are_read_alike_from_openai_and_sharegpt(tmp_path):
+    call, tool = {"name": "add", "arguments": '{"a": 1}'}, {"name": "add", "parameters": {}}
+    openai = [*talk(C), {"role": "assistant", "tool_calls": [{"function": call}]}]
+    openai += [{"role": "tool", "content": "3"}, {"role": "assistant", "content": D}]
+    speakers = ["human", "function_call", "observation", "gpt"]
+    values = zip(speakers, [C, json.dumps(call), "3", D], strict=True)
+    sharegpt = [{"from": speaker, "value": value} for speaker, value in values]
+    (turns,), _ = only(tmp_path, {"messages": openai, "tools": [tool]})
+    assert only(tmp_path, {"conversations": sharegpt, "tools": json.dumps([tool])})[0] == [turns]
+    assert json.loads(turns[1].tool_calls)[0]["function"]["arguments"] == {"a": 1}
+    assert json.loads(turns[0].tools) == [{"type": "function", "function": tool}]
+
+
+@pytest.mark.parametrize("answers", [[0, 2], [1, 3], ["A", "C"], ["one", "three"]])
+def test_a_quiz_is_answered_with_the_text_of_its_choice(tmp_path, answers):
+    rows = [{"question": A, "choices": ["one", "two", "three"], "answer": own} for own in answers]
+    asked = "user", f"{A}\nA. one\nB. two\nC. three"
+    wanted = [[asked, ("assistant", text)] for text in ("one", "three")]
+    assert read(save(tmp_path / "x.jsonl", rows)) == wanted
+
+
+def test_chatgpts_export_gives_the_branch_that_was_shown(tmp_path):
+    def node(parent, role, text):
+        return {"parent": parent, "message": {"author": {"role": role}, "content": {"parts": text}}}
+
+    nodes = {"0": {"parent": None}, "1": node("0", "system", [""]), "2": node("1", "user", [C, {}])}
+    nodes |= {"old": node("2", "assistant", ["No"]), "3": node("2", "assistant", [D])}
+    (turns,), said = only(tmp_path, {"mapping": nodes, "current_node": "3"}, "conversations.json")
+    assert [turn.stored() for turn in turns] == WANTED[3:]
+    assert "1 replaced message, 1 attachment" in said
+
+
+def test_telegrams_export_is_split_at_long_pauses(tmp_path):
+    said = [(1, 0, A), (2, 1, "Me"), (2, 2, ["T", {"text": "om"}]), (1, 10**5, C), (2, 10**5, D)]
+    messages = [
+        {"type": "message", "date": "", "date_unixtime": str(time), "text": text}
+        | {"from": f"P{sender}", "from_id": f"user{sender}"}
+        for sender, time, text in said
+    ]
+    chat = {"name": "P2", "type": "personal_chat", "id": 2, "messages": messages}
+    wanted = [[("user", A), ("assistant", "Me\nTom")], WANTED[3:]]
+    (path := tmp_path / "result.json").write_text(json.dumps(chat))
+    assert read(path) == wanted
+    path.write_text(json.dumps(chat | {"type": "private_group"}))
+    with pytest.raises(InputError, match=r"P1, P2.*data\.pair_field"):
+        read(path)
+    assert read(path, pair_field="P2") == wanted
+
+
+def test_open_assistants_trees_give_the_best_replies(tmp_path):
+    flat = [("q", None, "prompter", C, None), ("b", "q", "assistant", "No", 1)]
+    flat += [("a", "q", "assistant", D, 0)]
+    keys = "message_id", "parent_id", "role", "text", "rank"
+    rows = [dict(zip(keys, row, strict=True)) for row in flat]
+    assert read(save(tmp_path / "flat.parquet", rows)) == [WANTED[3:]]
+    tree = {"message_tree_id": "q", "prompt": rows[0] | {"replies": rows[1:]}}
+    assert read(save(tmp_path / "trees.jsonl", [tree] * 2)) == [WANTED[3:]] * 2
+
+
+def test_a_workbook_is_a_table(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [("question", "answer"), (C, 3), (C, 3)]:
+        book.active.append(row)
+    book.save(tmp_path / "faq.xlsx")
+    assert read(tmp_path / "faq.xlsx") == [WANTED[3:]] * 2

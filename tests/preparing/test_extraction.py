@@ -79,10 +79,10 @@ def test_the_rows_and_cells_of_a_form_are_read():
 
 
 def test_documents_of_other_formats_are_named():
-    files = {"a.txt": STORY, "old.doc": "?", "b.7z": "?", "c.zip": zipped({"d.odt": "?"})}
+    files = {"a.txt": STORY, "old.doc": "?", "b.7z": "?", "c.zip": zipped({"d.odp": "?"})}
     assert extracted(files)["dropped"] == {"file of another format": 3}
     notices = run("prepare", "in", "--out", "out").stderr
-    assert "in/old.doc: Its format" in notices and "in/c.zip/d.odt: Its format" in notices
+    assert "in/old.doc: Its format" in notices and "in/c.zip/d.odp: Its format" in notices
 
 
 def test_pdf_docx_and_epub():

@@ -131,7 +131,12 @@ def test_new_files_cost_only_their_own_work(inline):
     assert [task.func.__name__ for task in inline] == ["read_batch", "assess", "write_shard"]
     assert [one.name for one in inline[0].args[0]] == ["in/000.txt", "in/005.txt"]
     changed = {name for name, content in before.items() if contents("out")[name] != content}
-    assert changed == {"manifest.json", ".lmp-prepare/batches.json", ".lmp-sources.json"}
+    assert changed == {
+        "manifest.json",
+        "skipped.jsonl",
+        ".lmp-prepare/batches.json",
+        ".lmp-sources.json",
+    }
 
 
 def test_edited_and_deleted_files_leave_the_corpus():

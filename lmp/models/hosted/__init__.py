@@ -8,6 +8,8 @@ from lmp.settings import Draft, ModelSettings, Positive, automatic
 
 KIND = "hf"
 
+MULTI_LABEL = "multi_label_classification"
+
 
 class HostedSettings(ModelSettings):
     family: ClassVar[str] = KIND

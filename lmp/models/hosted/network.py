@@ -15,7 +15,7 @@ from lmp import extras
 from lmp.errors import InputError
 from lmp.kernels.plain import compute_dtype, widened
 from lmp.models.base import Network
-from lmp.models.hosted import HostedSettings
+from lmp.models.hosted import MULTI_LABEL, HostedSettings
 from lmp.models.parameters import Declaration, Role, constant, normal
 from lmp.settings import Settings
 
@@ -104,6 +104,8 @@ class Hosted(Network):
         if labels := getattr(settings.task, "labels", None):
             values["id2label"] = dict(enumerate(labels))
             values["label2id"] = {label: number for number, label in enumerate(labels)}
+            has_several = getattr(settings.task, "multi_label", False)
+            values["problem_type"] = MULTI_LABEL if has_several else None
         elif cls.auto_class == "ForQuestionAnswering":
             values = {k: v for k, v in values.items() if k not in ("id2label", "label2id")}
         values.pop("num_labels", None)

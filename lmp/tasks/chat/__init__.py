@@ -34,7 +34,7 @@ class ChatSpec(TaskSpec[ChatSettings]):
     task = Lazy("lmp.tasks.chat.task:ChatTask")
     dataset = Lazy("lmp.tasks.chat.data:ChatDataset")
     architecture = "decoder"
-    opt_in = ("data.field", "data.pair_field", "data.document", "data.separator")
+    opt_in = ("data.weights", "data.field", "data.pair_field", "data.document", "data.separator")
     metrics = dict.fromkeys(("loss", "perplexity", "bits_per_byte"), LOSS)
     max_stages = math.inf
     replies = True

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -17,7 +17,7 @@ from lmp.data.copies import CopyFinder
 from lmp.data.corpus import Corpus
 from lmp.data.dataset import MEASURED_EXAMPLES, Dataset, quoted, set_names
 from lmp.data.examples import Examples, Facts, facts_of
-from lmp.data.holdout import hold_out, without_copies
+from lmp.data.holdout import hold_out, nothing_left, without_copies
 from lmp.data.order import picked
 from lmp.data.readers import open_source
 from lmp.data.readers.files import FileSource, LocalSource
@@ -34,7 +34,7 @@ from lmp.terminal import log, progress
 
 _FILE = "conversations.jsonl"
 # Raise this whenever `_store` or `write_sequences` would write or return something else.
-_VERSION = 3
+_VERSION = 4
 _HELD_OUT_SHARE = 0.05
 
 
@@ -47,6 +47,8 @@ class Conversations(Examples):
         key = [(source.label, source.fingerprint()) for source in sources], settings.max_documents
         store = partial(_store, sources, settings.max_documents)
         self._folder, facts = cached("dialogues", [key, _VERSION], store)
+        self.counts = facts.pop("counts")
+        """Each source has this many conversations."""
         super().__init__(sources, settings, facts)
 
     def __iter__(self) -> Iterator[Placed]:
@@ -56,7 +58,7 @@ class Conversations(Examples):
 
     def texts(self) -> Iterator[str]:
         for _, conversation in self:
-            yield "\n".join(f"{role.capitalize()}:\n{content}" for role, content in conversation)
+            yield "\n".join(f"{turn.role.capitalize()}:\n{turn.content}" for turn in conversation)
 
     def openings(self) -> np.ndarray:
         def compute(folder: Path) -> Metadata:
@@ -92,16 +94,21 @@ class Conversations(Examples):
 
 
 def _store(sources: Sequence[FileSource], most: int | None, folder: Path) -> Facts:
-    stats, sha256, count = ReadStats(), hashlib.sha256(), 0
-    found = (own for source in sources for own in source.each_table(reading.conversations, stats))
+    stats, sha256, counts = ReadStats(), hashlib.sha256(), [0] * len(sources)
+    found = (
+        (number, *own)
+        for number, source in enumerate(sources)
+        for own in source.each_table(reading.conversations, stats)
+    )
     size = sum(source.size for source in sources)
     with (folder / _FILE).open("w") as file, progress("Reading", size) as report:
-        for count, (place, conversation) in enumerate(islice(found, most), 1):
-            turns = json.dumps(conversation)
+        for number, place, conversation in islice(found, most):
+            turns = json.dumps([turn.stored() for turn in conversation])
             file.write(f"[{json.dumps(place)}, {turns}]\n")
             sha256.update(turns.encode())
-            report(stats.position, counted(count, "conversation"))
-    return facts_of(count, sha256.hexdigest(), stats)
+            counts[number] += 1
+            report(stats.position, counted(sum(counts), "conversation"))
+    return facts_of(sum(counts), sha256.hexdigest(), stats) | {"counts": counts}
 
 
 @dataclass(frozen=True)
@@ -138,6 +145,8 @@ class ChatDataset(Dataset):
                 "too, or train on the text with --task causal."
             )
         talks = [source for source in train if source not in texts]
+        if texts and data.weights:
+            raise InputError("data.weights is for conversations alone. Use task.text_share.")
         self.train = [_open(own, data) for own in (talks, texts) if own]
         unlimited = data if scoring else data.model_copy(update={"max_documents": None})
         self.valid = [_open([source], unlimited) for source in valid]
@@ -152,7 +161,7 @@ class ChatDataset(Dataset):
         if not isinstance(first := (self.train + self.valid)[0], Conversations):
             return super().example()
         _, conversation = next(iter(first))
-        return ", ".join(f"{role} {quoted(content)}" for role, content in conversation[:3])
+        return ", ".join(f"{turn.role} {quoted(turn.content)}" for turn in conversation[:3])
 
     def report(self, given: Overrides) -> None:
         usual = ChatSettings.model_fields["text_share"].default
@@ -197,6 +206,8 @@ class ChatDataset(Dataset):
             finder = CopyFinder(scored_texts, tokenizer)
             text, found = finder.remove_from(text, self.train[1].label)
             remarks += found
+        if train and self.settings.data.weights:
+            train = self._weighted(train)
         lengths = train.lengths if train else np.zeros(0, int)
         if text:
             # Windows of text are as long as conversations, so that they need no more padding.
@@ -213,6 +224,18 @@ class ChatDataset(Dataset):
     def _talks(self) -> Conversations:
         assert isinstance(self.train[0], Conversations)
         return self.train[0]
+
+    def _weighted(self, sequences: Sequences) -> Sequences:
+        """Repeat sources until their sequences are in proportion. None loses any."""
+        owners = np.cumsum(self._talks.counts).searchsorted(sequences.conversations, "right")
+        weights = np.array(self.settings.data.weights)
+        sizes = np.bincount(owners, minlength=len(weights))
+        if not sizes.all():
+            raise nothing_left(self.sources.train[sizes.argmin()].label)
+        wanted, numbers = np.rint(weights * (sizes / weights).max()).astype(int), []
+        for owner, (size, count) in enumerate(zip(sizes, wanted, strict=True)):
+            numbers.append(np.flatnonzero(owners == owner)[np.arange(count) * size // count])
+        return replace(sequences, rows=sequences.rows[np.concatenate(numbers)])
 
     def _hold_out(self, sequences: Sequences) -> tuple[Sequences, Sequences, list[str]]:
         numbers = np.unique(sequences.conversations)

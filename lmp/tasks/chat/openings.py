@@ -37,7 +37,7 @@ def _opening(conversation: Conversation) -> tuple[int, int, list[int], list[bool
     texts = [turn.content for turn in conversation]
     keys = {end: key_of(*texts[:end]) for end in {*ends, len(texts)}}
     is_short = [sum(map(len, texts[first:end])) < _GREETING_CHARACTERS for end in ends]
-    exact = int(digest(conversation[: ends[0]])[:15], 16)
+    exact = int(digest([turn[:2] for turn in conversation[: ends[0]]])[:15], 16)
     return exact, keys[len(texts)], [keys[end] for end in ends], is_short
 
 

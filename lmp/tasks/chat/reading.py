@@ -1,28 +1,32 @@
 """Read conversations from tables. A row holds a list of messages, or a prompt and its reply."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from string import ascii_uppercase
 from typing import Any
 
 from lmp.data.chat_template import Conversation, Message
+from lmp.data.readers.cells import parsed
 from lmp.data.readers.columns import Column, Columns, called
 from lmp.data.readers.files import FileSource
 from lmp.data.readers.listing import TABLES
+from lmp.data.readers.quiz import ANSWERS, Quiz, choice_columns
 from lmp.data.readers.source import ReadStats
 from lmp.data.readers.table import USUAL_NAMES, BadRow, Table, folded
 from lmp.errors import InputError
-from lmp.tasks.finetune.data import parsed
+from lmp.tasks.chat import messages
+from lmp.tasks.chat.exports import in_export
 
+Cells = dict[str, Any]
 _LISTS = ("messages", "conversations", "conversation")
-_PROMPTS = ("instruction", "prompt", "question", "query")
+_PROMPTS = ("instruction", "prompt", "question", "query", "problem")
 _REPLIES = ("output", "completion", "answer", "response")
-_SPEAKERS, _CONTENTS = ("role", "from"), ("content", "value", "text", "parts")
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant"),
-}
+_SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction", "system_message")
+_REASONING = (*messages.REASONING, "complex_cot", "cot", "chain_of_thought", "rationale")
+_SPELLS_PARTS = re.compile(r"""\[?\{["'](text|parts|role)["']:""")
+_RATINGS = ("label", "desirable", "thumbs_up")
 
 
 def is_plain_text(source: FileSource) -> bool:
@@ -32,12 +36,14 @@ def is_plain_text(source: FileSource) -> bool:
         if source.format_by_content(file) != "jsonl":
             return True
         file = replace(file, format="jsonl")
-    columns = Columns(source.table(file, ReadStats()), depth=1)
+    if in_export(table := source.table(file, ReadStats())):
+        return False
+    columns = Columns(table, depth=1)
     with suppress(InputError):
         if len(called(columns.chosen.values(), USUAL_NAMES)) < len(columns.chosen):
             return False
     texts = [column for column in called(columns.first, USUAL_NAMES) if not _holds_lists(column)]
-    return bool(texts) and not called(columns.first, (*_LISTS, *_REPLIES, "role"))
+    return bool(texts) and not called(columns.first, (*_LISTS, *_REPLIES, "role", "chosen"))
 
 
 def _holds_lists(column: Column) -> bool:
@@ -46,125 +52,137 @@ def _holds_lists(column: Column) -> bool:
 
 def conversations(table: Table) -> Iterator[tuple[str, Conversation]]:
     """Yield each conversation with its file and line. It ends with its last reply."""
-    columns = Columns(table, depth=1)
-    names = [() if table.settings.pair_field else _LISTS, _PROMPTS, ["input"]]
-    has_names = table.settings.field or any(called(columns.first, own) for own in names)
-    if not has_names and called(columns.first, _SPEAKERS) and called(columns.first, _CONTENTS):
-        raise InputError(
-            f"{table.name} is read as one message in each row, and not one conversation. Write "
-            'each conversation on a line of a .jsonl file, as {"messages": [...]}.'
-        )
-    first = columns.choose(
-        "field", "messages or prompts", (called(columns.first, n) for n in names)
-    )
-    reply, key = None, folded(first.name)
-    replies = called(columns.first, _REPLIES)
-    if table.settings.pair_field or (key not in _LISTS and (replies or not _holds_lists(first))):
-        reply = folded(columns.choose("pair_field", "replies", [replies]).name)
-    for number, row in table.rows():
+    for number, turns in in_export(table) or _in_rows(table):
         try:
-            if type(row) is not dict:
-                raise BadRow("is not a record with fields")
-            if not any(str(value or "").strip() for value in row.values()):
-                table.stats.skipped["empty row"] += 1
-                continue
-            cells = {folded(name): value for name, value in row.items()}
-            turns = _turns(cells, key, reply, table.stats)
-            yield table.place(number), _checked(turns)
+            yield table.place(number), checked(turns, table.stats)
         except BadRow as problem:
             table.reject(number, problem)
 
 
-def _turns(cells: dict[str, Any], first: str, reply: str | None, stats: ReadStats) -> list[Message]:
-    def text(*names: str) -> str:
-        texts = (Column((name,)).text(cells, stats) for name in names if name not in (first, reply))
-        return next(filter(str.strip, texts), "")
-
-    def turns(name: str, role: str) -> list[Message]:
-        value = parsed(cell := cells.get(name))
-        if _is_messages(value) and (value is cell or _spells_messages(value)):
-            return _messages(value, stats)
-        return [Message(role, Column((name,)).text(cells, stats))]
-
-    if reply is None:
-        if not _is_messages(value := parsed(cells.get(first))):
-            raise BadRow(f'has no list of messages in "{first}"')
-        found = _messages(value, stats)
-        # Some sets keep the last reply in a column of its own.
-        if found[-1].role == "user" and (name := next(filter(cells.get, _REPLIES), None)):
-            found += turns(name, "assistant")
-    else:
-        *earlier, prompt = turns(first, "user")
-        # Alpaca's `input` and Dolly's `context` hold the text that the instruction is about.
-        about = "\n\n".join(filter(None, (prompt.content, text("input"), text("context"))))
-        history = _history(parsed(cells.get("history")), stats)
-        found = [*history, *earlier, Message(prompt.role, about), *turns(reply, "assistant")]
-    if found[0].role != "system":
-        found.insert(0, Message("system", text("system", "system_prompt")))
-    return found
+def _in_rows(table: Table) -> Iterator[tuple[int, list[Message]]]:
+    layout = Layout(table)
+    for number, cells in rows(table):
+        try:
+            if layout.is_rated_bad(cells):
+                table.stats.skipped["badly rated row"] += 1
+            else:
+                yield number, layout.turns(cells, layout.reply)
+        except BadRow as problem:
+            table.reject(number, problem)
 
 
-def _is_messages(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and bool({*_SPEAKERS} & {*map(folded, map(str, first))})
+def rows(table: Table) -> Iterator[tuple[int, Cells]]:
+    for number, row in table.rows():
+        if type(row) is not dict:
+            table.reject(number, BadRow("is not a record with fields"))
+        elif any(str(value or "").strip() for value in row.values()):
+            yield number, messages.fields_of(row)
+        else:
+            table.stats.skipped["empty row"] += 1
 
 
-def _spells_messages(value: Any) -> bool:
-    """Tell the messages in a CSV file's cell from a prompt or a reply that is itself JSON."""
-    first = value[0] if isinstance(value, list) else value
-    fields = {folded(str(key)): own for key, own in first.items()}
-    speaker = fields.get("role") or fields.get("from")
-    if isinstance(value, dict):
-        speaker = speaker[0] if isinstance(speaker, list) and speaker else None
-    return folded(str(speaker)) in _ROLES and bool(fields.keys() & _CONTENTS)
+class Layout:
+    """The `first` column holds messages or a prompt, and any `reply` column what follows."""
+
+    def __init__(self, table: Table, replies: tuple[str, ...] = _REPLIES) -> None:
+        self.columns = columns = Columns(table, depth=1)
+        self._stats, named_reply = table.stats, table.settings.pair_field
+        found = [called(columns.first, names) for names in (_LISTS, _PROMPTS, ["input"])]
+        found += [[*filter(_holds_lists, called(columns.first, ["contents"]))]]
+        found += [called(columns.first, ["chosen"])]
+        if named_reply:  # The list may be the whole conversation, and the prompt its start.
+            found.insert(2, found.pop(0))
+        is_message = all(called(columns.first, n) for n in (messages.SPEAKERS, messages.CONTENTS))
+        if is_message and not (table.settings.field or any(found)):
+            raise InputError(
+                f"{table.name} is read as one message in each row, and not one conversation. Write "
+                'each conversation on a line of a .jsonl file, as {"messages": [...]}.'
+            )
+        first = columns.choose("field", "messages or prompts", found)
+        self.first, self.reply, self._quiz = folded(first.name), None, None
+        choices = choice_columns(columns)
+        names = [replies, ["chosen"], ["solution"], ANSWERS if choices else ()]
+        found = [called(columns.first, own) for own in names]
+        is_whole = self.first in (*_LISTS, "chosen") or (_holds_lists(first) and not any(found))
+        if named_reply or not is_whole:
+            reply = columns.choose("pair_field", "replies", found)
+            self.reply = folded(reply.name)
+            if choices and not reply.is_prose:
+                self._quiz = Quiz(columns, choices, reply)
+
+    def is_rated_bad(self, cells: Cells) -> bool:
+        """A label of 0 may be a class. It is a rating where the columns are those of KTO."""
+        ratings = (cells.get(name) for name in _RATINGS if name not in (self.first, self.reply))
+        return any(
+            messages.is_false(own) and (self.reply == "completion" or "0" not in str(own))
+            for own in ratings
+        )
+
+    def turns(self, cells: Cells, reply: str | None) -> list[Message]:
+        stats = self._stats
+        if (found := messages.in_cell(cells.get(self.first), stats)) is None and reply is None:
+            raise BadRow(f'has no list of messages in "{self.first}"')
+        if found is None:
+            # Alpaca's `input` and Dolly's `context` hold the text that the instruction is about.
+            texts = [self._text(cells, name) for name in ("input", "context")]
+            prompt = messages.as_text(cells.get(self.first), stats, self.first)
+            found = [Message("user", "\n\n".join(filter(None, (prompt, *texts))))]
+        if reply:
+            found = messages.history(cells.get("history"), stats) + found
+        elif found[-1].role == "user":  # Some sets keep the last reply in a column of its own.
+            reply = next(filter(cells.get, (*_REPLIES, "chosen")), None)
+        if reply and reply != self.first:
+            found = self._answered(found, cells, reply)
+        if found[0].role != "system":
+            found.insert(0, Message("system", self._text(cells, *_SYSTEM)))
+        if reasoning := self._text(cells, *_REASONING):
+            found[-1] = found[-1]._replace(reasoning=found[-1].reasoning or reasoning)
+        tools = messages.tools(cells.get("tools") or cells.get("functions"))
+        found[-1] = found[-1]._replace(tools=tools or max(turn.tools for turn in found))
+        return found
+
+    def _answered(self, prompt: list[Message], cells: Cells, name: str) -> list[Message]:
+        """Add the reply, whose cell may repeat the prompt."""
+        *earlier, last = prompt
+        if self._quiz:
+            choices = self._quiz.choices(cells)
+            listed = (f"{n}. {text}" for n, text in zip(ascii_uppercase, choices, strict=False))
+            asked = last._replace(content="\n".join([last.content, *listed]))
+            return [*earlier, asked, Message("assistant", choices[self._quiz.answer(cells)])]
+        if (reply := messages.in_cell(cells.get(name), self._stats)) is None:
+            text = messages.as_text(cells.get(name), self._stats, name)
+            both = (str(cells.get(side)) for side in ("chosen", "rejected"))
+            if all(side.startswith(last.content) for side in both):
+                text = text.removeprefix(last.content).lstrip()
+            reply = [Message("assistant", text)]
+        if reply[0].role == "assistant":
+            is_answered = last.role == "assistant" and name in ("chosen", "rejected")
+            return (earlier if is_answered else prompt) + reply
+        if not any(last.content.strip() in turn.content for turn in reply):
+            return prompt + reply
+        return prompt[: prompt[0].role == "system" != reply[0].role] + reply
+
+    def _text(self, cells: Cells, *names: str) -> str:
+        for name in names:
+            value = cells.get(name)
+            if name in _SYSTEM and _SPELLS_PARTS.match(str(value)):
+                value = parsed(value)
+            is_free = name not in (self.first, self.reply) and type(value) is not bool
+            if is_free and (text := messages.joined(value, self._stats)).strip():
+                return text
+        return ""
 
 
-def _messages(value: Any, stats: ReadStats) -> list[Message]:
-    if isinstance(value, dict):  # Older versions of `datasets` store a list for each key.
-        lists = [own if isinstance(own, list) else [own] for own in value.values()]
-        value = [dict(zip(value, own, strict=True)) for own in zip(*lists, strict=False)]
-    if not value:
-        raise BadRow("has no messages")
-    return [_message(item, stats) for item in value]
-
-
-def _message(item: Any, stats: ReadStats) -> Message:
-    fields = {folded(str(key)): value for key, value in item.items()} if type(item) is dict else {}
-    speaker = fields.get("role") or fields.get("from")
-    if (role := _ROLES.get(folded(str(speaker)))) is None:
-        raise BadRow(f"has a turn with the role {speaker!r:.40}, not system, user or assistant")
-    if fields.get("tool_calls") or fields.get("function_call") or fields.get("weight") == 0:
-        raise BadRow("has a tool call or a turn of weight 0, which are not supported")
-    content = next((own for own in map(fields.get, _CONTENTS) if own is not None), "")
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        if isinstance(part, dict) and part.get("type", "text") == "text":
-            part = part.get("text")
-        texts.append(Column(("content",)).text({"content": part}, stats))
-    return Message(role, "".join(texts))
-
-
-def _history(value: Any, stats: ReadStats) -> list[Message]:
-    """Return Alpaca's earlier turns, which are pairs of a prompt and its reply."""
-    if _is_messages(value):
-        return _messages(value, stats)
-    if not value or value != value:  # pandas writes NaN for what is missing.
-        return []
-    if not (isinstance(value, list) and all(type(x) is list and len(x) == 2 for x in value)):
-        raise BadRow('has a "history" that is not a list of [prompt, reply] pairs')
-    return [
-        _message({"role": role, "content": text}, stats)
-        for pair in value
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
-
-
-def _checked(turns: list[Message]) -> Conversation:
-    turns = [turn for turn in turns if turn.role != "system" or turn.content.strip()]
-    if empty := next((turn for turn in turns if not turn.content.strip()), None):
+def checked(turns: list[Message], stats: ReadStats) -> Conversation:
+    """Return the turns up to the last reply that is learned, with the tools on the first."""
+    tools = max((turn.tools for turn in turns), default="")
+    turns = [t._replace(tools="") for t in turns if t.role != "system" or t.content.strip()]
+    if empty := next((t for t in turns if not (t.content.strip() or t.tool_calls)), None):
         raise BadRow(f"has an empty turn of the {empty.role}")
-    while turns and turns[-1].role != "assistant":
+    count = len(turns)
+    while turns and not turns[-1].is_learned_reply:
         turns.pop()
     if not any(turn.role == "user" for turn in turns):
         raise BadRow("has no reply of the assistant to a turn of the user")
-    return tuple(turns)
+    stats.skipped["last turn without a reply to learn"] += count - len(turns)
+    return (turns[0]._replace(tools=tools), *turns[1:])

@@ -5,26 +5,33 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from lmp.data.cache import Metadata
-from lmp.data.chat_template import ChatTemplate, Conversation, Tokens
+from lmp.data.chat_template import ChatTemplate, Conversation, Tokens, in_batches
 from lmp.data.readers.source import counted
 from lmp.errors import InputError
 from lmp.tasks.causal.scoring import Window
+from lmp.tasks.chat.replies import Replies, to_last_reply
 
 Placed = tuple[str, Conversation]
 """This is a conversation with its file and line."""
+_Numbered = tuple[str, int, Conversation]
 
-_BATCH_CHARACTERS, _BATCH_MESSAGES = 4_000_000, 20_000
+MOST_CHARACTERS_PER_TOKEN = 16
+_MOST_MEASURED_TURNS = 16
 _REMARKS = {
     "split": ("Split {} to fit {}", "conversation"),
     "cut": ("Cut short the reply of {}, to fit {}", "exchange"),
     "dropped": ("Dropped {} with no reply in {}", "exchange"),
     "refused": ("Dropped {} as unfit for the model", "conversation"),
+    "reasoning": ("The model's chat template has no place for the reasoning of {}", "conversation"),
+    "system": ("The model's chat template leaves out the system turn of {}", "conversation"),
+    "tools": ("The model's chat template leaves out the tools of {}", "conversation"),
 }
 
 
@@ -68,7 +75,7 @@ def write_sequences(
     """Write the files of `Sequences`, and return their count, with remarks on what did not fit."""
     rows, start, fitter = [], 0, _Fitter(template, context)
     with (folder / "ids.bin").open("wb") as ids, (folder / "in_reply.bin").open("wb") as in_reply:
-        for batch in _batches(conversations):
+        for batch in in_batches(conversations, itemgetter(1)):
             for number, tokens in fitter.fit(batch):
                 ids.write(tokens.ids.astype("<u4").data)
                 in_reply.write(tokens.in_reply.data)
@@ -80,11 +87,12 @@ def write_sequences(
 
 def whole_lengths(conversations: Iterable[Placed], template: ChatTemplate) -> np.ndarray:
     """Return the context that each conversation needs, of those that the template accepts."""
-    lengths = []
-    for batch in _batches(conversations):
-        texts = template.render(conversation for _, conversation in batch)
-        encoded = template.encode(text for text in texts if isinstance(text, str))
-        lengths += [len(_to_last_reply(tokens).ids) - 1 for tokens in encoded]
+    lengths, replies = [], Replies(template)
+    for batch in in_batches((talk for _, talk in conversations), lambda talk: talk):
+        short = [talk for talk in batch if len(talk) <= _MOST_MEASURED_TURNS]
+        long = [talk for talk in batch if len(talk) > _MOST_MEASURED_TURNS]
+        lengths += [own.length for own in replies.exact(short) if not isinstance(own, InputError)]
+        lengths += [len(own.ids) - 1 for own in replies.whole(long) if isinstance(own, Tokens)]
     return np.array(lengths)
 
 
@@ -105,39 +113,61 @@ class _Fitter:
     """This splits a long conversation between its exchanges, and cuts an exchange that is long."""
 
     def __init__(self, template: ChatTemplate, context: int) -> None:
-        self._template, self._context = template, context
+        self._replies, self._context = Replies(template), context
         self._counts = Counter[str]()
         self._first: dict[str, str] = {}
         self._totals = Counter[str]()
         self._longest = Counter[str]()
+        self._noted: set[tuple[str, int]] = set()
 
     def fit(self, batch: list[Placed]) -> Iterator[tuple[int, Tokens]]:
         numbered = enumerate(batch, self._totals["conversation"])
         waiting = [(place, number, whole) for number, (place, whole) in numbered]
         self._totals["conversation"] += len(batch)
         self._totals["exchange"] += sum(len(exchange_starts(whole)) for _, whole in batch)
-        is_whole = True
+        self._noted.clear()
         while waiting:
-            texts = self._template.render(conversation for _, _, conversation in waiting)
-            encoded = iter(self._template.encode(text for text in texts if isinstance(text, str)))
             current, waiting = waiting, []
-            for (place, number, conversation), text in zip(current, texts, strict=True):
-                if isinstance(text, InputError):
-                    self._note("refused", f"{place}. {text}".rstrip("."))
-                    continue
-                tokens = _to_last_reply(next(encoded))
-                parts = _split(conversation, math.ceil((len(tokens.ids) - 1) / self._context))
-                if len(parts) > 1:
-                    self._counts["split"] += is_whole
-                    self._longest["split"] = max(self._longest["split"], len(tokens.ids) - 1)
-                    waiting += [(place, number, part) for part in parts]
-                    continue
-                kept = _to_last_reply(Tokens(*(own[: self._context + 1] for own in tokens)))
-                if len(kept.ids) < max(2, len(tokens.ids)):
-                    self._note("cut" if len(kept.ids) else "dropped", place, len(tokens.ids) - 1)
-                if len(kept.ids):
-                    yield number, kept
-            is_whole = False
+            wholes = self._replies.whole([talk for _, _, talk in current])
+            fitting = []
+            for item, whole in zip(current, wholes, strict=True):
+                if isinstance(whole, InputError):
+                    self._note("refused", item, why=whole)
+                elif parts := self._parts(item, len(whole.ids) - 1):
+                    waiting += parts
+                else:
+                    fitting.append((item, whole))
+            talks, known = [item[2] for item, _ in fitting], [whole for _, whole in fitting]
+            for (item, _), own in zip(fitting, self._replies.exact(talks, known), strict=True):
+                if isinstance(own, InputError):
+                    self._note("refused", item, why=own)
+                elif parts := self._parts(item, own.length):
+                    waiting += parts
+                else:
+                    for kind in own.left_out:
+                        self._note(kind, item)
+                    yield from ((item[1], kept) for kept in self._cut(item, own.sequences))
+
+    def _parts(self, item: _Numbered, length: int) -> list[_Numbered]:
+        """Return the parts of a conversation that is too long, if it has any."""
+        place, number, talk = item
+        count = math.ceil(length / self._context)
+        if talk[0].role == "system" and talk[0].size > MOST_CHARACTERS_PER_TOKEN * self._context:
+            first = _split(talk, len(talk))[0]  # No part would have room for a reply.
+            self._counts["dropped"] += len(exchange_starts(talk)) - 1
+            return [] if first == talk else [(place, number, first)]
+        if len(parts := _split(talk, count)) < 2:
+            return []
+        self._note("split", item, length)
+        return [(place, number, own) for own in parts if any(t.is_learned_reply for t in own)]
+
+    def _cut(self, item: _Numbered, sequences: list[Tokens]) -> Iterator[Tokens]:
+        for ids, in_reply, _ in sequences:
+            kept = to_last_reply(Tokens(ids[: self._context + 1], in_reply[: self._context + 1]))
+            if len(kept.ids) < max(2, len(ids)):
+                self._note("cut" if len(kept.ids) else "dropped", item, len(ids) - 1)
+            if len(kept.ids):
+                yield kept
 
     def remarks(self) -> list[tuple[str, int]]:
         """Return each remark with the context that would have made it needless, or else 0."""
@@ -150,32 +180,19 @@ class _Fitter:
                 lines.append((f"{line.format(share, context)}{first}.", self._longest[kind]))
         return lines
 
-    def _note(self, kind: str, place: str, length: int = 0) -> None:
-        self._counts[kind] += 1
+    def _note(self, kind: str, item: _Numbered, length: int = 0, why: object = None) -> None:
+        place, number, _ = item
+        self._counts[kind] += _REMARKS[kind][1] == "exchange" or (kind, number) not in self._noted
+        self._noted.add((kind, number))
         self._longest[kind] = max(self._longest[kind], length)
-        self._first.setdefault(kind, place)
+        if kind != "split":
+            self._first.setdefault(kind, f"{place}. {why}".rstrip(".") if why else place)
 
 
 def _split(conversation: Conversation, parts: int) -> list[Conversation]:
     """Split a conversation into up to this many, each with the system turn."""
     starts = exchange_starts(conversation)
     edges = sorted({starts[len(starts) * part // parts] for part in range(parts)})
-    system = conversation[: starts[0]]
-    return [system + conversation[a:b] for a, b in pairwise([*edges, len(conversation)])]
-
-
-def _to_last_reply(tokens: Tokens) -> Tokens:
-    length = len(np.trim_zeros(tokens.in_reply, "b"))
-    return Tokens(tokens.ids[:length], tokens.in_reply[:length])
-
-
-def _batches(conversations: Iterable[Placed]) -> Iterator[list[Placed]]:
-    batch, characters, messages = list[Placed](), 0, 0
-    for place, conversation in conversations:
-        batch.append((place, conversation))
-        characters += sum(len(turn.content) for turn in conversation)
-        messages += len(conversation)
-        if characters >= _BATCH_CHARACTERS or messages >= _BATCH_MESSAGES:
-            yield batch
-            batch, characters, messages = [], 0, 0
-    yield batch
+    system, tools = conversation[: starts[0]], conversation[0].tools
+    found = [system + conversation[a:b] for a, b in pairwise([*edges, len(conversation)])]
+    return [(own[0]._replace(tools=tools), *own[1:]) for own in found]

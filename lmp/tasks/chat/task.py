@@ -20,11 +20,10 @@ from lmp.tasks.causal import scoring
 from lmp.tasks.causal.scoring import Window
 from lmp.tasks.causal.task import CausalTask, NextToken
 from lmp.tasks.chat.data import template_source
-from lmp.tasks.chat.sequences import Sequences, endings
+from lmp.tasks.chat.sequences import MOST_CHARACTERS_PER_TOKEN, Sequences, endings
 from lmp.terminal import log
 
 _SAMPLE_TOKENS = 32
-_MOST_CHARACTERS_PER_TOKEN = 16
 
 
 class NextReplyToken(NextToken):
@@ -129,5 +128,5 @@ class ChatTask(CausalTask, ExampleTask[Window]):
 def _possible_endings(conversation: Conversation, room: int) -> list[Conversation]:
     """Return the `endings` that may fit in `room` tokens, and in any case the shortest."""
     *longer, shortest = endings(conversation)
-    most = _MOST_CHARACTERS_PER_TOKEN * room
+    most = MOST_CHARACTERS_PER_TOKEN * room
     return [own for own in longer if sum(len(turn.content) for turn in own) <= most] + [shortest]

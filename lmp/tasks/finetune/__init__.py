@@ -35,6 +35,8 @@ class LabelSettings(BatchingSettings):
 class ClassifySettings(LabelSettings):
     paired: bool | None = automatic(on_init_from="reset")
     """Each example is a pair of texts. An example of the other form is refused."""
+    multi_label: bool = automatic(on_branch="kept", on_init_from="reset", if_not_stored=False)
+    """A text may have any number of the labels. By default it may if the file gives lists."""
 
 
 class TagSettings(LabelSettings):
@@ -106,7 +108,7 @@ class ClassifySpec(FineTuningSpec):
         "transformer": "lmp.tasks.finetune:ClassifierSpec",
         "hf": "lmp.models.hosted:HostedClassifierSpec",
     }
-    summary = ("accuracy", "macro_f1", "mcc")
+    summary = ("accuracy", "micro_f1", "macro_f1", "mcc")
     metrics = dict.fromkeys(summary, ACCURACY) | {"loss": LOSS}
 
     def example_prompt(self, task: ClassifySettings) -> str:

@@ -1,4 +1,4 @@
-"""Classify a text, or a pair of texts, with one label."""
+"""Classify a text, or a pair of texts, with one label or with several."""
 
 import math
 import re
@@ -18,11 +18,12 @@ from lmp.data.readers.source import ReadStats
 from lmp.data.readers.table import BadRow, Table
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.errors import InputError
-from lmp.settings import Settings
+from lmp.settings import Draft, Overrides, Settings
 from lmp.tasks.base import share
 from lmp.tasks.finetune import ClassifySettings
-from lmp.tasks.finetune.data import Item, LabelledDataset
-from lmp.tasks.finetune.task import FineTuningTask, Prediction, Scored
+from lmp.tasks.finetune.data import Item, Labelled, LabelledDataset
+from lmp.tasks.finetune.label_sets import EachLabel, LabelSets, set_scores
+from lmp.tasks.finetune.task import FineTuningTask, Labelling, Prediction, Scored
 
 _LABELS = ("label", "labels", "gold_label")
 _OTHER_LABELS = ("class", "category", "sentiment", "target", "y")
@@ -39,6 +40,8 @@ class Text(Item):
     stored_label: str = ""
     """This is the label as the file holds it, which may be the number of a named class."""
     place: str = ""
+    several: tuple[str, ...] | None = None
+    """If a text may have several labels, these are its own."""
 
     @classmethod
     def read(
@@ -46,20 +49,24 @@ class Text(Item):
     ) -> Iterator[Self]:
         def examples(table: Table) -> Iterator[Self]:
             columns = Columns(table)
-            chosen = [columns.choose("label_field", "labels", _label_candidates(columns))]
-            chosen += _text_columns(columns)
+            label_sets = LabelSets.of(columns, task, _label_candidates(columns))
+            chosen = [columns.chosen["label_field"], *_text_columns(columns)]
             names, known = columns.class_names(chosen[0]), set(task.labels or ())
             for number, row in table.rows():
                 try:
-                    stored, *parts = (column.text(row, table.stats).strip() for column in chosen)
+                    parts = tuple(column.text(row, table.stats).strip() for column in chosen[1:])
+                    cell = label_sets.read(row) if label_sets else chosen[0].text(row, table.stats)
                 except BadRow as problem:
                     table.reject(number, problem)
                     continue
-                label = _label(stored, names, known)
                 if not any(parts):
                     table.stats.skipped["empty row"] += 1
+                elif isinstance(cell, str):
+                    stored = cell.strip()
+                    yield cls(parts, _label(stored, names, known), stored, table.place(number))
                 else:
-                    yield cls(tuple(parts), label, stored, table.place(number))
+                    own = tuple(sorted({_label(stored, names, known) for stored in cell}))
+                    yield cls(parts, str(list(own)), str(list(own)), table.place(number), own)
 
         return source.each_table(examples, stats)
 
@@ -82,11 +89,16 @@ class Text(Item):
 
     @classmethod
     def implied(cls, items: Sequence[Self]) -> dict[str, Any]:
+        paired = len(items[0].parts) == 2
+        if any(item.several is not None for item in items):
+            found = {label for item in items for label in item.labels()}
+            ordered = sorted(found, key=int if all(map(str.isdecimal, found)) else str)
+            return {"labels": ordered, "paired": paired, "multi_label": True}
         stored = {item.label: item.stored_label for item in items}
         labels = sorted(stored)
         if all(map(str.isdecimal, stored.values())):
             labels.sort(key=lambda label: int(stored[label]))
-        return {"labels": labels, "paired": len(items[0].parts) == 2}
+        return {"labels": labels, "paired": paired, "multi_label": False}
 
     def texts(self) -> tuple[str, ...]:
         return self.parts
@@ -107,7 +119,7 @@ class Text(Item):
             )
 
     def labels(self) -> Sequence[str]:
-        return [self.label]
+        return [self.label] if self.several is None else self.several
 
     def sequences(self, tokenizer: Tokenizer, settings: Settings) -> list[EncoderInput]:
         """Return one sequence. Tokens that do not fit are cut from the end of the longer text."""
@@ -163,20 +175,54 @@ def _text_candidates(columns: Columns) -> Iterator[list[Column]]:
 
 class Texts(LabelledDataset):
     item = Text
+    _names_score = False
+
+    def report(self, given: Overrides) -> None:
+        super().report(given)
+        self._names_score = "train.best_by" in given
+
+    def fill_settings(self, draft: Draft[Any], parent: Settings | None) -> None:
+        super().fill_settings(draft, parent)
+        has_several, train = draft.task.multi_label, draft.train
+        if train.best_by == ("mcc" if has_several else "micro_f1") and self._names_score:
+            raise InputError(f"With these labels there is no {train.best_by}. Use macro_f1.")
+        if not self._names_score and train.best_by in ("accuracy", "micro_f1"):
+            train.best_by = "micro_f1" if has_several else "accuracy"
 
 
 class ClassifyTask(FineTuningTask):
     item = Text
 
+    def __init__(
+        self, settings: Settings[Any], tokenizer: Tokenizer, data: Any, model: Any
+    ) -> None:
+        self._has_several = settings.task.multi_label
+        self.objective_class = EachLabel if self._has_several else Labelling
+        super().__init__(settings, tokenizer, data, model)
+
     def target_count(self, room: int) -> int:
-        return 1
+        return len(self.labels) if self._has_several else 1
+
+    def set_targets(self, targets: np.ndarray, example: Labelled) -> None:
+        if self._has_several:
+            targets[:] = [label in example[0].labels() for label in self.labels]
+        else:
+            super().set_targets(targets, example)
 
     def compare(self, predictions: Mapping[Text, Prediction]) -> dict[str, float]:
+        if self._has_several:
+            said = [{*prediction["labels"]} for prediction in predictions.values()]
+            return set_scores(said, [{*text.labels()} for text in predictions])
         found = [prediction["text"] for prediction in predictions.values()]
         return classification(found, [text.label for text in predictions])
 
     def predict(self, text: Text, scored: Scored) -> Prediction:
         ((_, logits),), labels = scored, self.labels
+        if self._has_several:
+            ids = np.flatnonzero(logits > 0).tolist()
+            said, each = [labels[number] for number in ids], 0.5 + 0.5 * np.tanh(logits / 2)
+            found = {"text": ", ".join(said), "labels": said, "ids": ids}
+            return found | {"probabilities": dict(zip(labels, each.tolist(), strict=True))}
         weights, best = np.exp(logits - logits.max()), int(logits.argmax())
         if text.label:  # Scores need no probabilities, of which there are as many as labels.
             return {"text": labels[best]}

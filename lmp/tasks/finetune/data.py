@@ -1,14 +1,11 @@
 """Read labelled examples for fine-tuning. They are few enough to be held in memory."""
 
-import ast
-import json
 import re
 import sys
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -39,9 +36,6 @@ _MOST_GRADES = 20
 # R, pandas, Excel and databases write these for a missing value.
 _LIKE_MISSING = {"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
-_ARRAY_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++""")
-_BARE_ARRAY = re.compile(rf"\[(?:\s*+(?:{_ARRAY_ITEM.pattern}))++\]")
-_NESTED_ARRAY = re.compile(r"(?<=: )array\((\[.*?\])(?:,\s+dtype=[^)]+)?\)", re.DOTALL)
 
 
 class Item(ABC):
@@ -292,21 +286,6 @@ class LabelledDataset(Dataset):
                         f'{item.place} has the unknown label "{label}" (known: {_listed(labels)}). '
                         f"Correct it or remove the example{more}."
                     )
-
-
-def parsed(cell: Any) -> Any:
-    """Return the list or object that a cell of a CSV file spells, as JSON, Python or NumPy does."""
-    if isinstance(cell, str) and cell.startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(cell)
-        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            # `datasets` and pandas save NumPy's arrays, which have no commas unless nested.
-            if _BARE_ARRAY.fullmatch(cell):
-                return [ast.literal_eval(item) for item in _ARRAY_ITEM.findall(cell)]
-            plain, arrays = _NESTED_ARRAY.subn(r"\1", cell)
-            if repr(value := ast.literal_eval(plain)) == cell or arrays:
-                return value
-    return cell
 
 
 def _listed(labels: list[str]) -> str:

@@ -15,6 +15,7 @@ import numpy as np
 
 from lmp.data.dataset import quoted
 from lmp.data.encoder_inputs import EncoderInput, control_tokens, frame
+from lmp.data.readers.cells import parsed
 from lmp.data.readers.columns import Columns, called
 from lmp.data.readers.files import FileSource
 from lmp.data.readers.source import ReadStats
@@ -25,7 +26,7 @@ from lmp.errors import InputError
 from lmp.settings import Settings
 from lmp.tasks.context import remedy
 from lmp.tasks.finetune import SpanSettings
-from lmp.tasks.finetune.data import Item, LabelledDataset, parsed
+from lmp.tasks.finetune.data import Item, Labelled, LabelledDataset
 from lmp.tasks.finetune.task import FineTuningTask, Prediction, Scored
 
 _COLUMNS = {
@@ -205,8 +206,8 @@ class SpanTask(FineTuningTask):
     def target_count(self, room: int) -> int:
         return 2
 
-    def set_targets(self, targets: np.ndarray, window: EncoderInput) -> None:
-        targets[:] = window.positions
+    def set_targets(self, targets: np.ndarray, example: Labelled) -> None:
+        targets[:] = example[1].positions
 
     def compare(self, predictions: Mapping[Question, Prediction]) -> dict[str, float]:
         found = [prediction["text"] for prediction in predictions.values()]

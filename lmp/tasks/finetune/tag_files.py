@@ -8,13 +8,13 @@ from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
+from lmp.data.readers.cells import parsed
 from lmp.data.readers.columns import Column, Columns, called
 from lmp.data.readers.files import FileSource
 from lmp.data.readers.listing import TABLES, File
 from lmp.data.readers.source import ReadStats
 from lmp.data.readers.table import BadRow, Record, Table, folded
 from lmp.errors import InputError
-from lmp.tasks.finetune.data import parsed
 
 OUTSIDE = "O"
 # This is a sentence's words, its tags and its place in the data.

@@ -36,7 +36,7 @@ class Labelling(EncoderObjective):
 class FineTuningTask(ExampleTask[Labelled]):
     data: LabelledSets
     item: type[Item]
-    objective_class = Labelling
+    objective_class: type[EncoderObjective] = Labelling
 
     @cached_property
     def labels(self) -> list[str]:
@@ -64,15 +64,16 @@ class FineTuningTask(ExampleTask[Labelled]):
         found = [example[1] if example else None for example in examples]
         room = self.padded_length(encoder_inputs.longest(found))
         targets = np.full((len(found), self.target_count(room)), IGNORED)
-        for own, sequence in zip(targets, found, strict=True):
-            if sequence is not None:
-                self.set_targets(own, sequence)
+        for own, example in zip(targets, examples, strict=True):
+            if example is not None:
+                self.set_targets(own, example)
         return as_batch(encoder_inputs.pack(found, room) | {"targets": targets})
 
     def target_count(self, room: int) -> int:
         return room
 
-    def set_targets(self, targets: np.ndarray, sequence: EncoderInput) -> None:
+    def set_targets(self, targets: np.ndarray, example: Labelled) -> None:
+        _, sequence = example
         targets[sequence.positions] = [self._numbers[str(label)] for label in sequence.targets]
 
     @cached_property

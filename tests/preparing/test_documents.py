@@ -1,0 +1,155 @@
+"""A document gives the text that a person would read in it."""
+
+import gzip
+import json
+import shutil
+from email.message import EmailMessage
+from pathlib import Path
+
+import brotli
+import docx
+import pytest
+
+from lmp.data.readers.compression import zstd
+from tests.data.support import write
+from tests.preparing.support import (
+    STORY,
+    crawl_record,
+    epub,
+    kept,
+    page,
+    prepare,
+    response,
+    skipped,
+    zipped,
+)
+from tests.support import prose, run
+
+pytestmark = pytest.mark.usefixtures("inline")
+WORD = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
+
+
+def text_of(name, content):
+    write(Path("in", name), content)
+    prepare("in", "--clean", "none")
+    return "\n".join(row["text"] for row in kept())
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted", "unwanted"),
+    [
+        ("pdf-tex-accents-german.pdf", ["Fähre"], ["¨"]),
+        ("pdf-arabic-lam-alef.pdf", ["الطلاب", "خلال"], ["خالل"]),
+        ("pdf-compound-at-line-end.pdf", ["well-known"], ["wellknown"]),
+        ("docx-superscript.docx", ["10⁶"], ["106"]),
+        ("html-superscript.html", ["10⁶"], ["106"]),
+        ("epub-ruby-with-parentheses.epub", ["船は港を出た。"], ["（"]),
+    ],
+)
+def test_a_sample(samples, name, wanted, unwanted):
+    text = text_of(name, (samples / name).read_bytes())
+    assert [part for part in wanted + unwanted if part in text] == wanted
+
+
+def test_a_pdf_of_debris_is_named(samples):
+    write(Path("in/a.txt"), STORY)
+    shutil.copy(samples / "pdf-font-without-unicode-map.pdf", "in/b.pdf")
+    prepare("in", "--clean", "none")
+    assert "OCR" in skipped()["in/b.pdf"]["detail"]
+
+
+def test_a_word_file_loses_hidden_text_and_readings_and_keeps_powers():
+    document = docx.Document()
+    paragraph = document.add_paragraph("In 1921 it was 10")
+    paragraph.add_run("6").font.superscript = True
+    paragraph.add_run("secret").font.hidden = True
+    ruby = "<rt><r><t>ふね</t></r></rt><rubyBase><r><t>船</t></r></rubyBase>"
+    paragraph._p.append(docx.oxml.parse_xml(f'<r xmlns="{WORD}"><ruby>{ruby}</ruby></r>'))
+    document.save(write(Path("a.docx"), ""))
+    assert text_of("a.docx", Path("a.docx").read_bytes()) == "In 1921 it was 10⁶船"
+
+
+def test_a_page_of_unclosed_tags_is_whole():
+    paragraphs = [f"Paragraph {number} says that {prose(1, number)}" for number in range(400)]
+    text = text_of("a.html", "<html><body>" + "".join(f"<font><p>{own}" for own in paragraphs))
+    assert text.count("Paragraph ") == 400
+
+
+def test_a_book_keeps_its_cdata_and_finds_a_chapter_with_an_unflagged_name():
+    book = zipped(
+        {
+            "META-INF/container.xml": '<container><rootfile full-path="b.opf"/></container>',
+            "b.opf": '<package><item id="a" href="глава.html"/><itemref idref="a"/></package>',
+            "0123456789.html": "<html><body><p>One <![CDATA[two & three]]></p></body></html>",
+        }
+    )
+    assert text_of("a.epub", book.replace(b"0123456789", "глава".encode())) == "One two & three"
+    assert "船は" in text_of("b.epub", epub(["<p><ruby>船<rp>(</rp><rt>ふね</rt></ruby>は</p>"]))
+
+
+def mail():
+    message = EmailMessage()
+    message["Subject"], message["From"] = "Ice", "a@example.org"
+    message.set_content(STORY, cte="base64")
+    message.add_attachment(bytes(999), "image", "png", filename="a.png")
+    return message.as_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.eml", mail()),
+        ("a.mbox", b"From a@example.org Thu Jan  1 00:00:00 2026\n" + mail()),
+        ("a.srt", f"1\n00:00:01,000 --> 00:00:02,000\n<i>{STORY}</i>\n"),
+        (
+            "a.vtt",
+            f"WEBVTT\n\n00:01.000 --> 00:02.000\n{STORY}\n\n00:02.000 --> 00:03.000\n{STORY}",
+        ),
+        ("a.ipynb", json.dumps({"cells": [{"cell_type": "markdown", "source": [STORY]}]})),
+        ("a.odt", zipped({"content.xml": f"<d><body><p>{STORY}</p></body></d>"})),
+        ("a.rtf", "{\\rtf1\\ansi " + "".join(f"\\u{ord(c)}?" for c in STORY) + "}"),
+    ],
+    ids=lambda value: value if str(value).startswith("a.") else "",
+)
+def test_other_sources(name, content):
+    assert text_of(name, content).removeprefix("Ice").strip() == STORY
+    assert "lmp prepare" in run("train", f"in/{name}", "--dry-run", status=2).stderr
+
+
+def test_pages_of_a_crawl_in_every_coding():
+    def coded(header, body):
+        http = f"HTTP/1.1 200 OK\r\nContent-Type: text/html\r\n{header}\r\n\r\n".encode() + body
+        return crawl_record("response", f"http://a/{len(header)}", "application/http", http)
+
+    pages = [page(f"{STORY} {number}").encode() for number in range(3)]
+    crawl = coded("Content-Encoding: br", brotli.compress(pages[0]))
+    crawl += coded("Content-Encoding: zstd", zstd.compress(pages[1]))
+    crawl += coded(
+        "Transfer-Encoding: Chunked", b"%x\r\n%b\r\n0\r\n\r\n" % (len(pages[2]), pages[2])
+    )
+    cut = response("http://a/cut", "text/html", page("The rest of this is").encode())
+    crawl += cut.replace(b"WARC-Type", b"WARC-Truncated: length\r\nWARC-Type")
+    text = text_of("a.wacz", zipped({"archive/data.warc.gz": gzip.compress(crawl)}))
+    assert sorted(text.splitlines()) == [f"{STORY} {number}" for number in range(3)]
+    assert "cut" in str(skipped()) or "truncated" in str(skipped())
+
+
+def test_a_crawl_with_a_dictionary():
+    records = [
+        response(f"http://a/{n}", "text/html", page(prose(3, n)).encode()) for n in range(99)
+    ]
+    shared = zstd.train_dict(records, 2000)
+    head = b"\x5d\x2a\x4d\x18" + len(shared.dict_content).to_bytes(4, "little")
+    record = response("http://a", "text/html", page(STORY).encode())
+    crawl = head + shared.dict_content + zstd.compress(record, zstd_dict=shared)
+    assert text_of("a.warc.zst", crawl) == STORY
+
+
+def test_modules_with_one_licence_are_all_kept_and_a_copy_is_named():
+    header = "".join(f"# {line}\n" for line in prose(30).splitlines())
+    for number in range(40):
+        write(Path(f"in/m{number}.py"), f"{header}\ndef f{number}(x):\n    return x * {number}\n")
+    shutil.copy("in/m0.py", "in/z.py")
+    prepare("in")
+    assert len(kept()) == 40
+    assert skipped()["in/z.py"]["reason"] == "exact duplicate"
