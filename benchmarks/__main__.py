@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import chat, deadline, encoders, lora, quality, rates, translation
+from benchmarks import chat, deadline, encoders, lora, measuring, quality, rates, translation
 from benchmarks.processes import python
 from benchmarks.setting import Setting
 
@@ -26,6 +26,8 @@ PARTS = {
     "lora": lora.rates,
     "lora-memory": lora.memory,
     "lora-quality": lora.quality,
+    "dpo": measuring.preferences,
+    "harness": measuring.harness,
     "translation": translation.measure,
 }
 FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)

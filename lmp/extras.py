@@ -9,6 +9,7 @@ from lmp.errors import MissingPackage
 
 _EXTRAS = {"gguf": "gguf", "matplotlib": "plot", "transformers": "hf"}
 _EXTRAS |= {"mlflow": "mlflow", "wandb": "wandb", "ray": "ray", "bitsandbytes": "4bit"}
+_EXTRAS |= {"lm_eval": "harness"}
 _EXTRAS |= dict.fromkeys(
     [
         "lxml",

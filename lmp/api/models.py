@@ -158,6 +158,8 @@ def score(
     stride: int | None = None,
     carry: bool = False,
     benchmark: str | None = None,
+    harness: str | Sequence[str] | None = None,
+    show: int | None = None,
     beam: int | None = None,
     length_penalty: float | None = None,
     coverage_penalty: float | None = None,
@@ -169,16 +171,20 @@ def score(
     default do not overlap; with `carry`, a recurrent model reads each document in one go. With
     `task="chat"` any causal Transformer is scored on the replies in conversations, and with
     `task="causal"` on running text. With a `benchmark` ("lambada", "blimp",
-    "piqa" or "multiple-choice"), `data` holds its questions. `beam` and the penalties replace those
-    that a translation model has stored. `settings` holds dotted keys of the `data` section, which
-    say how to read `data`.
+    "piqa", "multiple-choice" or "answers"), `data` holds its questions, and `show` answers that
+    were wrong are returned too. `harness` names tasks of lm-evaluation-harness. `beam` and the
+    penalties replace those that a translation model has stored. `settings` holds dotted keys of the
+    `data` section, which say how to read `data`. A run keeps the scores.
     """
-    from lmp.experiment.scoring import for_scoring, scored_data
+    from lmp.experiment.scoring import for_prompting, for_scoring, keep_scores, scored_data
     from lmp.tasks.base import EvalRequest, no_effect
 
     model, shown = _loaded(model), {}
     spec = task_spec(model._stored.settings.task.kind)
-    if (spec.continues_prompts or spec.replies) and not (benchmark or carry):
+    is_causal = spec.continues_prompts or spec.replies
+    if is_causal and (harness is not None or benchmark == "answers") and context is None:
+        model = model._with(for_prompting(model._stored, task))
+    elif is_causal and not (benchmark or carry):
         model = model._with(for_scoring(model._stored, task, context, stride))
         shown = {"context": model._stored.settings.model.context}
     elif benchmark or carry:
@@ -190,10 +196,16 @@ def score(
     request = EvalRequest(specs, given, partial(scored_data, model._stored, specs, given))
     search = dict(zip(_SEARCH, (beam, length_penalty, coverage_penalty), strict=True))
     windows = {"text": text, "stride": stride, "carry": carry or None, "benchmark": benchmark}
+    names = [name.strip() for own in strings(harness or ()) for name in own.split(",")]
+    tests = {"harness": None if harness is None else names, "show": show}
     experiment = model._stored.experiment
     with project.cache_for(experiment.path if experiment else None):
-        scores = model._call("score", request, (), **search, **windows)
-    return {"step": model.step, **scores, **shown}
+        scores = model._call("score", request, (), **search, **windows, **tests)
+    result = {"step": model.step, **scores, **shown}
+    if specs or names:
+        method = {"task": task, "stride": stride, "carry": carry or None, **search, **given}
+        keep_scores(model._stored, result, specs, without_none(method))
+    return result
 
 
 @public

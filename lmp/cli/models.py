@@ -25,9 +25,11 @@ from lmp.terminal import human, printable
 @click.option("--carry", is_flag=True, help="Carry a recurrent state through each document.")
 @click.option(
     "--benchmark",
-    type=click.Choice(["lambada", "blimp", "piqa", "multiple-choice"]),
+    type=click.Choice(["lambada", "blimp", "piqa", "multiple-choice", "answers"]),
     help="Report zero-shot accuracy on DATA.",
 )
+@click.option("--show", type=click.IntRange(1), metavar="K", help="Show K wrong answers.")
+@click.option("--harness", metavar="TASK,...", help="Run tasks of lm-evaluation-harness.")
 @options.beam_search
 @options.coverage_penalty
 @options.assignments
@@ -59,6 +61,12 @@ def evaluate(
         keys = [key for key, value in next(iter(sets.values())).items() if type(value) is not str]
         table = [[name, *(spelled(own[key]) for key in keys)] for name, own in sets.items()]
         show_table([["set", *keys], *table], text_columns=1)
+        show("")
+    for missed in result.pop("missed", ()):
+        show(printable("".join(f"{key.capitalize()}: {text}\n" for key, text in missed.items())))
+    if tasks := result.pop("tasks", None):
+        table = [[task, *map(spelled, own)] for task in tasks for own in tasks[task].items()]
+        show_table([["task", "score", "value"], *table], text_columns=2)
         show("")
     if groups := result.pop("groups", None):
         rows = [

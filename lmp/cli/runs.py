@@ -7,7 +7,7 @@ import click
 from lmp import sharing
 from lmp.cli import options
 from lmp.cli.output import show, show_json
-from lmp.cli.tables import FORMATS, show_comparison
+from lmp.cli.tables import FORMATS, show_comparison, show_measures
 from lmp.errors import InputError, RunError
 from lmp.storage import experiments_root
 from lmp.terminal import log, printable
@@ -16,6 +16,7 @@ from lmp.terminal import log, printable
 @click.command()
 @click.argument("names", nargs=-1, shell_complete=options.run_names)
 @click.option("--group", is_flag=True, help="Average the runs that differ only in their seed.")
+@click.option("--scores", is_flag=True, help="Show what lmp eval has measured, and little else.")
 @click.option("--sort", metavar="KEY", help="A key of --json, or a setting. -KEY sorts downwards.")
 @click.option("--format", type=click.Choice(FORMATS), help="How to write the table.")
 @click.option(
@@ -35,6 +36,7 @@ from lmp.terminal import log, printable
 def runs(
     names: tuple[str, ...],
     group: bool,
+    scores: bool,
     sort: str | None,
     format: str | None,
     plot: Path | None,
@@ -54,6 +56,12 @@ def runs(
     if format and as_json:
         raise InputError("Give either --format or --json, not both.")
     histories = history.histories(names)
+    if scores:
+        if group or sort or plot:
+            raise InputError("--scores takes no --group, --sort or --plot.")
+        measured = comparison.measured(histories)
+        show_json(measured) if as_json else show_measures(measured, format or "table")
+        return
     rows = comparison.compare(histories, group, sort)
     if plot:
         from lmp.experiment.plot import draw

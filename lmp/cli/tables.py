@@ -37,7 +37,9 @@ _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
 def show_comparison(rows: list[Summary], format: str, named: bool = True) -> None:
     """Print rows of runs or of groups. Unless they are `named`, their settings identify them."""
     if format == "csv":
-        return show(_csv(rows), end="")
+        from lmp.experiment.comparison import flat
+
+        return show(_csv([[*flat(rows[0])], *([*flat(row).values()] for row in rows)]), end="")
     if any(row.get("sampled") for row in rows):
         log.info("A score with ~ covers only a sample of the validation text, and may be far off.")
     if any(row["seen_by"] for row in rows):
@@ -57,6 +59,27 @@ def show_comparison(rows: list[Summary], format: str, named: bool = True) -> Non
         return show({"markdown": _markdown, "latex": _latex}[format](table, len(text)))
     show_table(table, len(text))
     return _show_settings([row["name"] for row in rows], settings) if below and keys else None
+
+
+def show_measures(runs: list[Summary], format: str) -> None:
+    """Print a row for each checkpoint that was measured, with one score of each test."""
+    rows: dict[tuple[str, str], dict[str, str]] = {}
+    legend = {}
+    for run in runs:
+        for own in run["measures"]:
+            step = "average" if own["is_average"] else str(own["step"])
+            value = own["scores"][own["score"]]
+            rows.setdefault((run["name"], step), {})[own["column"]] = f"{value:.4f}"
+            legend[own["column"]] = f"{own['column']}: {own['score']}; {own['about']}."
+    if not rows:
+        return log.info("No scores are kept yet. lmp eval RUN DATA keeps them.")
+    table = [["run", "step", *legend]]
+    table += [[*key, *(own.get(name, "-") for name in legend)] for key, own in rows.items()]
+    if format == "table":
+        show_table(table, 1)
+    else:
+        show({"markdown": _markdown, "latex": _latex, "csv": _csv}[format](table, 1).rstrip("\n"))
+    return log.info("\n".join(legend.values()))
 
 
 def _validation_texts(rows: list[Summary]) -> Columns:
@@ -146,16 +169,14 @@ def _abbreviated(values: list[Any]) -> list[str]:
     return [join(items) for items in lists]
 
 
-def _csv(rows: list[Summary]) -> str:
+def _csv(table: list[list[Any]], text_columns: int = 0) -> str:
     """Write every value in full. A quote before a text keeps a spreadsheet from computing it."""
-    from lmp.experiment.comparison import flat
 
     def cell(value: Any) -> Any:
         if isinstance(value, list):
             return json.dumps(value, ensure_ascii=False)
         return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]", value) else value
 
-    table = [flat(rows[0]), *(flat(row).values() for row in rows)]
     csv.writer(out := io.StringIO(), lineterminator="\n").writerows(map(cell, row) for row in table)
     return out.getvalue()
 

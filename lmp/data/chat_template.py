@@ -114,7 +114,7 @@ class ChatTemplate:
         variables["add_generation_prompt"] = prompting
         renderer, results = _renderer(os.getpid(), threading.get_ident()), []
         for batch in in_batches(conversations, lambda conversation: conversation):
-            hidden = [[*map(self._hide, messages)] for messages in batch]
+            hidden = [_with_call_ids([*map(self._hide, messages)]) for messages in batch]
             try:
                 results += renderer.call(jinja.render, self.source, hidden, variables, self._today)
             except Failed as error:
@@ -229,6 +229,15 @@ def in_batches(
             yield batch
             batch, characters, messages = [], 0, 0
     yield from [batch] if batch else []
+
+
+def _with_call_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Results answer the calls in order. Mistral's templates need ids of nine characters."""
+    calls = [call for own in messages for call in own.get("tool_calls", ())]
+    results = (own for own in messages if own["role"] == "tool")
+    for number, call in enumerate(calls):
+        call["id"] = next(results, {})["tool_call_id"] = f"call{number:05}"
+    return messages
 
 
 @cache

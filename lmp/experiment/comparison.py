@@ -9,7 +9,7 @@ from typing import Any
 from lmp import storage
 from lmp.config.catalog import all_keys
 from lmp.errors import InputError
-from lmp.experiment import contents
+from lmp.experiment import contents, measures
 from lmp.experiment.history import History
 
 Summary = dict[str, Any]
@@ -38,6 +38,22 @@ def compare(runs: Sequence[History], group: bool = False, sort: str | None = Non
         for own in groups
     ]
     return _sorted(rows, sort) if sort and rows else rows
+
+
+def measured(runs: Sequence[History]) -> list[Summary]:
+    """Return each run's measures. Those on other data or by another method get another column."""
+    columns: dict[str, str] = {}
+    rows = []
+    for run in runs:
+        found = []
+        for own in measures.read(run.folder):
+            if own.basis not in columns:
+                alike = sum(name.partition(" #")[0] == own.name for name in columns.values())
+                columns[own.basis] = own.name + f" #{alike + 1}" * bool(alike)
+            about = {"column": columns[own.basis], "score": own.headline, "about": own.describe()}
+            found.append(about | own.model_dump())
+        rows.append({"name": run.name, "measures": found})
+    return rows
 
 
 def by_seed(runs: Sequence[History]) -> list[list[History]]:

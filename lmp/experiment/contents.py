@@ -27,6 +27,7 @@ RUN = Contents(
         r"mlperf\.log": rb"\Z|:::MLLOG",
         r"diverged\.txt": rb"Training diverged",
         r"tracker\.json": rb'\{\s+"format": \d+,\s+"kind"',
+        r"measures\.json": rb'\{\n  "format": \d+,\n  "measures": \[',
         r"scores\.json": rb'\{\n  "format": \d+,\n  "scores": \{',
     },
     {"tokenizer": TOKENIZER, "checkpoints": CHECKPOINTS, "tensorboard": EVENTS, "logs": LOGS},
@@ -49,7 +50,8 @@ def refuse_in_the_way(folder: Path, holds_run: bool) -> None:
     is_ours = holds_run or is_incomplete(folder)
     named = [path for path in folder.glob("*") if RUN.has_name(path)]
     taken = [path for path in named if not (is_ours and RUN.may_write(path))]
-    taken = [path for path in taken if path.name != "scores.json"]  # A run can do without that.
+    # A run can do without these.
+    taken = [path for path in taken if path.name not in ("scores.json", "measures.json")]
     taken += [folder / name for name in RUN.folders if (folder / name).is_file()]
     logs = [path for path in folder.glob("logs/*") if LOGS.has_name(path)]
     taken += [path for path in logs if not LOGS.may_write(path)]

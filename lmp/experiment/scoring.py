@@ -1,7 +1,9 @@
 """Find the settings and the data that a stored model is scored with."""
 
 import shlex
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +11,9 @@ import torch
 from lmp import kernels
 from lmp.config.catalog import draft
 from lmp.config.overrides import rules_of
+from lmp.data.chat_template import ChatTemplate
 from lmp.errors import InputError
+from lmp.experiment import measures
 from lmp.experiment.checkpoints import Checkpoint
 from lmp.experiment.folder import Experiment
 from lmp.experiment.stored import StoredModel, as_task, open_checkpoint
@@ -53,6 +57,30 @@ def for_scoring(
         log.warning(f"This is longer than the context of {own:,} that the model was trained with.")
     model = settings.model.model_copy(update={"context": context})
     return replace(stored, settings=replace(settings, model=model))
+
+
+def for_prompting(stored: StoredModel, task: str | None) -> StoredModel:
+    """A base model may have a template too, but it does not stop at the end of a reply."""
+    source = dict(stored.settings.model).get("chat_template")
+    if source and not task and not task_spec(stored.settings.task.kind).replies:
+        with suppress(InputError):
+            ends_reply = ChatTemplate(source, stored.tokenizer).reply_end_id
+            task = "chat" if ends_reply in stored.tokenizer.end_ids else None
+    return as_task(stored, task or stored.settings.task.kind)
+
+
+def keep_scores(
+    stored: StoredModel, result: dict[str, Any], specs: list[str], method: Overrides
+) -> None:
+    """The score of the run's own training data is not one to publish."""
+    if stored.experiment is None or stored.checkpoint is None:
+        return
+    if any(str(Path(spec).resolve()) in stored.settings.data.train for spec in specs):
+        return
+    is_average = stored.source.endswith(":average")
+    checksum = stored.checkpoint.checksums["average" if is_average else "model"]
+    weights = {"step": stored.step, "is_average": is_average, "weights": checksum}
+    measures.keep(stored.experiment.path, measures.of_result(result, specs, method, **weights))
 
 
 def scored_data(stored: StoredModel, specs: list[str], given: Overrides) -> Any:

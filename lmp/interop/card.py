@@ -5,14 +5,17 @@ from textwrap import indent
 
 from lmp import sharing
 from lmp.config.overrides import as_toml
+from lmp.data.readers.source import counted
+from lmp.experiment import measures
+from lmp.experiment.checkpoints import TrainState
 from lmp.experiment.lineage import ancestors
 from lmp.experiment.scores import Scores
 from lmp.experiment.stored import StoredModel
 from lmp.interop import peft
 from lmp.interop.format import Format
 from lmp.settings import Overrides, without_none
-from lmp.tasks.spec import task_spec
-from lmp.terminal import printable
+from lmp.tasks.spec import outline, task_spec
+from lmp.terminal import duration, printable
 
 _CARD = """\
 ---
@@ -43,20 +46,53 @@ def model_card(
     if stored.checkpoint:
         state = stored.checkpoint.state
         training = f"It was trained for {state.step:,} steps, on {state.tokens:,} tokens.\n"
+        training += _cost(stored, state)
     if base:
         training += f"It is derived from [`{base}`](https://huggingface.co/{base}).\n"
     return _CARD.format(
         base_model=f'base_model: "{base}"\n' if base else "",
-        title=re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(printable(stored.name).split())),
+        title=_escaped(stored.name),
         pipeline=model.pipeline,
         what=f"A model of the type `{model.model_type}` that {model.purpose}",
         library="peft" if is_adapter else "transformers",
         usage=indent(peft.usage(stored, model, path) if is_adapter else model.usage(path), "    "),
         training=training,
-        scores=_scores(stored),
+        scores=_scores(stored) + _measures(stored),
         # Markdown leaves an indented block as it is, whatever it holds.
         settings=indent(printable(_settings(stored)), "    "),
     )
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", " ".join(printable(text).split()))
+
+
+def _cost(stored: StoredModel, state: TrainState) -> str:
+    flops = state.tokens * outline(stored.settings, stored.tokenizer.vocab_size).flops_per_token()
+    machine = state.conditions
+    hardware = machine.get("hardware") or stored.settings.train.device
+    processes = counted(machine.get("processes", 1), "worker")
+    if machine.get("train.device") == "cpu":
+        processes = counted(machine.get("processes", 1) * machine.get("threads", 1), "thread")
+    return (
+        f"That took {duration(state.seconds)} and about {flops:.1e} FLOPs, with {processes} on "
+        f"{_escaped(str(hardware))}.\n"
+    )
+
+
+def _measures(stored: StoredModel) -> str:
+    if not (stored.experiment and stored.checkpoint):
+        return ""
+    part = "average" if stored.source.endswith(":average") else "model"
+    rows = [
+        f"| {_escaped(own.name)} | {_escaped(name)} | {value:.4f} | {_escaped(own.describe())} |\n"
+        for own in measures.read(stored.experiment.path)
+        if own.weights == stored.checkpoint.checksums[part]
+        for name, value in own.scores.items()
+        if isinstance(value, float)
+    ]
+    head = "\n## Benchmarks\n\n| Test | Score | Value | Data and method |\n|---|---|---|---|\n"
+    return head + "".join(rows) if rows else ""
 
 
 def _base_model(stored: StoredModel) -> str | None:

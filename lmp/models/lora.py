@@ -3,7 +3,8 @@
 This is applied from outside, to any network: each linear layer is replaced by an `Adapted` one.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 
 import torch
@@ -95,6 +96,18 @@ def adapted_layers(model: Network) -> dict[str, tuple[str, Adapted]]:
     """Return the path and the layer of each frozen matrix, by the matrix's stored name."""
     layers = ((path, layer) for path, layer in model.named_modules() if isinstance(layer, Adapted))
     return {model.stored_name(f"{path}.weight"): (path, layer) for path, layer in layers}
+
+
+@contextmanager
+def turned_off(model: Network) -> Iterator[None]:
+    scales = {layer: layer.scale for layer in model.modules() if isinstance(layer, Adapted)}
+    for layer in scales:
+        layer.scale = 0.0
+    try:
+        yield
+    finally:
+        for layer, scale in scales.items():
+            layer.scale = scale
 
 
 def added_names(model: Network) -> set[str]:

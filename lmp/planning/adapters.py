@@ -40,6 +40,7 @@ def chosen(
         why = ""
         if draft.lora.rank is None:
             why = " It learns more in the time." if ways[0].lora.rank else " All would not fit."
+            why = " Turned off, it gives the reference." if _has_reference(draft) else why
             why += " To train all the weights, --set lora.rank=0." * bool(ways[0].lora.rank)
         log.info(
             f"LoRA of rank {way.lora.rank} trains {human(trained)} parameters, beside "
@@ -60,7 +61,7 @@ def _ways(
         return
     if not model_spec(draft).takes_adapters:
         raise InputError(f"--model {draft.model.kind} cannot take adapters. Leave out lora.rank.")
-    is_asked_for = lora.rank or lora.alpha or lora.base_bits
+    is_asked_for = lora.rank or lora.alpha or lora.base_bits or _has_reference(draft)
     if not (is_asked_for or _learns_more(draft, given, stats, layout)):
         yield draft
     usable = [16] if extras.missing("bitsandbytes") else [16, 4]
@@ -69,6 +70,10 @@ def _ways(
             way = _with_adapters(draft, given, parent, bits)
             way.train.recompute = recompute
             yield way
+
+
+def _has_reference(draft: Draft) -> bool:
+    return task_spec(draft.task.kind).has_reference
 
 
 def _learns_more(draft: Draft, given: Overrides, stats: DataStats, layout: Layout) -> bool:
@@ -89,7 +94,8 @@ def _with_adapters(draft: Draft, given: Overrides, parent: StoredModel, bits: in
     lora.fill(rank=_RANK, base_bits=bits)
     lora.fill(alpha=2.0 * lora.rank)
     before = parent.settings.lora
-    if (lora.rank, lora.alpha, lora.base_bits) == (before.rank, before.alpha, before.base_bits):
+    shape = lora.rank, lora.alpha, lora.base_bits
+    if shape == (before.rank, before.alpha, before.base_bits) and not _has_reference(draft):
         lora.base, lora.rounded = before.base, before.rounded
     else:
         lora.base, lora.rounded = parent.source, lora.base_bits == 4 or not parent.is_bf16

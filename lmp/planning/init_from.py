@@ -68,7 +68,9 @@ def continues_adapters(given: Overrides, parent: StoredModel) -> bool:
     """A parent's adapters are trained further, unless other ones are wanted: then they merge."""
     own = parent.settings.select()
     changed = (key for key in given if key.startswith("lora.") and given[key] != own[key])
-    return bool(parent.settings.lora.rank) and not any(changed)
+    spec = task_spec(given.get("task.kind", parent.settings.task.kind))
+    starts_over = spec.has_reference and "train.branch_from" not in given
+    return bool(parent.settings.lora.rank) and not (starts_over or any(changed))
 
 
 def _branch_defaults(given: Overrides, old: Settings) -> Overrides:
@@ -100,14 +102,18 @@ def _new_run_defaults(given: Overrides, task: str, parent: StoredModel) -> Overr
     alike = task == old.task.kind or not (fine_tunes or task_spec(old.task.kind).fine_tunes)
     defaults["train.eval_at_start"] = True
     # Weights that were trained without dropout do not survive it.
-    defaults["model.dropout"] = old.model.dropout
+    defaults["model.dropout"] = 0.0 if task_spec(task).has_reference else old.model.dropout
     if continues := alike and parent.experiment is not None:
         defaults["model.context"] = old.model.context
     if fine_tunes and not given.get("train.keep_optimizer"):
         return defaults  # Its sizing rule has the learning rates.
     if continues and (given.get("train.keep_optimizer") or not old.lora.rank):
-        return defaults | _continued_lrs(given, old)
-    return _imported_defaults(given, old) | defaults
+        defaults |= _continued_lrs(given, old)
+    else:
+        defaults = _imported_defaults(given, old) | defaults
+    if task != old.task.kind or old.lora.rank:
+        defaults["optim.lr"] *= task_spec(task).sizing.lr_share
+    return defaults
 
 
 def _continued_lrs(given: Overrides, old: Settings) -> Overrides:

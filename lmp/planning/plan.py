@@ -92,7 +92,7 @@ def plan_new_run(
     if strategy.is_main:
         dataset.fill_settings(settings, parent.settings if parent else None)
         settings.data.train, settings.data.valid = dataset.locations().values()
-    settings = strategy.broadcast(settings)
+    settings = dataset.settings = strategy.broadcast(settings)
 
     size = sum(corpus.stats.bytes for corpus in dataset.train)
     scale = request.assumed.scale(size) if request.assumed else 1.0
@@ -105,7 +105,7 @@ def plan_new_run(
     settings.tokenizer.vocab_size = tokenizer.settings.vocab_size
     if chooses_context and settings.model.context:
         context = strategy.run_on_main(lambda: _context(settings, dataset, tokenizer, parent))
-        settings.model.context = dataset.settings.model.context = context
+        settings.model.context = context
     data = strategy.first_on_each_host(lambda: dataset.tokenize(tokenizer))
 
     stats = DataStats.of(data, tokenizer.vocab_size)

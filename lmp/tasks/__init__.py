@@ -9,6 +9,7 @@ from typing import Any
 TASKS: dict[str, Any] = {
     "causal": "lmp.tasks.causal:CausalSpec",
     "chat": "lmp.tasks.chat:ChatSpec",
+    "preference": "lmp.tasks.preference:PreferenceSpec",
     "bert": "lmp.tasks.masked:BertSpec",
     "electra": "lmp.tasks.masked:ElectraSpec",
     "translate": "lmp.tasks.translate:TranslateSpec",

@@ -60,10 +60,10 @@ def for_published(optimizer: str, width: int) -> Rates:
     return Rates(matrix, rest, rest, rest)
 
 
-def for_adapters(draft: Draft) -> Rates:
+def for_adapters(draft: Draft, share: float) -> Rates:
     """Adapters start at zero, so they take a high rate, and a higher one the shorter the run is."""
     shortness = min(1, 50 / draft.train.steps) ** 0.25
-    rate = 2e-3 * shortness * min(1.5, math.sqrt(576 / draft.model.width))
+    rate = 2e-3 * share * shortness * min(1.5, math.sqrt(576 / draft.model.width))
     rate *= 20 if draft.optim.kind == "sgd" else 1
     return Rates(rate, rate, rate, rate)
 

@@ -60,6 +60,8 @@ class Sizing:
 
     scoring_cost = 1 / 3
     """Scoring a token takes this share of the time that training on it with a full softmax does."""
+    lr_share = 1.0
+    """From another task's model, the default learning rates are this share of the usual ones."""
     max_epochs = math.inf
     """A time budget never repeats the data more often than this."""
 
@@ -97,7 +99,7 @@ class Sizing:
 
         # 5. The learning rates of rates.py, and weight decay and dropout against repeated text.
         if self.draft.lora.rank:
-            self.draft.optim.fill(**rates.for_adapters(self.draft).settings())
+            self.draft.optim.fill(**rates.for_adapters(self.draft, self.lr_share).settings())
         self.fill_optimizer(epochs)
         return shape
 

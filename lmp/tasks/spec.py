@@ -66,6 +66,9 @@ class TaskSpec(Generic[Own]):
     """If true, the model generates a continuation of the prompt, and not an answer to it."""
     replies = False
     """If true, the model replies to the prompt as the assistant of a conversation."""
+    has_reference = False
+    """If true, the loss compares the model with the one that the run began with. New adapters are
+    then the default, since turning them off gives that model."""
     max_stages: float = 1
     """A pipeline can split the task's `LayeredObjective` into at most this many stages."""
 

@@ -267,5 +267,19 @@ def test_a_workbook_is_a_table(tmp_path):
     book = openpyxl.Workbook()
     for row in [("question", "answer"), (C, 3), (C, 3)]:
         book.active.append(row)
+    book.active.append((C, 0.19))
+    book.active["B4"].number_format = "0%"
+    for line in ("Read me", "Ask Ann about these."):
+        (book["Notes"] if "Notes" in book else book.create_sheet("Notes", 0)).append([line])
     book.save(tmp_path / "faq.xlsx")
-    assert read(tmp_path / "faq.xlsx") == [WANTED[3:]] * 2
+    assert read(tmp_path / "faq.xlsx") == [WANTED[3:]] * 2 + [[WANTED[3], ("assistant", "19%")]]
+
+
+def test_a_column_that_is_not_read_is_named_and_a_picture_is_refused(tmp_path):
+    rows = [{"messages": MESSAGES, "documents": f"{A} {n}", "label": n % 2} for n in range(4)]
+    found = dataset(save(tmp_path / "x.jsonl", rows))
+    assert '"documents"' in found.warnings()[0] and "2 badly rated" in found.describe()[0]
+    with pytest.raises(InputError, match='has "images"'):
+        read(save(tmp_path / "y.jsonl", [{"messages": MESSAGES, "images": ["a.png"]}]))
+    (path := tmp_path / "z.json").write_text(json.dumps({"messages": MESSAGES}, indent=1))
+    assert read(path) == [WANTED]

@@ -103,13 +103,17 @@ def test_what_a_template_leaves_out_is_counted(tmp_path):
     assert "the first is b. The model's chat template has no place for tool calls" in said
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_2"])
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_2", "mistral_nemo"])
 def test_tool_calls_are_learned_and_their_results_are_not(name):
     theirs, template = both(name)
     tools = [{"type": "function", "function": {"name": "add", "description": "Sum."}}]
     calls = [{"type": "function", "function": {"name": "add", "arguments": {"a": 2}}}]
     given = [*talk("Sum?"), {"role": "assistant", "content": "", "tool_calls": calls}]
-    given += [{"role": "tool", "content": "4"}, {"role": "assistant", "content": "Four."}]
+    calls[0]["id"] = "call00000"
+    given += [
+        {"role": "tool", "content": "4", "tool_call_id": "call00000"},
+        {"role": "assistant", "content": "Four."},
+    ]
     turns = [Message(own["role"], own["content"]) for own in given]
     turns[0] = turns[0]._replace(tools=json.dumps(tools))
     turns[1] = turns[1]._replace(tool_calls=json.dumps(calls))

@@ -1,6 +1,7 @@
 """A document gives the text that a person would read in it."""
 
 import gzip
+import html
 import json
 import shutil
 from email.message import EmailMessage
@@ -18,6 +19,7 @@ from tests.preparing.support import (
     epub,
     kept,
     page,
+    pdf,
     prepare,
     response,
     skipped,
@@ -41,6 +43,10 @@ def text_of(name, content):
         ("pdf-tex-accents-german.pdf", ["Fähre"], ["¨"]),
         ("pdf-arabic-lam-alef.pdf", ["الطلاب", "خلال"], ["خالل"]),
         ("pdf-compound-at-line-end.pdf", ["well-known"], ["wellknown"]),
+        ("pdf-running-header.pdf", ["ramp goes up. In winter"], []),
+        ("docx-equations.docx", [r"\frac{d}{v}"], []),
+        ("html-mathml.html", ["$L=n+4$"], []),
+        ("wiki-pages-articles.xml.bz2", ["Ferry 0 serves the town."], ["[[", "{{", "<"]),
         ("docx-superscript.docx", ["10⁶"], ["106"]),
         ("html-superscript.html", ["10⁶"], ["106"]),
         ("epub-ruby-with-parentheses.epub", ["船は港を出た。"], ["（"]),
@@ -153,3 +159,36 @@ def test_modules_with_one_licence_are_all_kept_and_a_copy_is_named():
     prepare("in")
     assert len(kept()) == 40
     assert skipped()["in/z.py"]["reason"] == "exact duplicate"
+
+
+def wiki(source):
+    page = f"<page><title>T</title><revision><text>{html.escape(source)}</text></revision></page>"
+    return f'<mediawiki xmlns="http://www.mediawiki.org/xml/export-0.11/">{page}</mediawiki>'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "wanted"),
+    [
+        (
+            "a.rtf",
+            r"{\rtf1 10{\super 16} in 1921{\super\chftn}{\footnote Note.}{\v no}{\deleted no}!}",
+            "10¹⁶ in 1921!\nNote.",
+        ),
+        ("a.pdf", pdf("It is 10) Tj /F1 8 Tf 5 Ts (16) Tj /F1 12 Tf 0 Ts ( of A4"), "10¹⁶ of A4"),
+        ("a.epub", epub(["<p>10<sup>16</sup></p><div hidden=''><p>no</p></div>"]), "10¹⁶"),
+        ("a.xml", wiki("<math>f''(x)</math> in 1914{{ndash}}18[[de:T]]"), "$f''(x)$ in 1914–18"),
+        ("a.xml", wiki("<code>f('')</code> {{convert|5|ft|11|in}}"), "f('') 5 ft 11 in"),
+        ("a.srt", "1\n0:01,0 --> 0:02,0\n<I>No</I>\n2\n5:00,0 --> 5:01,0\nNo\n", "No\nNo"),
+    ],
+    ids=lambda value: value if str(value).startswith("a.") else "",
+)
+def test_every_format_shows_what_a_reader_sees(name, content, wanted):
+    assert text_of(name, content).endswith(wanted)
+
+
+def test_every_text_of_a_message_is_read():
+    message = EmailMessage()
+    message.set_content("Before.")
+    message.add_attachment(bytes(9), "image", "png", disposition="inline")
+    message.add_attachment("After.", disposition="inline")
+    assert text_of("a.eml", message.as_bytes()) == "Before.\n\nAfter."

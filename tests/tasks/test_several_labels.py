@@ -16,7 +16,7 @@ from tests.tasks.support import CASES
 pytestmark = pytest.mark.usefixtures("exp")
 NAMES = ["late", "price", "taste"]
 SETS = [[name for name in NAMES if random.Random(f"{n}{name}").random() < 0.5] for n in range(200)]
-TEXTS = [f"{n} {' '.join(own)}" for n, own in enumerate(SETS)]
+TEXTS = [" ".join([str(n), *own]) for n, own in enumerate(SETS)]
 SEVERAL = {"task.multi_label": True}
 
 
@@ -56,7 +56,12 @@ def test_a_comma_may_be_part_of_a_label(tmp_path):
 
 def test_it_learns_and_scores_and_exports_as_others_do(tmp_path):
     path = table(tmp_path / "a.jsonl", lambda own: {"labels": own})
-    train(path, "a", CASES["classify"] | {"train.steps": 150, "optim.lr": 0.003, "train.batch_size": 16})
+    train(
+        path,
+        "a",
+        CASES["classify"]
+        | {"model.context": 64, "train.steps": 150, "optim.lr": 0.003, "train.batch_size": 16},
+    )
     said = [own["labels"] for own in run_json("generate", "a", "--input", path)]
     as_flags, scores = MultiLabelBinarizer(classes=NAMES).fit_transform, run_json("eval", "a", path)
     assert scores["micro_f1"] > 0.8

@@ -6,7 +6,7 @@ import re
 
 from lmp.preparing.formats import Document
 
-_STYLING = re.compile(r"<rt>.*?</rt>|</?[a-z][^>]*>|<[\d:.]+>|\{\\[^}]*\}")
+_STYLING = re.compile(r"<rt>.*?</rt>|</?[A-Za-z][^>]*>|<[\d:.]+>|\{\\[^}]*\}")
 _PICTURE = re.compile(r"!\[[^\]]*\]\((data|attachment):[^)]*\)|<img[^>]*>")
 _LONGEST_OUTPUT = 2000
 
@@ -15,16 +15,25 @@ def subtitles(document: Document) -> str:
     """Return what is said. Rolling captions repeat each line in the next cue."""
     said: list[str] = []
     before: list[str] = []
-    cues = re.findall(r"(?m)^.*\d[.,]\d+ *--> *\d.*\n((?:.+\n?)*)", document.text)
+    # A cue ends at a blank line, or at the number and the times of the next.
+    parts = re.split(r"(?m)^(?:\d+\n)?([\d:]+)[.,]\d+ *--> *([\d:]+).*$", document.text)
+    cues = [*zip(parts[1::3], parts[2::3], parts[3::3], strict=True)]
+    ended = 0
     if not cues and document.text.strip() not in ("", "WEBVTT"):
         raise ValueError("it has no cues with times")
-    for cue in cues:
+    for start, end, rest in cues:
+        cue = rest.partition("\n\n")[0]
+        before, ended = before * (_seconds(start) <= ended + 1), _seconds(end)
         lines = [html.unescape(_STYLING.sub("", line)).strip() for line in cue.split("\n")]
         lines = [line for line in lines if line]
         kept = max(n for n in range(len(lines) + 1) if lines[:n] == before[len(before) - n :])
         said += lines[kept:]
         before = lines or before
     return "\n".join(said)
+
+
+def _seconds(time: str) -> int:
+    return sum(int(part or 0) * 60**place for place, part in enumerate(time.split(":")[::-1]))
 
 
 def notebook(document: Document) -> str:

@@ -27,12 +27,21 @@ def messages(mailbox: IO[bytes]) -> Iterator[bytes]:
 def message(document: Document) -> str:
     """Return the subject and the body. The addresses stay out, as do the lines that it quotes."""
     parsed: Any = email.message_from_bytes(document.data, policy=email.policy.default)
-    document.left_out["attachment"] += sum(part.is_attachment() for part in parsed.walk())
-    if (body := parsed.get_body(("plain", "html"))) is None:
-        return ""
-    payload = body.get_payload(decode=True)
-    text = body.get_content() if body.get_content_charset() else document.decode(payload)
-    text = all_text(text) if body.get_content_subtype() == "html" else text.replace("\r\n", "\n")
+    text = "\n\n".join(filter(None, (own.strip() for own in _bodies(parsed, document))))
     text, quoted = re.subn(r"(?m)^>.*\n?", "", text)
     document.left_out["quoted line"] += quoted
     return f"{parsed['subject'] or ''}\n\n{text.strip()}".strip()
+
+
+def _bodies(part: Any, document: Document) -> Iterator[str]:
+    if part.get_content_type() == "multipart/alternative":
+        part = part.get_body(("plain", "html")) or part
+    if part.is_multipart() and not part.is_attachment():
+        for inner in part.get_payload():
+            yield from _bodies(inner, document)
+    elif part.is_attachment() or part.get_content_type() not in ("text/plain", "text/html"):
+        document.left_out["attachment"] += 1
+    else:
+        payload = part.get_payload(decode=True)
+        text = part.get_content() if part.get_content_charset() else document.decode(payload)
+        yield all_text(text) if part.get_content_subtype() == "html" else text.replace("\r\n", "\n")

@@ -26,6 +26,10 @@ def page(document: Document) -> str:
 
     tree = _tree(document.text)
     _as_it_reads(tree)
+    for item in tree.xpath("//td//li"):  # trafilatura drops a list within a table.
+        item.tail = " "
+    for element in tree.xpath("//td//li | //td//ul | //td//ol"):
+        element.drop_tag()
     return trafilatura.extract(tree, include_comments=False) or ""
 
 
@@ -61,6 +65,10 @@ def all_text(markup: str) -> str:
 
     root = _tree(markup)
     _as_it_reads(root)
+    for element in [*root.iter()]:
+        is_repeat = element.tag == "epub:case"  # The epub:default after it says the same.
+        if is_repeat or (_is_styled_away(element) and not element.get("data-formula")):
+            element.tag = "style" if element.tag not in ("html", "body") else element.tag
     etree.strip_elements(root, "head", "script", "style", with_tail=False)
     for listing in root.iter("pre"):
         text, listing[:] = listing.text_content(), []
@@ -126,5 +134,8 @@ def _is_hidden(element: Any) -> bool:
     if element.get("data-formula") or element.tag in ("html", "body", "main", "article"):
         return False
     # A script may show a long text later, as under "Read more".
-    is_styled = _HIDDEN.search(element.get("style", "")) or element.get("hidden") is not None
-    return bool(is_styled) and element.find(".//p") is None
+    return _is_styled_away(element) and element.find(".//p") is None
+
+
+def _is_styled_away(element: Any) -> bool:
+    return bool(_HIDDEN.search(element.get("style", ""))) or element.get("hidden") is not None

@@ -1,5 +1,6 @@
 """Read DOCX, ODT and RTF. Tracked changes are read as if they were accepted."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,12 @@ _LEFT_OUT_OF_WORD = {
 }
 _UNSEEN_IN_ODT = {"tracked-changes", "annotation", "ruby-text", "note-citation", "hidden-text"}
 _UNSEEN_IN_ODT |= {"binary-data", "title", "desc", "index-title-template", "sequence-decls"}
+_UNSEEN_IN_RTF = ("v", "deleted", "fldinst")
+_RAISED, _LOWERED, _END = "\ufdd0", "\ufdd1", "\ufdd2"
+# This is a control word with its number, or else text, which may be written as escapes.
+_RTF_TOKEN = re.compile(
+    r"\\(?!u-?\d)([a-z]+)(-?\d+)? ?|((?:\\u-?\d+ ?|\\'..|\\[\\{}]|[^\\{}])+)|\\?.", re.DOTALL
+)
 
 
 def docx(document: Document) -> str:
@@ -109,8 +116,8 @@ def odt(document: Document) -> str:
                 return formulas.from_mathml(root)
             document.left_out["embedded object"] += 1
         marks = {"s": " " * int(attribute(element, "c") or 1), "tab": "\t", "line-break": "\n"}
-        parts = (text_of(child) + (child.tail or "") for child in element)
-        text = marks.get(name, "") + (element.text or "") + "".join(parts)
+        parts = (text_of(child) + _unindented(child.tail) for child in element)
+        text = marks.get(name, "") + _unindented(element.text) + "".join(parts)
         if name == "note":
             notes.append(text)
             return ""
@@ -129,7 +136,45 @@ def odt(document: Document) -> str:
     return "\n\n".join(filter(None, (part.strip("\n").rstrip() for part in text.split("\n\n"))))
 
 
+def _unindented(text: str | None) -> str:
+    return "" if not text or ("\n" in text and text.isspace()) else re.sub(r"\s*\n\s*", " ", text)
+
+
 def rtf(document: Document) -> str:
     from striprtf.striprtf import rtf_to_text
 
-    return rtf_to_text(document.data.decode("latin-1"), errors="replace").strip()
+    source, notes = document.data.decode("latin-1"), list[str]()
+    text = rtf_to_text(_marked(source, notes)[:-1] + "".join(notes) + "}", errors="replace")
+    for mark, shift in ((_RAISED, formulas.raised), (_LOWERED, formulas.lowered)):
+        parts = re.split(f"((?:{mark}[^{_END}]*{_END})+)", text)
+        parts[1::2] = [shift(re.sub(f"[{mark}{_END}]", "", part)) for part in parts[1::2]]
+        text = "".join(parts)
+    return re.sub(f"[{_RAISED}{_LOWERED}{_END}]", "", text).strip()
+
+
+def _marked(source: str, notes: list[str]) -> str:
+    """striprtf ignores formatting. Remove what is hidden, mark what is raised, and move notes."""
+    kept, groups, style, note_depth = list[str](), list[str](), "", 0
+    for token in _RTF_TOKEN.finditer(source.rstrip("\0\r\n ")):
+        word, is_off, text = token[1], token[2] == "0", token[0]
+        if text == "{":
+            groups.append(style)
+        elif word == "footnote":
+            note_depth, style, text = len(groups), "", ""
+            notes.append("\\par{")
+            kept[-1:] = [] if kept[-1:] == ["\\*"] else kept[-1:]
+        elif word in ("v", "deleted", "super", "sub", "fldinst"):
+            style = "" if is_off else word if style not in _UNSEEN_IN_RTF else style
+        elif word == "plain" or (word == "nosupersub" and style not in _UNSEEN_IN_RTF):
+            style = ""
+        elif token[3] and style in _UNSEEN_IN_RTF:
+            text = ""
+        elif token[3] and style:
+            mark = _RAISED if style == "super" else _LOWERED
+            text = f"{{\\uc0\\u{ord(mark)} }}{text}{{\\uc0\\u{ord(_END)} }}"
+        (notes if note_depth else kept).append(text)
+        if text == "}" and groups:
+            kept += "}" * (note_depth == len(groups))
+            note_depth *= note_depth < len(groups)
+            style = groups.pop()
+    return "".join(kept)

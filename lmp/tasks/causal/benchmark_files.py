@@ -7,14 +7,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmp.data.readers import ReadStats
+from lmp.data.readers.cells import parsed
+from lmp.data.readers.columns import Column, Columns, called
 from lmp.data.readers.decoding import lines, text_chunks, unix_line_ends
 from lmp.data.readers.files import LocalSource
-from lmp.data.readers.listing import File, Listing
-from lmp.data.readers.table import BadRow, folded
+from lmp.data.readers.listing import TABLES, File, Listing
+from lmp.data.readers.quiz import ANSWERS, Quiz, choice_columns
+from lmp.data.readers.table import BadRow, Table, folded
 from lmp.errors import InputError
 from lmp.settings import DataSettings
 
 _TABLES = ("jsonl", "json", "parquet", "arrow")
+_QUESTIONS = ("question", "problem", "prompt", "instruction", "query", "input")
+_REFERENCES = ("answer", "answers", "output", "completion", "response", "target", "solution")
+_GROUPS = ("group", "subject", "category")
 # These are published beside their training sets or translations, which must not be mixed in.
 _ONE_FILE = ("lambada", "piqa")
 _LABELS = "-labels.lst"
@@ -28,6 +34,11 @@ class Question(NamedTuple):
     choices: list[str]
     answer: int
     group: str | None = None
+
+
+class Asked(NamedTuple):
+    question: str
+    references: list[str]
 
 
 class Entry:
@@ -102,33 +113,94 @@ KINDS: dict[str, Callable[[Entry], Question]] = {
 }
 
 
-def read_questions(kind: str, specs: Sequence[str], encoding: str | None = None) -> list[Question]:
-    if kind not in KINDS:
-        raise InputError(f'There is no benchmark "{kind}". Choose from: {", ".join(KINDS)}.')
+def read_questions(kind: str, specs: Sequence[str], data: DataSettings | None = None) -> list[Any]:
+    data = data or DataSettings()
+    if kind not in (kinds := [*KINDS, "answers"]):
+        raise InputError(f'There is no benchmark "{kind}". Choose from: {", ".join(kinds)}.')
     if not specs:
         raise InputError(f"Give the file or folder that holds {kind} as DATA.")
     if remote := [spec for spec in specs if spec.startswith(("hf:", "builtin:"))]:
         raise InputError(f"A benchmark is read from local files, which {remote[0]} is not.")
-    DataSettings(encoding=encoding).check()
-    listings, questions = [Listing(spec) for spec in specs], list[Question]()
+    data.check()
+    listings, questions = [Listing(spec) for spec in specs], list[Any]()
     named = [listing.files[0] for listing in listings if listing.is_one_file]
     labels = [file for file in named if kind == "piqa" and file.path.endswith(".lst")]
     for listing in listings:
         for file in _question_files(kind, listing, labels):
-            rows = list(_rows(file, encoding))
+            file = file if file.format in TABLES else replace(file, format="jsonl")
+            table = LocalSource(file.path, data).table(file, ReadStats())
+            rows = list(_rows(table))
             if kind == "piqa" and rows and "goal" in rows[0].fields:
-                _add_labels(rows, file, labels, encoding)
-            questions += map(KINDS[kind], rows)
+                _add_labels(rows, file, labels, data.encoding)
+            is_own = not (data.field or data.pair_field or data.label_field)
+            if rows and kind == "answers":
+                questions += _open_questions(table, rows)
+            elif rows and kind == "multiple-choice" and not (is_own and _is_own_layout(file, rows)):
+                questions += _quiz(table, rows)
+            else:
+                questions += map(KINDS[kind], rows)
     if not questions:
-        raise InputError(f"{specs[0]} holds no questions. Give JSON Lines or Parquet files.")
+        raise InputError(f"{specs[0]} holds no questions. Give a table of them.")
     return questions
+
+
+def _is_own_layout(file: File, rows: list[Entry]) -> bool:
+    fields = rows[0].fields
+    return file.format in _TABLES and "context" in fields and "question" not in fields
+
+
+def _quiz(table: Table, rows: list[Entry]) -> Iterator[Question]:
+    """Read the layouts of ARC, MMLU and HellaSwag, and those like them."""
+    for row in rows:  # AI2's own files have the choices within the question.
+        if isinstance(inner := row.fields.get("question"), dict) and "stem" in inner:
+            row.fields |= {"question": inner["stem"], "choices": inner.get("choices")}
+    flat = replace(table, read=lambda *_: enumerate((row.fields for row in rows), 1))
+    columns = Columns(flat, depth=1)
+    # MMLU's own files have no header.
+    bare = columns.first * (len(columns.first) > 3 and all(c.name.isdigit() for c in columns.first))
+    names = (called(columns.first, [name]) for name in ("question", "ctx", "context", "prompt"))
+    asked = columns.choose("field", "questions", [*names, bare[:1]])
+    names = (called(columns.first, [name]) for name in ANSWERS)
+    answer = columns.choose("label_field", "right answers", [*names, bare[-1:]])
+    choices = [] if table.settings.pair_field else choice_columns(columns) or bare[1:-1]
+    quiz = Quiz(columns, choices or [columns.choose("pair_field", "choices", [])], answer)
+    for row in rows:
+        try:
+            text = asked.text(row.fields, table.stats)
+            if asked.name not in ("ctx", "context"):
+                passage = Column(("context",)).text(row.fields, table.stats)
+                text = f"{passage}\nQuestion: {text.strip()}\nAnswer:".lstrip()
+            group = next((str(row.fields[key]) for key in _GROUPS if row.fields.get(key)), None)
+            yield Question(text, quiz.choices(row.fields), quiz.answer(row.fields), group)
+        except BadRow as problem:
+            raise row.refusal(str(problem)) from None
+
+
+def _open_questions(table: Table, rows: list[Entry]) -> Iterator[Asked]:
+    columns, stats = Columns(table, depth=1), table.stats
+    names = (called(columns.first, [name]) for name in _QUESTIONS)
+    question = columns.choose("field", "questions", names)
+    names = (called(columns.first, [name]) for name in _REFERENCES)
+    answer = columns.choose("pair_field", "answers", names)
+    more = [own for own in called(columns.first, ["context", "input"]) if own.path != question.path]
+    for row in rows:
+        cell = parsed(row.get(folded(answer.name)))
+        try:
+            texts = Column(("text",)).texts(cell if type(cell) is dict else {"text": cell}, stats)
+            parts = [own.text(row.fields, stats) for own in (question, *more)]
+        except BadRow as problem:
+            raise row.refusal(str(problem)) from None
+        if not (parts[0].strip() and any(map(str.strip, texts))):
+            raise row.refusal("lacks its question or its answer")
+        yield Asked("\n\n".join(filter(None, parts)), [*filter(str.strip, texts)])
 
 
 def _question_files(kind: str, listing: Listing, labels: list[File]) -> list[File]:
     if listing.is_one_file:
         return [file for file in listing.files if file not in labels]
     # A folder also holds its licence, its README and its labels.
-    files = [file for file in listing.files if file.format in _TABLES]
+    formats = TABLES if kind in ("answers", "multiple-choice") else _TABLES
+    files = [file for file in listing.files if file.format in formats]
     if kind in _ONE_FILE and len(files) > 1:
         names = ", ".join(file.name for file in files[:5]) + ", ..." * (len(files) > 5)
         raise InputError(
@@ -138,10 +210,8 @@ def _question_files(kind: str, listing: Listing, labels: list[File]) -> list[Fil
     return files
 
 
-def _rows(file: File, encoding: str | None) -> Iterator[Entry]:
+def _rows(table: Table) -> Iterator[Entry]:
     """Yield every row. A bad one is refused, since a score without it would not be comparable."""
-    file = file if file.format in _TABLES else replace(file, format="jsonl")
-    table = LocalSource(file.path, DataSettings(encoding=encoding)).table(file, ReadStats())
     for number, fields in table.read(table.stats, None):
         if isinstance(fields, BadRow):
             raise InputError(f"{table.place(number)} {fields}. Repair it.")

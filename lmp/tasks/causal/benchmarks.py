@@ -66,7 +66,7 @@ def run(
         # Predicting <unk> does not count as predicting the word that it stands for.
         suppressed = set(tokenizer.suppressed_ids)
         greedy &= [suppressed.isdisjoint(ids[-length:].tolist()) for ids, length in endings]
-        return _accuracy(greedy.tolist()) | {"perplexity": math.exp(min(-totals.mean(), 700))}
+        return accuracy(greedy.tolist()) | {"perplexity": math.exp(min(-totals.mean(), 700))}
 
     each = np.split(totals, np.cumsum([len(question.choices) for question in questions])[:-1])
     right, right_by_length, groups = [], [], defaultdict(list)
@@ -77,11 +77,11 @@ def run(
         right_by_length.append(distinct and (scores / lengths).argmax() == question.answer)
         if question.group is not None:
             groups[question.group].append(right[-1])
-    result = _accuracy(right)
-    by_group = {name: _accuracy(groups[name]) for name in sorted(groups)}
+    result = accuracy(right)
+    by_group = {name: accuracy(groups[name]) for name in sorted(groups)}
     if kind == "blimp":
         return result | _mean_of(list(by_group.values())) | {"groups": by_group}
-    normalized = _accuracy(right_by_length)
+    normalized = accuracy(right_by_length)
     result |= {f"normalized_{key}": normalized[key] for key in ("accuracy", "standard_error")}
     return result | ({"groups": by_group} if by_group else {})
 
@@ -96,7 +96,7 @@ def _tells_apart(question: Question, endings: list[Ending]) -> bool:
     return not any(choice != text and np.array_equal(ending.ids, ids) for choice, ending in pairs)
 
 
-def _accuracy(right: Sequence[bool]) -> dict[str, Any]:
+def accuracy(right: Sequence[bool]) -> dict[str, Any]:
     share = fmean(right)
     error = math.sqrt(share * (1 - share) / max(1, len(right) - 1))
     return {"examples": len(right), "accuracy": share, "standard_error": error}
@@ -125,7 +125,10 @@ def likelihoods(model: LanguageModel, endings: Sequence[Ending]) -> tuple[np.nda
             inputs, targets = scoring.pack([window for window, _ in batch], length)
             scored = targets != IGNORED
             owners = np.array([owner for _, owner in batch])[scored.nonzero()[0]]
-            hidden = model(torch.from_numpy(inputs).to(device))[torch.from_numpy(scored)]
+            # Choices of one token, such as letters, share all their inputs.
+            distinct, copies = np.unique(inputs, axis=0, return_inverse=True)
+            rows, positions = scored.nonzero()
+            hidden = model(torch.from_numpy(distinct).to(device))[copies.ravel()[rows], positions]
             for start in range(0, len(owners), chunk):
                 part = slice(start, start + chunk)
                 wanted = torch.from_numpy(targets[scored][part]).to(device)

@@ -10,6 +10,8 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from lmp import extras
+from lmp.data.chat_template import ChatTemplate
 from lmp.data.dataset import Streams
 from lmp.data.order import Order
 from lmp.data.tokens import TokenStream
@@ -21,6 +23,7 @@ from lmp.errors import InputError
 from lmp.kernels.plain import IGNORED, Sampled
 from lmp.models.base import LanguageModel
 from lmp.seeding import derive_seed
+from lmp.settings import DataSettings
 from lmp.tasks.base import (
     EvalRequest,
     LayeredObjective,
@@ -31,7 +34,7 @@ from lmp.tasks.base import (
     no_effect,
     total,
 )
-from lmp.tasks.causal import benchmarks, scoring
+from lmp.tasks.causal import answers, benchmarks, scoring
 from lmp.tasks.causal.benchmark_files import read_questions
 from lmp.tasks.causal.scoring import Window
 from lmp.tasks.counts import Candidates, Text, bigram_tables
@@ -39,6 +42,7 @@ from lmp.terminal import log
 
 _SAMPLE_TOKENS = 64
 _GENERATED_AT_ONCE = 32
+_COLUMNS = ("field", "pair_field", "label_field")
 
 
 class NextToken(LayeredObjective):
@@ -152,16 +156,24 @@ class CausalTask(Task[Window]):
         stride: int | None = None,
         carry: bool = False,
         benchmark: str | None = None,
+        harness: Sequence[str] | None = None,
+        show: int | None = None,
     ) -> dict[str, Any]:
         model, tokenizer, context = self.model, self.tokenizer, self.context
         if carry and not model.carries_state:
             raise no_effect("carry", self.settings)
+        if show is not None and benchmark != "answers":
+            raise InputError("--show is for --benchmark answers.")
+        if harness is not None:
+            if request.sources or benchmark or text is not None or stride is not None or carry:
+                raise InputError("--harness finds its own data, and takes no other way to score.")
+            return self._harness(harness, request)
         if benchmark is not None:
             if text is not None or stride is not None or carry:
                 raise InputError(
                     "A benchmark takes its questions as DATA, and no --text, --stride or --carry."
                 )
-            return {"benchmark": benchmark, **self._benchmark(benchmark, request)}
+            return {"benchmark": benchmark, **self._benchmark(benchmark, request, show or 0)}
         if stride is not None and carry:
             raise InputError("With --carry there are no windows. Leave out --stride.")
         if stride is not None and not 1 <= stride <= context:
@@ -183,16 +195,30 @@ class CausalTask(Task[Window]):
         joint = scoring.scores(*map(sum, zip(*sums.values(), strict=True)))
         return joint | each_set({name: scoring.scores(*each) for name, each in sums.items()})
 
-    def _benchmark(self, kind: str, request: EvalRequest) -> dict[str, Any]:
-        given = dict(request.overrides)
-        encoding, most = given.pop("data.encoding", None), given.pop("data.max_documents", None)
-        if given:
-            raise InputError(
-                f"{min(given)} has no effect on a benchmark. Only data.encoding and "
-                "data.max_documents have."
-            )
-        questions = read_questions(kind, request.sources, encoding)[:most]
-        return benchmarks.run(self.model, self.tokenizer, kind, questions)
+    def _benchmark(self, kind: str, request: EvalRequest, show: int) -> dict[str, Any]:
+        columns = {"answers": _COLUMNS[:2], "multiple-choice": _COLUMNS}.get(kind, ())
+        data = _data_settings(request, ("encoding", "max_documents", *columns))
+        questions = read_questions(kind, request.sources, data)[: data.max_documents]
+        if kind != "answers":
+            return benchmarks.run(self.model, self.tokenizer, kind, questions)
+        is_chat = self.chat_template() is not None
+        return answers.run(questions, self._answer, show) | {"chat_template": is_chat}
+
+    def _answer(self, questions: list[str]) -> list[str]:
+        prompts = [f"Question: {question}\nAnswer:" for question in questions]
+        found = self.generate(prompts, temperature=0, stop=["\n\n", "\nQuestion:"])
+        return [own["text"].strip() for own in found]
+
+    def chat_template(self) -> ChatTemplate | None:
+        """Return the template that the model is prompted with."""
+        return None
+
+    def _harness(self, names: Sequence[str], request: EvalRequest) -> dict[str, Any]:
+        most = _data_settings(request, ["max_documents"]).max_documents
+        extras.require("lm_eval", "--harness")
+        from lmp.tasks.causal.harness import Harnessed, run
+
+        return run(Harnessed(self.model, self.tokenizer, self.chat_template()), names, most)
 
     def generate(
         self,
@@ -248,3 +274,10 @@ class CausalTask(Task[Window]):
         if any(len(encode(prompt)) + max_tokens - 1 > most for prompt in prompts):
             log.info(f"The text may exceed the context of {most} tokens; the window then slides.")
         return prompts
+
+
+def _data_settings(request: EvalRequest, usable: Sequence[str]) -> DataSettings:
+    keys = [f"data.{name}" for name in usable]
+    if others := request.overrides.keys() - keys:
+        raise InputError(f"{min(others)} has no effect on a benchmark. It takes {', '.join(keys)}.")
+    return DataSettings(**{k.removeprefix("data."): v for k, v in request.overrides.items()})

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -22,6 +22,7 @@ from lmp.data.order import picked
 from lmp.data.readers import open_source
 from lmp.data.readers.files import FileSource, LocalSource
 from lmp.data.readers.source import ReadStats, counted
+from lmp.data.readers.table import Table
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.data.tokens import TokenStream, tokenize
 from lmp.errors import InputError
@@ -42,11 +43,12 @@ class Conversations(Examples):
     """These are read once into the cache, and never held in memory together."""
 
     noun = "conversation"
+    read = staticmethod(reading.conversations)
 
     def __init__(self, sources: Sequence[FileSource], settings: DataSettings) -> None:
         key = [(source.label, source.fingerprint()) for source in sources], settings.max_documents
-        store = partial(_store, sources, settings.max_documents)
-        self._folder, facts = cached("dialogues", [key, _VERSION], store)
+        store = partial(_store, self.read, sources, settings.max_documents)
+        self._folder, facts = cached("dialogues", [key, self.noun, _VERSION], store)
         self.counts = facts.pop("counts")
         """Each source has this many conversations."""
         super().__init__(sources, settings, facts)
@@ -93,12 +95,17 @@ class Conversations(Examples):
         return Sequences.open(folder), [f"{self.label}: {line}" for line in remarks]
 
 
-def _store(sources: Sequence[FileSource], most: int | None, folder: Path) -> Facts:
+def _store(
+    read: Callable[[Table], Iterator[Placed]],
+    sources: Sequence[FileSource],
+    most: int | None,
+    folder: Path,
+) -> Facts:
     stats, sha256, counts = ReadStats(), hashlib.sha256(), [0] * len(sources)
     found = (
         (number, *own)
         for number, source in enumerate(sources)
-        for own in source.each_table(reading.conversations, stats)
+        for own in source.each_table(read, stats)
     )
     size = sum(source.size for source in sources)
     with (folder / _FILE).open("w") as file, progress("Reading", size) as report:

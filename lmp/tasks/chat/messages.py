@@ -13,7 +13,7 @@ from lmp.data.readers.table import BadRow, folded
 SPEAKERS, CONTENTS = ("role", "from"), ("content", "value", "text", "parts")
 REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
 _CALLS = ("tool_calls", "function_call")
-_LEARNED = ("loss", "weight", "train", "train_on_turn", "training")
+_LEARNED = ("loss", "weight", "loss_weight", "train", "train_on_turn", "training")
 _ABOUT = re.compile(
     r"(.*_)?(id|uuid|type|time|timestamp|date|created|at|model|lang|language|index|tokens)"
     r"|finish_reason|stop_reason|status"
@@ -43,7 +43,7 @@ def as_text(value: Any, stats: ReadStats, name: str = "content") -> str:
 def in_cell(cell: Any, stats: ReadStats) -> list[Message] | None:
     """Return the messages that a cell holds or spells, or None if it is one text."""
     value = parsed(cell)
-    if _is_messages(value) and (value is cell or _spells_messages(value)):
+    if is_messages(value) and (value is cell or _spells_messages(value)):
         return _messages(value, stats)
     if isinstance(cell, str) and cell.lstrip().startswith("Human:") and "\n\nAssistant:" in cell:
         _, *parts = _IN_TRANSCRIPT.split(as_text(f"\n\n{cell.lstrip()}", stats))
@@ -53,7 +53,7 @@ def in_cell(cell: Any, stats: ReadStats) -> list[Message] | None:
     return None
 
 
-def _is_messages(value: Any) -> bool:
+def is_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     return not fields_of(first).keys().isdisjoint(SPEAKERS)
 
@@ -98,6 +98,10 @@ def message(item: Any, stats: ReadStats) -> Message:
         match part:
             case {"thought": True, "text": thought} | {"type": "thinking", "thinking": thought}:
                 thoughts.append(as_text(thought, stats))
+            case {"type": "reasoning", "value": thought} | {"type": "reasoning", "text": thought}:
+                thoughts.append(as_text(thought, stats))
+            case {"type": "tool_call", "value": call}:
+                calls.append(parsed(call))
             case {"reasoningContent": {"reasoningText": {"text": thought}}}:
                 thoughts.append(as_text(thought, stats))
             case {"functionCall": dict(call)} | {"toolUse": dict(call)}:
@@ -125,7 +129,7 @@ def joined(content: Any, stats: ReadStats) -> str:
     match content:
         case list(parts) | {"parts": list(parts)}:
             return "\n".join(joined(part, stats) for part in parts)
-        case {"text": str(text)}:
+        case {"text": str(text)} | {"type": "text", "value": str(text)}:
             return as_text(text, stats)
     return as_text(content, stats)
 
@@ -138,7 +142,7 @@ def _call(call: Any) -> dict[str, Any]:
         raise BadRow("has a tool call without a name")
     arguments = function.get("arguments") or function.get("args") or function.get("input") or {}
     own = {"name": function["name"], "arguments": parsed(arguments)}
-    return {"type": "function", "function": own} | ({"id": outer["id"]} if "id" in outer else {})
+    return {"type": "function", "function": own}
 
 
 def tools(cell: Any) -> str:

@@ -26,6 +26,10 @@ _REPLIES = ("output", "completion", "answer", "response")
 _SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction", "system_message")
 _REASONING = (*messages.REASONING, "complex_cot", "cot", "chain_of_thought", "rationale")
 _SPELLS_PARTS = re.compile(r"""\[?\{["'](text|parts|role)["']:""")
+# Alpaca's `input` and Dolly's `context` hold the text that the instruction is about.
+_ABOUT = ("input", "context", "passage")
+_KNOWN = (*_LISTS, *_PROMPTS, "history", "tools", "functions", "chosen", "rejected", "text")
+_MEDIA = ("images", "image", "audios", "audio", "videos", "video")
 _RATINGS = ("label", "desirable", "thumbs_up")
 
 
@@ -60,6 +64,8 @@ def conversations(table: Table) -> Iterator[tuple[str, Conversation]]:
 
 
 def _in_rows(table: Table) -> Iterator[tuple[int, list[Message]]]:
+    if any(messages.is_messages((table.whole or {}).get(name)) for name in _LISTS):
+        table.read = lambda *_: iter([(1, table.whole)])  # The file is one conversation.
     layout = Layout(table)
     for number, cells in rows(table):
         try:
@@ -110,21 +116,31 @@ class Layout:
             if choices and not reply.is_prose:
                 self._quiz = Quiz(columns, choices, reply)
 
+        labels = called(columns.first, _RATINGS)
+        self._has_ratings = all({*own.counts} <= {"0", "1", "0.0", "1.0"} for own in labels)
+        # ShareGPT's reasoning is in its turns. A column beside them may be a rater's.
+        self._reasoning = _REASONING if self.reply else messages.REASONING
+        known = {self.first, self.reply, *(folded(own.name) for own in choices if self._quiz)}
+        known |= {*_SYSTEM, *self._reasoning, *_REPLIES, *_KNOWN, *(_ABOUT if self.reply else ())}
+        for own in columns.first:
+            if own.is_prose and len(own.counts) > 1 and folded(own.name) not in known:
+                table.stats.warnings.append(f'The column "{own.name}" of {table.name} is not read.')
+
     def is_rated_bad(self, cells: Cells) -> bool:
-        """A label of 0 may be a class. It is a rating where the columns are those of KTO."""
+        """A label of 0 is a rating only if the others are 1, and so no classes."""
         ratings = (cells.get(name) for name in _RATINGS if name not in (self.first, self.reply))
         return any(
-            messages.is_false(own) and (self.reply == "completion" or "0" not in str(own))
-            for own in ratings
+            messages.is_false(own) and (self._has_ratings or "0" not in str(own)) for own in ratings
         )
 
     def turns(self, cells: Cells, reply: str | None) -> list[Message]:
         stats = self._stats
+        if medium := next((name for name in _MEDIA if parsed(cells.get(name))), None):
+            raise BadRow(f'has "{medium}", which a model of text cannot take in')
         if (found := messages.in_cell(cells.get(self.first), stats)) is None and reply is None:
             raise BadRow(f'has no list of messages in "{self.first}"')
         if found is None:
-            # Alpaca's `input` and Dolly's `context` hold the text that the instruction is about.
-            texts = [self._text(cells, name) for name in ("input", "context")]
+            texts = [self._text(cells, name) for name in _ABOUT]
             prompt = messages.as_text(cells.get(self.first), stats, self.first)
             found = [Message("user", "\n\n".join(filter(None, (prompt, *texts))))]
         if reply:
@@ -135,7 +151,7 @@ class Layout:
             found = self._answered(found, cells, reply)
         if found[0].role != "system":
             found.insert(0, Message("system", self._text(cells, *_SYSTEM)))
-        if reasoning := self._text(cells, *_REASONING):
+        if reasoning := self._text(cells, *self._reasoning):
             found[-1] = found[-1]._replace(reasoning=found[-1].reasoning or reasoning)
         tools = messages.tools(cells.get("tools") or cells.get("functions"))
         found[-1] = found[-1]._replace(tools=tools or max(turn.tools for turn in found))
@@ -158,7 +174,8 @@ class Layout:
         if reply[0].role == "assistant":
             is_answered = last.role == "assistant" and name in ("chosen", "rejected")
             return (earlier if is_answered else prompt) + reply
-        if not any(last.content.strip() in turn.content for turn in reply):
+        question = next((turn for turn in prompt[::-1] if turn.role == "user"), last)
+        if not any(question.content.strip() in turn.content for turn in reply):
             return prompt + reply
         return prompt[: prompt[0].role == "system" != reply[0].role] + reply
 

@@ -83,11 +83,23 @@ class ChatTask(CausalTask, ExampleTask[Window]):
         return [name for name, own in self.data.valid.items() if isinstance(own, Sequences)]
 
     def score(  # type: ignore[override]
-        self, request: EvalRequest, *, text: str | None = None, benchmark: str | None = None
+        self,
+        request: EvalRequest,
+        *,
+        text: str | None = None,
+        benchmark: str | None = None,
+        harness: Sequence[str] | None = None,
+        show: int | None = None,
     ) -> dict[str, Any]:
-        if text is None and benchmark is None:
+        if text is None and benchmark is None and harness is None and show is None:
             return ExampleTask.score(self, request)
-        return super().score(request, text=text, benchmark=benchmark)
+        return super().score(request, text=text, benchmark=benchmark, harness=harness, show=show)
+
+    def _answer(self, questions: list[str]) -> list[str]:
+        return [own["text"].strip() for own in self.generate(questions, temperature=0)]
+
+    def chat_template(self) -> ChatTemplate:
+        return ChatTemplate(template_source(self.settings), self.tokenizer)
 
     def sample(self, model: LanguageModel | None) -> str | None:
         """Reply to the first prompt of a validation conversation."""
@@ -96,7 +108,7 @@ class ChatTask(CausalTask, ExampleTask[Window]):
         part = self.data.valid[self._conversation_sets[0]]
         start, end, *_ = part.window(0)[1:]
         prompt = part.ids[start : start + part.in_reply[start : end + 1].argmax()].tolist()
-        tokenizer = ChatTemplate(template_source(self.settings), self.tokenizer).tokenizer
+        tokenizer = self.chat_template().tokenizer
         reply = Continuation(tokenizer, prompt, _SAMPLE_TOKENS, (), self.settings.train.seed)
         generation.extend(model, tokenizer, [reply], Sampler(temperature=0.8))
         return tokenizer.decode(prompt) + reply.text

@@ -20,7 +20,7 @@ from lmp.tasks.base import EncoderObjective, share
 from lmp.tasks.finetune import ClassifySettings
 
 _SURVEYED_ROWS = 5000
-_SEPARATOR = re.compile(r"\s*[,;|]\s*")
+_SEPARATOR = re.compile(r"\s*[,;|，；、]\s*")
 _FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 

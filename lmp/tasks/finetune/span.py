@@ -239,14 +239,14 @@ def answering(found: Sequence[str], wanted: Sequence[Sequence[str]]) -> dict[str
     answers is compared with the empty string.
     """
     exact, overlap = [], []
-    for answer, golds in zip(map(_answer_words, found), wanted, strict=True):
-        accepted = [words for words in map(_answer_words, golds) if words] or [[]]
+    for answer, golds in zip(map(answer_words, found), wanted, strict=True):
+        accepted = [words for words in map(answer_words, golds) if words] or [[]]
         exact.append(answer in accepted)
         overlap.append(max(_word_f1(answer, gold) for gold in accepted))
     return {"exact_match": fmean(exact), "f1": fmean(overlap)}
 
 
-def _answer_words(text: str) -> list[str]:
+def answer_words(text: str) -> list[str]:
     """Normalise as MLQA does: any punctuation goes, and unspaced text is split by character."""
     kept = (c for c in text.lower() if not _is_punctuation(c))
     return _ARTICLES.sub(" ", "".join(f" {c} " if is_unspaced(c) else c for c in kept)).split()
