@@ -8,7 +8,17 @@ from pathlib import Path
 
 import click
 
-from benchmarks import chat, deadline, encoders, lora, measuring, quality, rates, translation
+from benchmarks import (
+    chat,
+    deadline,
+    embedding,
+    encoders,
+    lora,
+    measuring,
+    quality,
+    rates,
+    translation,
+)
 from benchmarks.processes import python
 from benchmarks.setting import Setting
 
@@ -26,6 +36,8 @@ PARTS = {
     "lora": lora.rates,
     "lora-memory": lora.memory,
     "lora-quality": lora.quality,
+    "embed": embedding.rates,
+    "embed-quality": embedding.quality,
     "dpo": measuring.preferences,
     "harness": measuring.harness,
     "translation": translation.measure,

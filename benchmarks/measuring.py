@@ -1,4 +1,4 @@
-"""DPO beside TRL, and --harness beside the harness on transformers. Each time is a whole process's."""
+"""DPO beside TRL, and --harness beside the harness itself. Each time is a whole process's."""
 
 import gzip
 import json

@@ -5,12 +5,14 @@ from lmp.api.models import Model, chat, export, generate, load, score
 from lmp.api.results import metrics, runs
 from lmp.api.tokenizers import Tokenizer, tokenize
 from lmp.api.training import train, train_in_parallel
+from lmp.api.vectors import embed
 
 __all__ = [
     "Model",
     "Tokenizer",
     "chat",
     "check",
+    "embed",
     "export",
     "generate",
     "load",

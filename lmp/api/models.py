@@ -104,6 +104,14 @@ class Model:
         model._stored = stored
         return model
 
+    def _as_task(self, kind: str) -> "Model":
+        """Return the same weights under the head of another task."""
+        from lmp.experiment.stored import as_task
+
+        if kind == self._stored.settings.task.kind:
+            return self
+        return Model(as_task(self._stored, kind), str(self._network.device))
+
     def _call(self, method: str, argument: Any, ignorable: Container[str], **options: Any) -> Any:
         """Call a method of the model's task, and reject options that it does not take.
 
@@ -180,6 +188,8 @@ def score(
     from lmp.tasks.base import EvalRequest, no_effect
 
     model, shown = _loaded(model), {}
+    if task == "embed":
+        model, task = model._as_task(task), None
     spec = task_spec(model._stored.settings.task.kind)
     is_causal = spec.continues_prompts or spec.replies
     if is_causal and (harness is not None or benchmark == "answers") and context is None:

@@ -15,6 +15,7 @@ import click
 from lmp.cli.chat import chat
 from lmp.cli.clean import clean
 from lmp.cli.doctor import doctor
+from lmp.cli.embed import embed
 from lmp.cli.models import evaluate, export, generate
 from lmp.cli.prepare import prepare
 from lmp.cli.runs import runs, verify
@@ -92,6 +93,7 @@ def _escaped_refusals() -> Iterator[None]:
         sweep,
         evaluate,
         generate,
+        embed,
         chat,
         export,
         runs,

@@ -19,7 +19,7 @@ from lmp.terminal import human, printable
 @click.argument("data", nargs=-1, type=click.Path(readable=False))
 @options.checkpoint
 @click.option("--text", metavar="STRING", help="Score this string.")
-@click.option("--task", metavar="T", help="Score a causal model as chat or as causal.")
+@click.option("--task", metavar="T", help="Score a decoder as chat or causal, an encoder as embed.")
 @click.option("--context", type=int, metavar="N", help="Window length. Default: the run's own.")
 @click.option("--stride", type=int, metavar="S", help="Sliding-window stride. Default: context.")
 @click.option("--carry", is_flag=True, help="Carry a recurrent state through each document.")

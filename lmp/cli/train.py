@@ -16,7 +16,7 @@ from lmp.errors import InputError, RunError
 from lmp.models import DECODERS, ENCODER_DECODERS
 from lmp.storage import experiments_root
 from lmp.tasks import TASKS
-from lmp.terminal import duration, human, printable
+from lmp.terminal import duration, human, log, printable
 from lmp.training import TRACKERS
 
 _POSITIVE = click.IntRange(1, 2**16)
@@ -168,7 +168,9 @@ def _final_summary(result: dict[str, Any]) -> str:
     scores, settings = result["best_scores"], result["settings"]
     spec = task_spec(settings["task"]["kind"])
     prompt = spec.example_prompt(spec.settings(**settings["task"]))
-    use = f"chat {name}" if spec.replies else f"generate {name} {prompt}"
+    use = f"chat {name}" if spec.replies else f"{spec.command} {name} {prompt}"
+    if advice := spec.advice(scores):
+        log.warning(advice)
     wanted = dict.fromkeys(("loss", settings["train"]["best_by"], *spec.summary))
     shown = [f"{key} {scores[key]:.4f}" for key in wanted if key in scores]
     if "bits_per_byte" in scores.keys() - wanted:

@@ -51,7 +51,7 @@ class Fsdp(Distributed):
         return outgoing[:count, :own_rows]
 
     def outlines(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Outline]:
-        parts = self._all_gather(super().outlines(tensors))
+        parts = self.all_gather(super().outlines(tensors))
         return {
             name: Outline((sum(part[name].shape[0] for part in parts), *shape[1:]), dtype)
             for name, (shape, dtype) in parts[0].items()

@@ -58,7 +58,7 @@ class Pipeline(Distributed):
 
     def outlines(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Outline]:
         outlines: dict[str, Outline] = {}
-        by_rank = list(enumerate(self._all_gather(super().outlines(tensors))))
+        by_rank = list(enumerate(self.all_gather(super().outlines(tensors))))
         for rank, held in reversed(by_rank):
             outlines |= held
             self._holders |= dict.fromkeys(held, rank)

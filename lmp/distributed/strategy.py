@@ -206,6 +206,9 @@ class Strategy:
         """Return the value of each host's first process, keyed by host name, in rank order."""
         return {"this host": value}
 
+    def all_gather(self, value: Value) -> list[Value]:
+        return [value]
+
     def all_reduce_max(self, number: int) -> int:
         return number
 
@@ -278,7 +281,7 @@ class Distributed(Strategy):
 
     def evaluate(self, examples: Sequence[Any], collate: Collate) -> Totals:
         totals: Totals = {}
-        for sums in self._all_gather(self._evaluate_own(examples, collate)):
+        for sums in self.all_gather(self._evaluate_own(examples, collate)):
             add_to(totals, sums)
         return totals
 
@@ -299,7 +302,7 @@ class Distributed(Strategy):
 
     def by_host(self, value: Value) -> dict[str, Value]:
         values: dict[str, Value] = {}
-        for host, found in zip(self._hosts, self._all_gather(value), strict=True):
+        for host, found in zip(self._hosts, self.all_gather(value), strict=True):
             values.setdefault(host, found)
         return values
 
@@ -312,7 +315,7 @@ class Distributed(Strategy):
     def barrier(self) -> None:
         dist.all_reduce(torch.zeros(1), group=self._slow_group)
 
-    def _all_gather(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         values = [value] * self.processes
         dist.all_gather_object(values, value, self._slow_group)
         return values

@@ -18,7 +18,7 @@ from lmp.experiment.scores import Scores
 from lmp.hardware import host
 from lmp.models import lora
 from lmp.models.base import Network
-from lmp.settings import LoraSettings, Settings
+from lmp.settings import LoraSettings, Overrides, Settings
 from lmp.tasks.spec import build_model, outline, task_spec
 from lmp.tensorfile import Fetch
 from lmp.terminal import log
@@ -121,7 +121,7 @@ def open_checkpoint(experiment: Experiment, checkpoint: Checkpoint, part: str) -
     return StoredModel(pinned, settings, tokenizer, fetch, names, experiment, checkpoint)
 
 
-def as_task(stored: StoredModel, kind: str) -> StoredModel:
+def as_task(stored: StoredModel, kind: str, more: Overrides | None = None) -> StoredModel:
     """Return the model as one of another task with the same architecture, for other data."""
     old = stored.settings
     if kind == old.task.kind:
@@ -131,4 +131,6 @@ def as_task(stored: StoredModel, kind: str) -> StoredModel:
     kept = {
         k: v for k, v in old.select().items() if k.startswith(("model.", "lora.", "tokenizer."))
     }
-    return replace(stored, settings=draft(kept | {"task.kind": kind}))
+    own = draft({"task.kind": kind, "model.kind": old.model.kind}).select()
+    kept = {key: value for key, value in kept.items() if key in own}
+    return replace(stored, settings=draft(kept | {"task.kind": kind} | (more or {})))

@@ -1,7 +1,7 @@
 """Convert encoders, with the heads of each task, to and from the classes of transformers."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -12,11 +12,11 @@ from torch import Tensor
 
 from lmp.data.encoder_inputs import frame, pack, special_tokens_of
 from lmp.data.tokenizers.base import Tokenizer
-from lmp.interop import tokenizer_json
+from lmp.interop import sentence_models, tokenizer_json
 from lmp.interop.bert_tokenizer import read_tokenizer
 from lmp.interop.families import ENCODERS, TensorNames
 from lmp.interop.format import FAST_CONFIG, PROBE_TEXTS, Format, mismatch
-from lmp.interop.hf_files import Files, Weights
+from lmp.interop.hf_files import Files, Part, Weights
 from lmp.models.encoder import EncoderSettings
 from lmp.models.encoder.heads import Headed, generator_shape
 from lmp.models.hosted import MULTI_LABEL
@@ -187,6 +187,38 @@ class ElectraFormat(EncoderFormat):
 
         settings = replace(self.settings, task=task, model=model)
         return {"generator": BertFormat(settings, self.tokenizer, fetch)}
+
+
+class EmbedderFormat(EncoderFormat):
+    pipeline, purpose = "sentence-similarity", "gives a vector for each text"
+
+    @classmethod
+    def claims(cls, config: dict[str, Any]) -> int:
+        """Other files than config.json say that a published model is one."""
+        return 0
+
+    def stock_class(self) -> str:
+        return f"{self.family.class_prefix}Model"
+
+    def tensor_names(self) -> TensorNames:
+        return self.family.tensors
+
+    def parts(self, names: Any = None) -> Iterator[Part]:
+        return (own._replace(theirs=own.theirs.partition(".")[2]) for own in super().parts(names))
+
+    def zeros(self) -> dict[str, tuple[int, ...]]:
+        width = self.settings.model.width
+        pooler = {"pooler.dense.weight": (width, width), "pooler.dense.bias": (width,)}
+        return {**pooler} if self.model_type == "bert" else {}
+
+    def logits(self, model: Any, hidden: Tensor, lengths: Tensor) -> Sequence[Tensor]:
+        return [hidden]
+
+    def files(self) -> dict[str, Any]:
+        return super().files() | sentence_models.files_of(self.settings)
+
+    def usage(self, path: str) -> str:
+        return sentence_models.usage(path)
 
 
 class ClassifierFormat(EncoderFormat):

@@ -164,6 +164,7 @@ class Format(ABC):
                 value = {key: own for key, own in value.items() if key != "torch_dtype"}
                 value["dtype"] = str(DTYPES[dtype]).removeprefix("torch.")
             if name not in without:
+                (folder / name).parent.mkdir(exist_ok=True)
                 (folder / name).write_bytes(json.dumps(value, indent=2).encode() + b"\n")
 
     def write(self, folder: Path, dtype: str = "f32") -> None:
@@ -197,7 +198,8 @@ class Format(ABC):
             del ours  # Or both would be in memory at once.
             stock = getattr(transformers, self.stock_class())
             outputs = stock.from_pretrained(folder, dtype=torch.float32)(**inputs)
-        found = torch.cat([value.flatten() for key, value in outputs.items() if "logits" in key])
+        compared = [key for key in outputs if "logits" in key] or ["last_hidden_state"]
+        found = torch.cat([outputs[key].flatten() for key in compared])
         difference = float((found - expected.flatten()).abs().max())
         if not difference <= _TOLERANCE * max(1, float(expected.abs().max())):
             raise mismatch(f"gives logits that differ by {difference:.2g}")

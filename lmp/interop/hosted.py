@@ -16,7 +16,7 @@ from lmp.data.tokenizers.base import SpecialTokens, Tokenizer
 from lmp.data.tokenizers.imported import ImportedTokenizer
 from lmp.errors import InputError
 from lmp.experiment.stored import StoredModel
-from lmp.interop import decoder, encoder
+from lmp.interop import decoder, encoder, sentence_models
 from lmp.interop.format import DTYPES, PROBE_TEXTS, Format, mismatch
 from lmp.interop.hf_files import Files, Part, Weights
 from lmp.models.base import LanguageModel
@@ -197,7 +197,9 @@ class HostedFormat(Format):
         self.model_type = json.loads(settings.model.config)["model_type"]
         self._is_causal = issubclass(type(self._outline), LanguageModel)
         self.chat = decoder.chat_of(settings, tokenizer)
-        like: Any = _HEADS.get(settings.task.kind, encoder.BertFormat)
+        self._embeds = hasattr(self._outline, "vectors")
+        usual = encoder.EmbedderFormat if self._embeds else encoder.BertFormat
+        like: Any = _HEADS.get(settings.task.kind, usual)
         self.pipeline, self.purpose, self.example = like.pipeline, like.purpose, like.example
         if self._is_causal:
             self.pipeline = decoder.DecoderFormat.pipeline
@@ -209,21 +211,27 @@ class HostedFormat(Format):
             self.example = self.example.replace("[MASK]", names.get(marks.mask, "[MASK]"))
 
     def usage(self, path: str) -> str:
+        if self._embeds:
+            return sentence_models.usage(path)
         is_span = _HEADS.get(self.settings.task.kind) is encoder.SpanFinderFormat
         return encoder.span_usage(path) if is_span else super().usage(path)
 
     def stock_class(self) -> str:
-        return type(self._outline.hosted).__name__
+        return type(self._outline.exported(self._outline.hosted)).__name__
 
     def parts(self, names: Any = None) -> Iterator[Part]:
         for name, shape in self.shapes().items():
-            yield Part(name, name, shape, slice(0, shape[0] if shape else 0))
+            theirs = name.partition(".")[2] if self._embeds else name
+            yield Part(
+                ours=name, theirs=theirs, whole=shape, rows=slice(0, shape[0] if shape else 0)
+            )
 
     def is_transposed(self) -> bool:
         return bool(self._outline.transposed)
 
     def files(self) -> dict[str, Any]:
         files = {**self.tokenizer.published, "tokenizer.json": self.tokenizer.description}
+        files |= sentence_models.files_of(self.settings) if self._embeds else {}
         template = dict(self.settings.model)["chat_template"]
         return decoder.with_chat(files, template, self.chat) if self._is_causal else files
 
@@ -239,7 +247,7 @@ class HostedFormat(Format):
                 stored.to(DTYPES[dtype], copy=True) if stored.is_floating_point() else stored
             )
         with quietly():
-            module.save_pretrained(folder)
+            network.exported(module).save_pretrained(folder)
         self.write_files(folder)
 
     def probe(self, model: Any, theirs: Any) -> tuple[dict[str, Tensor], Tensor]:

@@ -11,7 +11,8 @@ from lmp import extras
 from lmp.config.catalog import draft
 from lmp.errors import InputError
 from lmp.experiment import project
-from lmp.experiment.stored import StoredModel, open_run
+from lmp.experiment.stored import StoredModel, as_task, open_run
+from lmp.interop import sentence_models
 from lmp.interop.format import OtherVariant
 from lmp.interop.hf_files import Files, open_files
 from lmp.settings import Draft
@@ -22,7 +23,8 @@ from lmp.tasks.spec import task_spec, tasks_and_models
 def open_stored(source: str, choice: str | None = None, task: str | None = None) -> StoredModel:
     """Open `RUN[:CHECKPOINT]` by its name or path, a Hugging Face folder or `hf:ORG/MODEL`.
 
-    A model that cannot start a run of the `task` is refused before its weights are fetched.
+    A model that cannot start a run of the `task` is refused before its weights are fetched. For
+    the `task` "", which is whatever it was pretrained on, a sentence model is a plain encoder.
     """
     if project.run_in(source) is not None:
         return open_run(source, choice)
@@ -34,6 +36,16 @@ def open_stored(source: str, choice: str | None = None, task: str | None = None)
             f"{files.label} holds only adapters. Give the run that they came from, or merge them "
             "into their model with PEFT's merge_and_unload()."
         )
+    stored = _open_published(files, task)
+    is_encoder = task_spec(stored.settings.task.kind).architecture == "encoder"
+    if task in (None, "embed") and is_encoder and files.find("modules.json"):
+        return as_task(
+            stored, "embed", sentence_models.overrides(files, stored.settings.model.context)
+        )
+    return stored
+
+
+def _open_published(files: Files, task: str | None) -> StoredModel:
     config = files.json("config.json")
     try:
         own, settings = _in_own_family(files, config)

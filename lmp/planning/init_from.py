@@ -25,7 +25,7 @@ def open_parent(given: Overrides) -> StoredModel | None:
     if source := given.get("train.branch_from"):  # A branch goes on from where the run got to.
         return open_stored(source, None if project.split_checkpoint(source)[1] else "last")
     source = given.get("train.init_from")
-    return open_stored(source, task=given.get("task.kind")) if source else None
+    return open_stored(source, task=given.get("task.kind", "")) if source else None
 
 
 def inherit(given: Overrides, parent: StoredModel) -> Overrides:

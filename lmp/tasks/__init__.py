@@ -16,4 +16,5 @@ TASKS: dict[str, Any] = {
     "classify": "lmp.tasks.finetune:ClassifySpec",
     "tag": "lmp.tasks.finetune:TagSpec",
     "span": "lmp.tasks.finetune:SpanSpec",
+    "embed": "lmp.tasks.embed:EmbedSpec",
 }

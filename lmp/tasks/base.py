@@ -135,6 +135,15 @@ class Task(ABC, Generic[Example]):
     def collate(self, examples: Sequence[Example | None]) -> Batch:
         """Make one sequence of each example. None gives a filler that adds nothing to any sum."""
 
+    def coupled(
+        self, micro_batches: Sequence[Batch], forward: Callable[[Batch], Batch], strategy: Strategy
+    ) -> Sequence[Batch]:
+        """If the loss ties the examples together, give each micro-batch what it needs of the rest.
+
+        `forward` draws the same random numbers as the pass that follows.
+        """
+        return micro_batches
+
     def loss_weights(self) -> Mapping[str, float]:
         """Return the weights of the loss terms whose weight is not 1."""
         return self.model.loss_weights

@@ -69,6 +69,8 @@ class TaskSpec(Generic[Own]):
     has_reference = False
     """If true, the loss compares the model with the one that the run began with. New adapters are
     then the default, since turning them off gives that model."""
+    command = "generate"
+    """This command puts the model to use."""
     max_stages: float = 1
     """A pipeline can split the task's `LayeredObjective` into at most this many stages."""
 
@@ -78,6 +80,10 @@ class TaskSpec(Generic[Own]):
     def example_prompt(self, task: Own) -> str:
         """Return the arguments to try `lmp generate` with, as they are typed in a shell."""
         return '"Your prompt"'
+
+    def advice(self, scores: Mapping[str, Any]) -> str | None:
+        """Return what a user should know about a run that ends with these scores."""
+        return None
 
     def model_spec(self, kind: str) -> ModelSpec:
         return instance(self.models[kind])

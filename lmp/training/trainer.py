@@ -109,12 +109,17 @@ class Trainer:
         if strategy.layout.stages > 1:  # A pipeline interleaves the two passes by its own schedule.
             return strategy.run_pipeline(micro_batches, scales)
 
+        def forward(micro_batch: Batch) -> Batch:
+            with devices.autocast(strategy.device, train.precision):
+                return strategy.forward(strategy.to_device(micro_batch))
+
+        micro_batches = self.task.coupled(micro_batches, forward, strategy)
+        devices.seed(strategy.device, seed)
         strategy.zero_grad()
         totals: dict[str, Tensor] = {}
         for number, micro_batch in enumerate(micro_batches, 1):
             strategy.begin_micro_batch(last=number == len(micro_batches))
-            with devices.autocast(strategy.device, train.precision):
-                sums = strategy.forward(strategy.to_device(micro_batch))
+            sums = forward(micro_batch)
             _loss(sums, scales).backward()
             totals = {term: totals.get(term, 0) + sums[term].detach() for term in scales}
         return strategy.reduce(totals)

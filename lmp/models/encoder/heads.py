@@ -15,6 +15,7 @@ from lmp.models.encoder import EncoderSettings
 from lmp.models.encoder.model import Encoder, Stack, layer_shape
 from lmp.models.layers import LayerNorm, LayerShape, Linear
 from lmp.models.parameters import constant, normal, padded_vocab_size, parameter
+from lmp.models.pooling import pooled
 from lmp.settings import Settings
 
 # With a larger norm weight, the tied embedding would make the first predictions far from uniform.
@@ -128,8 +129,8 @@ class Classifier(Tagger):
 
     def logits(self, hidden: Tensor, lengths: Tensor) -> Tensor:
         ops = self.ops()
-        pooled = self.pooler(hidden[:, 0], ops)
-        return super().logits(pooled.tanh() if self._is_bert else ops.gelu(pooled), lengths)
+        first = self.pooler(hidden[:, 0], ops)
+        return super().logits(first.tanh() if self._is_bert else ops.gelu(first), lengths)
 
 
 class SpanFinder(Tagger):
@@ -144,6 +145,15 @@ class SpanFinder(Tagger):
         # Padding is masked out, or a sequence's loss would depend on the rest of its batch.
         real = within(lengths, hidden.shape[1])[..., None]
         return self.output(hidden, self.ops()).float().masked_fill(~real, -torch.inf)
+
+
+class Embedder(Headed):
+    def __init__(self, settings: Settings[Any, Any], vocab_size: int) -> None:
+        super().__init__(settings, vocab_size, Encoder(settings.model, vocab_size))
+        self._task = settings.task
+
+    def vectors(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        return pooled(self(ids, torch.zeros_like(ids), lengths), lengths, self._task)
 
 
 class MaskedHead(Module):

@@ -69,3 +69,7 @@ class HostedTaggerSpec(HostedEncoderSpec):
 
 class HostedSpanFinderSpec(HostedEncoderSpec):
     network = Lazy("lmp.models.hosted.encoder:HostedSpanFinder")
+
+
+class HostedEmbedderSpec(HostedEncoderSpec):
+    network = Lazy("lmp.models.hosted.encoder:HostedEmbedder")

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from lmp.kernels.plain import within
 from lmp.models.encoder.heads import Reader
 from lmp.models.hosted.network import Hosted
+from lmp.models.pooling import pooled
+from lmp.settings import Settings
 
 
 class HostedEncoder(Hosted, Reader):
@@ -64,6 +66,34 @@ class HostedSpanFinder(HostedEncoder):
 
     def logits(self, hidden: Tensor, lengths: Tensor) -> Tensor:
         return hidden.float().masked_fill(~within(lengths, hidden.shape[1])[..., None], -torch.inf)
+
+
+class HostedEmbedder(HostedEncoder):
+    """It is a masked model without the head, so that its weights have the usual names."""
+
+    auto_class = "ForMaskedLM"
+    head_layer = None
+
+    def __init__(self, settings: Settings[Any, Any], vocab_size: int) -> None:
+        super().__init__(settings, vocab_size)
+        self._task = settings.task
+
+    @classmethod
+    def build(cls, config: Any) -> Any:
+        module = super().build(config)
+        for name in {name for name, _ in module.named_children()} - {module.base_model_prefix}:
+            delattr(module, name)
+        return module
+
+    @classmethod
+    def exported(cls, module: Any) -> Any:
+        return module.base_model
+
+    def embed(self, ids: Tensor, segments: Tensor, lengths: Tensor) -> Tensor:
+        return self.hosted.base_model(**self.inputs(ids, segments, lengths)).last_hidden_state
+
+    def vectors(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        return pooled(self(ids, torch.zeros_like(ids), lengths), lengths, self._task)
 
 
 class HostedBert(HostedEncoder):

@@ -129,6 +129,11 @@ class Hosted(Network):
         return module
 
     @classmethod
+    def exported(cls, module: Any) -> Any:
+        """Return the part of the module that an export holds."""
+        return module
+
+    @classmethod
     def outline(cls, settings: Settings, vocab_size: int) -> Self:
         """Planning asks for this dozens of times, and transformers takes a while to build it."""
         sections = settings.model, settings.task, settings.lora, settings.optim

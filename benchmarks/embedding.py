@@ -1,0 +1,97 @@
+"""--task embed beside sentence-transformers, on all-MiniLM-L6-v2."""
+
+import csv
+import gzip
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.processes import Finished, Lmp, python
+from benchmarks.rates import KEEP_BUFFERS
+from benchmarks.setting import Setting, row
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_TIMED_PAIRS = 1280
+_STS = ["sentence1", "sentence2", "score"]
+
+
+def _rows(setting: Setting, name: str) -> list[list[str]]:
+    with gzip.open(setting.corpora / f"{name}.csv.gz", "rt", newline="") as file:
+        return [*csv.reader(file)]
+
+
+def _saved(path: Path, rows: list[list[str]]) -> Path:
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+def _peer(setting: Setting, mode: str, table: Path, *out: Path) -> Finished:
+    arguments = mode, MODEL, table, "bf16" if setting.native_bf16 else "fp32", *out
+    return python("-m", "benchmarks.peers.sentences", *arguments, env=KEEP_BUFFERS)
+
+
+def rates(setting: Setting) -> None:
+    print(f"{MODEL}: batches of 32 pairs of the STS benchmark, and encoding in fp32")
+    found = _rows(setting, "stsb/train")
+    pairs = [own[:2] for own in found[:: len(found) // _TIMED_PAIRS][:_TIMED_PAIRS]]
+    table = _saved(setting.work / "pairs.csv", [["query", "positive"], *pairs])
+    valid = _saved(setting.work / "valid.csv", [["query", "positive"], ["a", "b"], ["c", "d"]])
+    given = "--task=embed", f"--init-from=hf:{MODEL}", "--epochs=1", "--set=train.batch_size=32"
+    run = Lmp(setting.work).train(table, "--valid", valid, *given)
+    speeds = {"Training, pairs": (len(pairs) / run.result["seconds"], "pairs")}
+    speeds["Encoding, texts"] = python("-m", __name__, table).result, "encode"
+    for name, (ours, mode) in speeds.items():
+        theirs = _peer(setting, mode, table).result
+        row(f"{name}/s", f"lmp {ours:.0f}", f"theirs {theirs:.0f}", f"{ours / theirs:.2f}×")
+
+
+def quality(setting: Setting) -> None:
+    """Each time is a whole process's. lmp gets its defaults, and four fifths of the peer's time."""
+    for name, mode, header in (("stsb", "stsb", [_STS]), ("banking77", "labels", [])):
+        train, test = (
+            _saved(setting.work / f"{name}-{part}.csv", header + _rows(setting, f"{name}/{part}"))
+            for part in ("train", "test")
+        )
+        lmp, out = Lmp(setting.work), setting.work / f"{name}-model"
+        theirs = _peer(setting, mode, train, out)
+        given = "--task=embed", f"--init-from=hf:{MODEL}", f"--time={0.8 * theirs.seconds:.0f}s"
+        ours = lmp.train(train, *given)
+        lmp("export", "run", "--format=hf", "--out", export := lmp.folder / "hf")
+        models = {"Before": (f"hf:{MODEL}", 0.0), "lmp": (export, ours.seconds)}
+        for who, (model, seconds) in (models | {"theirs": (out, theirs.seconds)}).items():
+            if name == "stsb":
+                score = lmp("eval", model, test, "--json").result["spearman"]
+            else:
+                score = _nearest_accuracy(lmp, model, train, test)
+            row(f"{name}, {who}", f"{score:.4f}", f"{seconds:.0f} s")
+
+
+def _nearest_accuracy(lmp: Lmp, model: str | Path, *tables: Path) -> float:
+    import numpy as np
+
+    vectors, labels = [], []
+    for table in tables:
+        lmp("embed", model, "--input", table, "--out", out := lmp.folder / "vectors.npy")
+        vectors.append(np.load(out))
+        out.unlink()
+        with table.open(newline="") as file:
+            labels.append(np.array([own["category"] for own in csv.DictReader(file)]))
+    return float(np.mean(labels[0][(vectors[1] @ vectors[0].T).argmax(1)] == labels[1]))
+
+
+def _encoding_rate(table: Path) -> float:
+    import lmp
+
+    with table.open(newline="") as file:
+        texts = [own["query"] for own in csv.DictReader(file)]
+    model, seconds = lmp.load(f"hf:{MODEL}"), []
+    for _ in range(2):
+        began = time.perf_counter()
+        lmp.embed(model, texts)
+        seconds.append(time.perf_counter() - began)
+    return len(texts) / min(seconds)
+
+
+if __name__ == "__main__":
+    print(_encoding_rate(Path(sys.argv[1])))
