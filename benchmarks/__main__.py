@@ -17,6 +17,7 @@ from benchmarks import (
     measuring,
     quality,
     rates,
+    stashing,
     translation,
 )
 from benchmarks.processes import python
@@ -38,6 +39,7 @@ PARTS = {
     "lora-quality": lora.quality,
     "embed": embedding.rates,
     "embed-quality": embedding.quality,
+    "stashing": stashing.measure,
     "dpo": measuring.preferences,
     "harness": measuring.harness,
     "translation": translation.measure,

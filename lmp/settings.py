@@ -364,6 +364,9 @@ class TrainSettings(Section):
     workers: Annotated[int, Field(ge=0, le=256), WHOLE] | None = setting(on_resume="free")
     """On Linux, this many processes build the batches ahead of their steps. Without it, a GPU gets
     up to 12 spare cores, and a CPU none."""
+    weight_stashing: bool = setting(False, on_branch="kept", on_init_from="reset")
+    """Under `--strategy pipeline`, the pipeline is never flushed, and each gradient is one update
+    old."""
     average_ratio: Fraction = 0.0
     """The run also keeps the mean of its weights over this last share of the steps. That is the
     checkpoint `average`, and is scored as `valid/average/…`."""

@@ -9,6 +9,7 @@ import peft
 import torch
 import trl
 
+sys.stdout = sys.stderr  # The trainer prints its figures.
 model, path, precision, batch, reference = sys.argv[1:]
 with open(path) as file:  # noqa: PTH123
     rows = [*map(json.loads, file)]
@@ -29,4 +30,4 @@ with tempfile.TemporaryDirectory() as folder:
     )
     data = datasets.Dataset.from_list(rows)
     result = trl.DPOTrainer(model, args=config, train_dataset=data, peft_config=adapters).train()
-print(json.dumps(result.global_step))
+print(json.dumps(result.global_step), file=sys.__stdout__)

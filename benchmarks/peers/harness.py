@@ -6,6 +6,7 @@ import sys
 import lm_eval
 from lm_eval.tasks import TaskManager
 
+sys.stdout = sys.stderr  # The harness prints notices.
 model, tasks = sys.argv[1:]
 found = lm_eval.simple_evaluate(
     "hf",
@@ -18,4 +19,4 @@ found = lm_eval.simple_evaluate(
     log_samples=False,
     bootstrap_iters=1000,
 )
-print(json.dumps(found["results"]))
+print(json.dumps(found["results"]), file=sys.__stdout__)

@@ -14,6 +14,7 @@ import datasets
 import sentence_transformers as library
 from sentence_transformers.sentence_transformer import losses
 
+sys.stdout = sys.stderr  # The trainer prints its figures.
 mode, name, path, precision, *out = sys.argv[1:]
 with Path(path).open(newline="") as file:
     rows = [*csv.DictReader(file)]
@@ -50,4 +51,4 @@ else:
     result = train(data, losses.BatchAllTripletLoss(model), num_train_epochs=1, **options)
 for folder in out:
     model.save(folder)
-print(json.dumps(result))
+print(json.dumps(result), file=sys.__stdout__)

@@ -21,7 +21,7 @@ from lmp import terminal
 from lmp.distributed.job import LOOPBACK, interface_settings
 from lmp.distributed.layout import STRATEGIES, Method, Rank, host_label
 from lmp.distributed.strategy import Strategy, Value
-from lmp.errors import InputError, LostContact
+from lmp.errors import InputError, LostContact, RunError
 from lmp.hardware import devices, host
 from lmp.settings import differences
 
@@ -32,6 +32,7 @@ _NO_LIMIT = timedelta(days=20)
 _PEER_GONE = re.compile(
     "closed by peer|reset by peer|Broken pipe|pair closure|Timed out waiting|connectFullMesh"
 )
+_MISCONFIGURED = re.compile("/dev/shm|ncclInvalid|no socket interface")
 _joinings = count()
 
 
@@ -108,4 +109,11 @@ def _naming_lost_contact(rank: Rank) -> Iterator[None]:
         if not (isinstance(error, dist.DistError) or _PEER_GONE.search(str(error))):
             raise
         cause = re.sub(r"^\[\S+\] ", "", str(error)).splitlines()[0].partition(". ")[0]
+        if own := " ".join(str(error).partition("Last error:")[2].split()):  # This is NCCL's.
+            cause = own
+            if _MISCONFIGURED.search(str(error)):  # No restart would help.
+                remedy = " In Docker, give --shm-size=1g." * ("/dev/shm" in cause)
+                raise InputError(f"NCCL fails on rank {rank.number}: {cause}{remedy}") from error
+            if "ncclRemoteError" not in str(error) and not _PEER_GONE.search(cause):
+                raise RunError(f"NCCL fails on rank {rank.number}: {cause}") from error
         raise LostContact(f"Rank {rank.number} lost contact with another one: {cause}") from error

@@ -1,6 +1,7 @@
 """`pipeline`: every process has some of the layers, and micro-batches flow through them.
 
 The schedule is 1F1B with a flush before each update, so the gradient is that of one process.
+With `train.weight_stashing`, stream.py takes its place in training.
 With fewer stages than processes there are several pipelines, each with a part of the batch.
 """
 
@@ -20,6 +21,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from lmp.distributed.ddp import map_in_shares
 from lmp.distributed.group import subgroup
 from lmp.distributed.strategy import Batch, Collate, Distributed, Totals, add_to, coarse, part
+from lmp.distributed.stream import Stream
 from lmp.errors import InputError
 from lmp.hardware import devices
 from lmp.tensorfile import Outline
@@ -42,7 +44,22 @@ class Pipeline(Distributed):
         self, micro_batches: Sequence[Batch], scales: Mapping[str, float]
     ) -> dict[str, Tensor]:
         self._scales = scales
-        sums = self._run(micro_batches, training=True)
+        return self._added_up(self._run(micro_batches, training=True), scales)
+
+    def new_stream(self) -> Stream:
+        ranks = range(self.rank % self.layout.replicas, self.processes, self.layout.replicas)
+        return Stream(self._stage, self._number, ranks, self._chain, self.device)
+
+    def finish_oldest(self, stream: Stream) -> dict[str, Tensor]:
+        """Give the weights the gradient of the stream's oldest batch, and return its sums."""
+        work = stream.finish_oldest()
+        for weight, version in work.weights.items():
+            weight.grad = version.grad
+        return self._added_up(work.sums, work.scales)
+
+    def _added_up(
+        self, sums: Mapping[str, Tensor], scales: Mapping[str, float]
+    ) -> dict[str, Tensor]:
         for parameters, group in self._replicated:
             _add_up_gradients(parameters, group)
         nothing = torch.zeros((), device=self.device)
@@ -136,6 +153,8 @@ class Pipeline(Distributed):
     def _padded(self, sequences: Sequence[Any], room: int, collate: Collate) -> list[Batch]:
         """Return micro-batches of one shape, with at least `room` sequences in all."""
         count = max(self.layout.stages, math.ceil(room / self.micro_batch_size))
+        if self.settings and self.settings.weight_stashing:  # The stream is this far ahead.
+            count = max(count, 2 * (self.layout.stages - 1))
         each = max(1, math.ceil(room / count))
         if (
             self.objective.ragged

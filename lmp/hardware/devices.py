@@ -28,7 +28,9 @@ def is_present(name: str) -> bool:
     device = torch.device(name)
     if device.type == "cuda":
         # The count alone includes GPUs whose driver is too old for this build of torch.
-        return torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count()
+        index = device.index or 0
+        is_found = torch.cuda.is_available() and index < torch.cuda.device_count()
+        return is_found and not gpus.is_too_old(index)
     return device.type == "cpu" or torch.backends.mps.is_available()
 
 

@@ -1,6 +1,7 @@
 """Describe the GPUs that `--assume` can plan for, and say why a GPU that is here goes unused."""
 
 import os
+import re
 import shutil
 import subprocess
 from contextlib import suppress
@@ -30,10 +31,29 @@ GPUS = {
 }
 
 
+def is_too_old(index: int) -> bool:
+    """torch calls a GPU available even if it was built without kernels for it."""
+    import torch
+
+    built = [
+        int(found[0]) for name in torch.cuda.get_arch_list() if (found := re.search(r"\d+", name))
+    ]
+    if not built or torch.version.hip:
+        return False
+    major, minor = torch.cuda.get_device_capability(index)
+    return 10 * major + minor < min(built)
+
+
 def unused_gpu() -> str | None:
     """If this machine has an NVIDIA GPU that torch cannot use, return a sentence on why."""
     import torch
 
+    if torch.cuda.is_available() and is_too_old(0):
+        major, minor = torch.cuda.get_device_capability(0)
+        return (
+            f"This machine's {torch.cuda.get_device_name(0)} is not used: torch has no kernels "
+            f"for sm_{major}{minor}. Install torch's build for CUDA 12.6, as pytorch.org describes."
+        )
     if not shutil.which("nvidia-smi") or torch.cuda.is_available():
         return None
     found = ""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-CGROUP = Path("/sys/fs/cgroup")
+CGROUP, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 STOP_SIGNALS = [getattr(signal, s) for s in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, s)]
 
 
@@ -22,13 +22,27 @@ def cores() -> int:
     return max(1, math.ceil(min(present or 1, _quota())))
 
 
+def _cgroups(controller: str) -> list[Path]:
+    """Return the folders of this process's cgroup and of those above it. Each may set a limit."""
+    found = [CGROUP, CGROUP / controller]
+    with suppress(OSError, ValueError):
+        for line in MEMBERSHIP.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                root, own = CGROUP / controller if controllers else CGROUP, Path(path.lstrip("/"))
+                found += [root / folder for folder in (own, *own.parents)]
+    return found
+
+
 def _quota() -> float:
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # Without a limit, the first word is "max" or -1.
-            words = " ".join((CGROUP / name).read_text() for name in names).split()
-            quota, period = map(int, words)
-            return quota / period if quota > 0 else math.inf
-    return math.inf
+    quotas = [math.inf]
+    for folder in _cgroups("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # Without a limit, the first word is "max" or -1.
+                words = " ".join((folder / name).read_text() for name in names).split()
+                quota, period = map(int, words)
+                quotas += [quota / period] * (quota > 0)
+    return min(quotas)
 
 
 def memory() -> int:
@@ -36,9 +50,10 @@ def memory() -> int:
     import psutil
 
     limits = [psutil.virtual_memory().total]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
+    for folder in _cgroups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):
+                limits.append(int((folder / name).read_text()))
     if hasattr(psutil, "RLIMIT_AS"):
         process = psutil.Process()
         if (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:

@@ -94,6 +94,8 @@ def _write(
             write = gguf_export.write_file if format == "gguf" else ollama.write_folder
             write(model, stored.name, aside, dtype)
         _refuse_taken(path, may_be_folder=format != "gguf")
+        if path.is_dir():  # Windows cannot rename onto an empty folder.
+            path.rmdir()
     if format == "gguf" and (model.chat or ollama.is_misread(model)):
         fault = "garbles its prompts" if ollama.is_misread(model) else "ignores its chat template"
         log.warning(f"For Ollama, use --format ollama. Given this file, Ollama 0.24 {fault}.")

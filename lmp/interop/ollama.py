@@ -1,10 +1,13 @@
 """Write a folder for `ollama create`: a GGUF file, and a Modelfile with the chat template.
 
 Ollama 0.24 runs no Jinja. It guesses one of its own Go templates instead, or uses none.
+From 0.30 on it runs a GGUF file in llama-server, which reads any vocabulary.
 """
 
 import json
 import re
+import subprocess
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,7 +43,16 @@ def write_folder(model: DecoderFormat, name: str, folder: Path, dtype: str) -> N
 def is_misread(model: DecoderFormat) -> bool:
     """Ollama 0.24 reads the vocabulary of any `qwen3` as byte-level BPE, and drops our spaces."""
     has_byte_fallback = tokenizer_json.describe(model.tokenizer)["model"].get("byte_fallback")
-    return model.model_type == "qwen3" and bool(has_byte_fallback)
+    return model.model_type == "qwen3" and bool(has_byte_fallback) and _installed() < (0, 30)
+
+
+def _installed() -> tuple[int, ...]:
+    """Return the version of Ollama on this machine. Without one, any may be used."""
+    with suppress(OSError, subprocess.SubprocessError):
+        said = subprocess.check_output(["ollama", "--version"], text=True, timeout=20)
+        versions = [(int(a), int(b)) for a, b in re.findall(r"version is (\d+)\.(\d+)", said)]
+        return min(versions, default=())
+    return ()
 
 
 def _as_dots1(qwen3: DecoderFormat) -> DecoderFormat:

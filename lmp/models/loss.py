@@ -4,6 +4,7 @@
 `log_probs` cannot, since each token's weight is known only later, and so computes them twice.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +58,16 @@ def _in_chunks(
     """Return the tokens' losses, and the needed gradients of their sum, each times its scale."""
     if len(hidden) != len(targets):
         raise ValueError(f"There are {len(targets)} targets for {len(hidden)} positions")
+    if torch.compiler.is_compiling():
+        given = head.weight, hidden, targets, scales, head.vocab_size, *needs_gradient
+        summed, *gradients = _as_one_operation(*given)
+        return _Scored(
+            summed,
+            *(
+                d if is_needed else None
+                for d, is_needed in zip(gradients, needs_gradient, strict=True)
+            ),
+        )
     hidden = hidden.to(head.dtype).contiguous()
     targets = targets.long().contiguous()
     scaled = hidden if scales is None else (hidden * scales).to(head.dtype)
@@ -71,7 +82,59 @@ def _in_chunks(
             d_hidden.append(head.input_gradient(errors))
         if needs_gradient[1]:
             d_weight = head.weight_gradient(errors, scaled_inputs, d_weight)
+        del errors  # Or two chunks would be alive at once.
     return _Scored(torch.cat(losses), torch.cat(d_hidden) if d_hidden else None, d_weight)
+
+
+@torch.library.custom_op("lmp::loss_in_chunks", mutates_args=())
+def _as_one_operation(
+    weight: Tensor,
+    hidden: Tensor,
+    targets: Tensor,
+    scales: Tensor | None,
+    vocab: int,
+    for_hidden: bool,
+    for_weight: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Hide the loop from the compiler, which would unroll it and keep all its chunks alive."""
+    head = _CompiledHead(weight, vocab, weight.dtype)
+    with torch.autocast(hidden.device.type, enabled=False):
+        found = _in_chunks(head, hidden, targets, (for_hidden, for_weight), scales)
+    losses, d_hidden, d_weight = (weight.new_empty(0) if own is None else own for own in found)
+    return losses, d_hidden, d_weight
+
+
+@_as_one_operation.register_fake
+def _(weight: Tensor, hidden: Tensor, targets: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *_, for_hidden, for_weight = rest
+    return (
+        weight.new_empty(hidden.shape[0], dtype=torch.float32),
+        weight.new_empty(hidden.shape if for_hidden else 0),
+        weight.new_empty(weight.shape, dtype=torch.float32) if for_weight else weight.new_empty(0),
+    )
+
+
+class _CompiledHead(Head):
+    def score(self, hidden: Tensor, targets: Tensor, differentiate: bool) -> tuple[Tensor, Tensor]:
+        hidden, targets = hidden.detach(), targets.detach()
+        for value in (hidden, targets):
+            torch._dynamo.maybe_mark_dynamic(value, 0)
+        return _compiled_chunk()(hidden, self.weight.detach(), targets, self.vocab_size)
+
+
+@cache
+def _compiled_chunk() -> Any:
+    return torch.compile(_chunk, dynamic=False)
+
+
+def _chunk(hidden: Tensor, weight: Tensor, targets: Tensor, vocab: int) -> tuple[Tensor, Tensor]:
+    """Do as `Head.score`, but store no logit in fp32, and scatter nothing."""
+    tokens, scored = torch.arange(len(weight), device=hidden.device), targets != IGNORED
+    logits = (hidden @ weight.T).float().masked_fill(tokens >= vocab, -torch.inf)
+    is_target, total = tokens == targets[:, None], logits.logsumexp(1)
+    losses = (total - logits.where(is_target, 0).sum(1)) * scored
+    errors = ((logits - total[:, None]).exp() - is_target.float()) * scored[:, None]
+    return losses, errors.to(hidden.dtype)
 
 
 class _SummedLoss(Function):

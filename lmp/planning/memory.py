@@ -89,7 +89,8 @@ def stored_values(settings: Settings, vocab_size: int) -> int:
     moments = (parameters - tables * bool(optim.sparse_tables)) * (1 if optim.kind == "sgd" else 2)
     if optim.kind == "muon":
         moments -= trained("matrix")
-    return (1 + bool(settings.train.average_ratio)) * parameters + moments
+    copies = 1 + bool(settings.train.average_ratio) + settings.train.weight_stashing
+    return copies * parameters + moments
 
 
 def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
@@ -100,7 +101,8 @@ def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
     """
     model, train = outline(settings, vocab_size), settings.train
     parameters, copy = model.parameter_count(), 0 if train.precision == "fp32" else 2
-    changing = stored_values(settings, vocab_size) + model.parameter_count(only_trained=True)
+    gradients = (1 + train.weight_stashing) * model.parameter_count(only_trained=True)
+    changing = stored_values(settings, vocab_size) + gradients
     size = (4 * changing + model.frozen_bytes()) / layout.shards
     if layout.strategy == "fsdp":
         # The weights outside the blocks stay gathered, with their gradients. Two blocks at a time
@@ -114,7 +116,17 @@ def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
     if settings.lora.rank:  # Plain torch widens one frozen matrix at a time.
         size += 4 * max(map(torch.numel, model.parameters())) * (not train.kernels)
     logits = CPU_CHUNK_LOGITS if train.device == "cpu" else ACCELERATOR_CHUNK_LOGITS
-    return round(size + 12 * logits)
+    return round(
+        size + loss_bytes(logits, vocab_size * model.width, train.precision, bool(train.compile))
+    )
+
+
+def loss_bytes(logits: int, head: int, precision: str, is_compiled: bool) -> int:
+    """Estimate the memory for a chunk of `logits`, and for the gradient of `head` weights."""
+    if not is_compiled:
+        return 12 * logits
+    value = 4 if precision == "fp32" else 2
+    return 2 * value * logits + (4 + value) * head
 
 
 def activation_bytes(settings: Settings, vocab_size: int) -> int:

@@ -80,6 +80,8 @@ def plan_new_run(
     effects.refuse_idle(request.demanded, [effects.Run(settings)])
     autoconfig.refuse_contradictions(settings)
     _refuse_layout(settings, strategy.layout)
+    if request.given.get("train.weight_stashing") and strategy.layout.strategy != "pipeline":
+        raise InputError("train.weight_stashing needs train-ddp --strategy pipeline. Leave it out.")
     if not strategy.layout.gpu:
         devices.choose_device(settings.train.device)  # This raises if the device is missing.
 

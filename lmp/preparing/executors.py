@@ -51,9 +51,11 @@ def ray(workers: int | None, scratch: Path) -> Iterator[Executor]:
 
     def run(tasks: list[Task]) -> Iterator[object]:
         waiting, running = tasks[::-1], list[Any]()
+        # Each wait looks at all the tasks that are under way.
+        most = workers or 2 * max(1, int(ray.cluster_resources().get("CPU", 0)))
         try:
             while waiting or running:
-                while waiting and len(running) < (workers or len(tasks)):
+                while waiting and len(running) < most:
                     running.append(remote.remote(waiting.pop()))
                 (finished,), running = ray.wait(running)
                 yield ray.get(finished)

@@ -226,7 +226,9 @@ class _Job:
         with progress(title, len(tasks), done := len(tasks) - len(due)) as advance:
             for count, _ in enumerate(self._executor(due) if due else (), done + 1):
                 advance(count, f"{count:,} of {len(tasks):,} parts")
-        if not all(result.exists() for result in tasks):
+        # NFS remembers that a file was absent, until its folder is read again.
+        listed = {path for folder in {own.parent for own in tasks} for path in folder.glob("*")}
+        if not listed.issuperset(tasks):
             raise RunError(f"The workers' results are not in {self._out}. All hosts must share it.")
 
 

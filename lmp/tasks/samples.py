@@ -16,6 +16,8 @@ ROWS: dict[str, Callable[[list[str]], dict[str, Any]]] = {
         ("causal", "bert", "electra"), lambda words: {"text": f"{' '.join(words)}. " * 12}
     ),
     "chat": lambda words: {"prompt": f"Who {words[1]}?", "completion": " ".join(words)},
+    "preference": lambda words: {"prompt": " ".join(words), "chosen": words[0], "rejected": "No."},
+    "embed": lambda words: {"query": " ".join(words), "positive": " ".join(words[::-1]) + "."},
     "translate": lambda words: {"source": " ".join(words), "target": " ".join(words[::-1])},
     "classify": lambda words: {"text": " ".join(words), "label": words[1]},
     "tag": lambda words: {"tokens": words, "ner_tags": ["B-PER", "O", "O"]},

@@ -5,17 +5,18 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lmp import kernels, terminal
+from lmp import extras, kernels, terminal
 from lmp.config.catalog import draft
 from lmp.distributed.layout import Layout
 from lmp.hardware import devices, gpus
+from lmp.models.hosted.network import library, quietly
 from lmp.planning import memory
 from lmp.settings import Overrides, TaskSettings
 from lmp.tasks.samples import ROWS, write_sample
@@ -32,6 +33,11 @@ _SIZES = ("model.layers", "model.width", "model.context", "train.batch_size")
 # A CPU gets the shape of docs/performance.md, and a CUDA GPU that of GPT-2 small.
 _TIMED = {"cpu": (4, 256, 256, 16), "mps": (4, 256, 256, 16), "cuda": (12, 768, 1024, 8)}
 _WEIGHED = (4, 128, 128, 16)
+_CONTINUED: dict[str, tuple[str, str | None, Overrides]] = {
+    "LoRA in 16 bits": ("own", None, {"lora.rank": 8, "lora.base_bits": 16}),
+    "LoRA in 4 bits": ("own", "bitsandbytes", {"lora.rank": 8, "lora.base_bits": 4}),
+    "a model of transformers": ("gpt2", "transformers", {}),
+}
 _AGREEMENT, _TIMED_SECONDS = 5e-3, 3
 
 
@@ -44,11 +50,45 @@ def examine(device: torch.device, folder: Path) -> Iterator[dict[str, Any]]:
         own = {"task.kind": task, "data.train": [str(write_sample(task, folder))]}
         return _CHARACTERS | own | {"train.device": device.type}
 
-    for task in ROWS:
+    @cache
+    def published(family: str) -> str:
+        return _publish(given(_MAIN_TASK), family, folder / family)
+
+    def continued(task: str, family: str, more: Overrides) -> Overrides:
+        own = given(task) | {"train.init_from": published(family), "train.batch_size": 5}
+        return own | {"tokenizer.kind": "imported", "model.context": 32, "optim.lr": 0.003} | more
+
+    cases = {task: partial(lambda own: checks.TINY | given(own), task) for task in ROWS}
+    for task in (task for task in ROWS if task_spec(task).has_reference):
+        cases[task] = partial(continued, task, "own", {})
+    for name, (family, package, more) in _CONTINUED.items():
+        if package and (remedy := extras.missing(package)):
+            yield {"name": name, "ok": True, "detail": f"It needs {package}. {remedy}"}
+        else:
+            cases[name] = partial(continued, _MAIN_TASK, family, more)
+    for case, settings in cases.items():
         for name, check in _FOR_EACH_TASK.items():
-            yield _checked(f"{task} {name}", partial(check, checks.TINY | given(task)))
+            yield _checked(f"{case} {name}", partial(lambda f, g: f(g()), check, settings))
+    yield _checked("a real vocabulary", partial(_fits_with_subwords, device))
     timed = given(_MAIN_TASK) | dict(zip(_SIZES, _TIMED[device.type], strict=True))
     yield _checked("speed", partial(_speed, timed))
+
+
+def _publish(given: Overrides, family: str, folder: Path) -> str:
+    """Write a small model as others publish theirs: one of lmp's own family, or a GPT-2."""
+    trainer = checks.new_trainer(checks.TINY | given | {"train.steps": 30, "model.context": 128})
+    for _ in range(30):
+        trainer.update()
+    weights, tokenizer = trainer.weights, trainer.task.tokenizer
+    own = model_spec(trainer.settings).format
+    own(trainer.settings, tokenizer, lambda name, _: weights[name].detach().cpu()).write(folder)
+    if family != "own":
+        sizes = {"n_layer": 2, "n_embd": 64, "n_head": 2, "vocab_size": tokenizer.vocab_size}
+        ends = {"bos_token_id": tokenizer.start_id, "eos_token_id": tokenizer.end_id}
+        with quietly():
+            config = library().AutoConfig.for_model(family, **sizes, **ends)
+            library().AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)
 
 
 def _checked(name: str, check: Callable[[], Outcome]) -> dict[str, Any]:
@@ -101,11 +141,14 @@ def _resumes(given: Overrides) -> Outcome:
 
 def _compiles_once(given: Overrides) -> Outcome:
     settings, device = draft(given), torch.device(given["train.device"])
+    if settings.train.init_from:
+        settings = checks.new_trainer(given | {"train.steps": 1}).settings
     by_default = model_spec(settings).compiles_well and task_spec(settings.task.kind).running_text
     if not by_default or device.type == "mps" or not devices.can_compile(device):
         return True, "It is not compiled here unless train.compile asks for that."
     # Generating code takes most of a minute, so it is done for one task on a GPU.
     generates = device.type == "cuda" and settings.task.kind == _MAIN_TASK
+    generates = generates and not settings.train.init_from
     torch.compiler.reset()
     counts = torch._dynamo.utils.counters["stats"]
     before = counts["unique_graphs"]
@@ -124,7 +167,22 @@ def _fits(given: Overrides) -> Outcome:
     # On a GPU, the estimate's room for logits would hide any error in a small model's.
     large = given["train.device"] == "cuda" and given["task.kind"] == _MAIN_TASK
     sizes = _TIMED["cuda"] if large else _WEIGHED
-    given = given | dict(zip(_SIZES, sizes, strict=True)) | {"train.steps": 2}
+    shape = dict(zip(_SIZES, sizes, strict=True))
+    return _within_estimate(given | ({} if "train.init_from" in given else shape))
+
+
+def _fits_with_subwords(device: torch.device) -> Outcome:
+    """On a GPU this is a compiled step with several chunks of logits, as in a real run."""
+    is_gpu = device.type == "cuda"
+    given = {"data.train": ["builtin:python"], "tokenizer.kind": "bpe", "train.candidates": 0}
+    given |= {"tokenizer.vocab_size": 32768, "train.start_from_counts": False, "train.workers": 0}
+    given |= {"train.device": device.type, "train.compile": is_gpu and devices.can_compile(device)}
+    sizes = (2, 768, 1024, 16) if is_gpu else _WEIGHED
+    return _within_estimate(given | dict(zip(_SIZES, sizes, strict=True)))
+
+
+def _within_estimate(given: Overrides) -> Outcome:
+    given = given | {"train.steps": 2}
     trainer, peak = _weighed(partial(checks.new_trainer, given), given["train.device"])
     settings, vocab_size = trainer.settings, trainer.model.vocab_size
     shape = sizing_for(settings, DataStats.of(trainer.task.data, vocab_size)).batch_shape()

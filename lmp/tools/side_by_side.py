@@ -63,9 +63,9 @@ def train(requests: Sequence[Request], threads: int, jobs: int | None, run_bytes
     def stop(number: int, _: FrameType | None) -> None:
         if errors and errors[0].exit_status == 128 + number == 128 + signal.SIGINT:
             raise KeyboardInterrupt  # A second Ctrl-C does not wait.
-        errors.insert(0, Interrupted("Stopped and saved. The same command goes on.", number))
+        errors.insert(0, Interrupted(_stopped(), number))
         for process in filter(None, (child.process for child in children)):
-            process.terminate()  # It saves at the end of its step.
+            process.terminate()
 
     def train_in(child: Child, request: Request) -> tuple[str, list[str]] | None:
         try:
@@ -92,6 +92,13 @@ def train(requests: Sequence[Request], threads: int, jobs: int | None, run_bytes
             report(done, f"{done} of {len(requests)} runs")
     if errors:
         raise errors[0]
+
+
+def _stopped() -> str:
+    """A child that is terminated saves at the end of its step, but on Windows it ends at once."""
+    if sys.platform == "win32":
+        return "Stopped. The same command goes on from each run's last checkpoint."
+    return "Stopped and saved. The same command goes on."
 
 
 def _train(request: Request, threads: int) -> tuple[str, list[str]]:

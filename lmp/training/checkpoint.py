@@ -87,6 +87,7 @@ def initialise(trainer: Trainer, fetch: Fetch | None = None) -> None:
     """Start from the given weights, or from the task's initial values."""
     strategy = trainer.strategy
     strategy.fill(trainer.weights | strategy.frozen, fetch or trainer.task.initial_value)
+    trainer.restart()
 
 
 def _load_buffers(trainer: Trainer, fetch: Fetch, names: Container[str]) -> None:
@@ -122,7 +123,7 @@ def _restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     strategy = trainer.strategy
     trainer.state = checkpoint.state.model_copy(deep=True)
     initialise(trainer, checkpoint.weight)
-    strategy.fill(trainer.optimizer.state, _moments(checkpoint, trainer.model.declarations))
+    strategy.fill(trainer.optimizer_state, _moments(checkpoint, trainer.model.declarations))
     if trainer.state.averaged:
         trainer.start_average()
         strategy.fill(trainer.average, partial(checkpoint.tensor, "average"))
@@ -230,7 +231,7 @@ def tensors_by_part(trainer: Trainer) -> dict[str, Mapping[str, Tensor]]:
     """Return the tensors that training changes, grouped by the checkpoint file that holds them."""
     parts = {
         "model": trainer.weights,
-        "optimizer": trainer.optimizer.state,
+        "optimizer": trainer.optimizer_state,
         "average": trainer.average,
     }
     return {part: tensors for part, tensors in parts.items() if tensors}

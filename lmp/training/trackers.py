@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -42,12 +43,26 @@ _NOTHING_PERSONAL: dict[str, Any] = {
 
 
 class Wandb:
+    only_queues = True
+    """What it is given is sure to have been sent only when it closes. It ignores a step twice."""
+
     def __init__(self, name: str, settings: Overrides, known: str | None) -> None:
         import wandb
+        from requests.utils import get_netrc_auth
 
+        options = wandb.setup().settings
+        if options.mode == "disabled":
+            raise RuntimeError("wandb is disabled.")
+        has_key = options.api_key or options.identity_token_file or get_netrc_auth(options.base_url)
+        if not (has_key or options.mode in ("offline", "dryrun")):
+            raise RuntimeError("wandb has no login. Run wandb login, or set WANDB_MODE=offline.")
+        # In the working directory, its files might be read as DATA.
+        folder = Path(os.environ.get("WANDB_DIR") or storage.experiments_root() / ".trackers")
+        folder.mkdir(parents=True, exist_ok=True)
         self.id = known or uuid.uuid4().hex[:16]
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", _PROJECT),
+            dir=folder,
             name=name,
             id=self.id,
             resume="allow",
@@ -64,6 +79,8 @@ class Wandb:
 
 
 class Mlflow:
+    only_queues = False
+
     def __init__(self, name: str, settings: Overrides, known: str | None) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Param
@@ -138,11 +155,14 @@ class Feed(Listener):
             settings = sharing.settings(without_none(self._settings.select()))
             tracker = self._client(self._experiment.name, settings, self._stored["id"])
             self._store(id=tracker.id)
+            sent = self._stored["step"]
             while line := self._queue.get():
-                if (step := line.pop("step")) > self._stored["step"]:
-                    tracker.send(step, line)
-                    self._store(step=step)
+                if (step := line.pop("step")) > sent:
+                    tracker.send(sent := step, line)
+                    if not tracker.only_queues:
+                        self._store(step=sent)
             tracker.close(self._state.finished)
+            self._store(step=sent)
 
     def _store(self, **changes: Any) -> None:
         self._stored |= changes

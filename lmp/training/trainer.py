@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from lmp.data.dataset import Prepared
 from lmp.data.tokenizers.base import Tokenizer
 from lmp.distributed.strategy import Batch, Strategy
+from lmp.distributed.stream import Stream, Work
 from lmp.errors import InputError
 from lmp.experiment.checkpoints import TrainState
 from lmp.hardware import devices
@@ -21,6 +23,7 @@ from lmp.tasks.base import Task
 from lmp.tasks.spec import build_model, task_spec
 from lmp.training.batches import BatchLoader, StepBatch, worker_count
 from lmp.training.optim import Optimizer, learning_rate
+from lmp.training.stash import Stash
 
 _LARGEST_LOSS_SCALE = 8192.0
 _STEPS_TO_DOUBLE_SCALE = 128
@@ -66,23 +69,54 @@ class Trainer:
         )
         self.loader = BatchLoader(self.task, strategy, worker_count(train, strategy))
         self.average: dict[str, Tensor] = {}
+        self.stash = (
+            Stash(self.weights, strategy.layout.stages > 1) if train.weight_stashing else None
+        )
+        self._stream: Stream | None = None
+        self._next: tuple[int, StepBatch] | None = None
+        if self.stash and train.precision == "fp16":
+            raise InputError("train.weight_stashing cannot redo a step, as fp16 must. Use fp32.")
+
+    @property
+    def optimizer_state(self) -> dict[str, Tensor]:
+        return self.optimizer.state | (self.stash.state if self.stash else {})
+
+    def restart(self) -> None:
+        """The weights have been set, so nothing that was begun with others holds."""
+        self._stream = self._next = None
+        if self.stash:
+            self.stash.advance()
 
     def update(self) -> Update:
         with self.strategy.arithmetic():
-            return self._update(self.loader[self.state.step])
+            step, ahead = self.state.step, self._next
+            return self._update(ahead[1] if ahead and ahead[0] == step else self._batch(step))
+
+    def _batch(self, step: int) -> StepBatch:
+        """Return this process's part of a batch, with the counts of the whole."""
+        batch = self.loader[step]
+        return batch._replace(counts=self.strategy.total(batch.counts))
+
+    def _scales(self, batch: StepBatch) -> dict[str, float]:
+        """Each loss term is a sum, divided by its count over the global batch.
+
+        That keeps the gradient the same however the batch is split.
+        """
+        weights, terms = self.task.loss_weights(), batch.counts.items()
+        return {term: weights.get(term, 1) / max(1, n) for term, n in terms if term != "tokens"}
 
     def _update(self, batch: StepBatch) -> Update:
-        settings, state = self.settings, self.state
-        # Each loss term is a sum, divided by its count over the global batch. That keeps the
-        # gradient the same however the batch is split.
-        counts = self.strategy.total(batch.counts)
-        tokens, weights = counts.pop("tokens"), self.task.loss_weights()
-        scales = {term: weights.get(term, 1) / max(1, n) for term, n in counts.items()}
+        settings, state, counts = self.settings, self.state, dict(batch.counts)
+        tokens, scales = counts.pop("tokens"), self._scales(batch)
 
         if settings.train.precision == "fp16":
             sums, grad_norm = self._forward_backward_with_loss_scale(batch.micro_batches, scales)
         else:
-            sums = self._forward_backward(batch.micro_batches, scales)
+            sums = (
+                self._delayed(batch, self.stash)
+                if self.stash
+                else self._forward_backward(batch.micro_batches, scales)
+            )
             grad_norm = self.strategy.gradient_norm()
 
         if settings.optim.clip:
@@ -91,6 +125,8 @@ class Trainer:
         lr = learning_rate(settings, state.step)
         state.step += 1
         state.tokens += tokens
+        if self.stash:
+            self.stash.advance()
         self.optimizer.step(state.earlier_updates + state.step, lr)
         self.strategy.broadcast_buffers()
         self._track_average()
@@ -123,6 +159,27 @@ class Trainer:
             _loss(sums, scales).backward()
             totals = {term: totals.get(term, 0) + sums[term].detach() for term in scales}
         return strategy.reduce(totals)
+
+    def _delayed(self, batch: StepBatch, stash: Stash) -> dict[str, Tensor]:
+        """Do as `_forward_backward`, at the weights of one update ago."""
+        strategy: Any = self.strategy
+        step = self.state.step
+        if strategy.layout.stages == 1:
+            with stash.in_place():
+                return self._forward_backward(batch.micro_batches, self._scales(batch))
+
+        def work(own: StepBatch, own_step: int) -> Work:
+            seed = derive_seed(self.settings.train.seed, "step", own_step, strategy.rank)
+            micro_batches = [*map(strategy.to_device, own.micro_batches)]
+            weights = stash.version(previous=own_step == step)
+            return Work(micro_batches, self._scales(own), seed, weights)
+
+        if not (self._stream and self._next and self._next[0] == step):
+            self._stream = strategy.new_stream()
+            self._stream.add(work(batch, step))
+        self._next = step + 1, self._batch(step + 1)
+        self._stream.add(work(self._next[1], step + 1))
+        return strategy.finish_oldest(self._stream)
 
     def _forward_backward_with_loss_scale(
         self, micro_batches: Sequence[Batch], scales: Mapping[str, float]

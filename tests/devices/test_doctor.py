@@ -16,6 +16,8 @@ def test_every_built_in_task_has_a_sample():
 def test_a_fault_is_reported_and_stops_no_other_check(monkeypatch, exp):
     monkeypatch.setenv("LMP_CACHE_DIR", "restored afterwards")
     monkeypatch.setattr(doctor, "ROWS", ["tag"])
+    monkeypatch.setattr(doctor, "_CONTINUED", {})
+    monkeypatch.setattr(doctor, "_fits_with_subwords", lambda _: (True, "It is left out."))
     monkeypatch.setattr(doctor, "_TIMED", dict.fromkeys(doctor._TIMED, (1, 32, 16, 2)))
     monkeypatch.setattr(doctor, "_TIMED_SECONDS", 0.01)
     assert "FAILED" not in run("doctor").stdout
@@ -30,9 +32,9 @@ def test_a_fault_is_reported_and_stops_no_other_check(monkeypatch, exp):
     assert not exp.exists()
 
 
-@pytest.mark.parametrize("task", samples.ROWS)
+@pytest.mark.parametrize("task", [*samples.ROWS, *doctor._CONTINUED])
 def test_every_task_passes_the_check_that_it_trains(monkeypatch, tmp_path, task):
-    monkeypatch.setattr(doctor, "ROWS", [task])
+    monkeypatch.setattr(doctor, "ROWS", samples.ROWS.keys() & {task})
     monkeypatch.setattr(doctor, "_FOR_EACH_TASK", {"trains": doctor._trains})
     found = doctor.examine(torch.device("cpu"), tmp_path)
     check = next(check for check in found if check["name"] == f"{task} trains")

@@ -3,11 +3,13 @@ import math
 
 import pytest
 
+from lmp.tasks.samples import write_sample
 from tests.distributed.support import TAGS, assert_close
 from tests.support import (
     checkpoints,
     interrupted_at,
     metrics,
+    run,
     run_json,
     train,
     values,
@@ -72,4 +74,18 @@ def test_every_task_follows_the_cpu_and_resumes_exactly(data, case):
     with interrupted_at(3):
         train_case(data, case, "broken", settings, status=130)
     train_case(data, case, "broken", settings)
+    assert weight_bytes("broken") == weight_bytes("whole")
+
+
+@pytest.mark.parametrize("more", [{"train.compile": False}, {"train.compile": True}])
+@pytest.mark.parametrize("task", ["causal", "preference"])
+def test_lora_resumes_exactly(text, tmp_path, task, more):
+    train(text, "base", CUDA | {"model.context": 128})
+    data = write_sample(task, tmp_path)
+    given = (f"--set={key}={json.dumps(value)}" for key, value in (CUDA | more).items())
+    command = "train", data, f"--task={task}", "--init-from=base", "--set=lora.rank=4", *given
+    run(*command, "--name=whole")
+    with interrupted_at(7):
+        run(*command, "--name=broken", status=130)
+    run("train", "--name=broken")
     assert weight_bytes("broken") == weight_bytes("whole")

@@ -25,7 +25,7 @@ class PreferenceSettings(BatchingSettings):
 
 class PreferenceSizing(ChatSizing):
     scoring_cost = 1 / 2
-    lr_share = 0.1
+    lr_share = 0.04
     max_epochs = 3
 
     def batch_tokens(self, tokens: float) -> int:
