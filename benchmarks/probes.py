@@ -142,5 +142,5 @@ def compiled_loss(vocab: str, width: str) -> dict[str, float]:
 
 if __name__ == "__main__":
     probes = {"machine": machine, "matmul": matmul, "saving": saving, "encode": encode}
-    probes |= {"translate": translate, "lora_step": lora_step}
+    probes |= {"translate": translate, "lora_step": lora_step, "compiled_loss": compiled_loss}
     print(json.dumps(probes[sys.argv[1]](*sys.argv[2:])))

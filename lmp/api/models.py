@@ -192,7 +192,9 @@ def score(
         model, task = model._as_task(task), None
     spec = task_spec(model._stored.settings.task.kind)
     is_causal = spec.continues_prompts or spec.replies
-    if is_causal and (harness is not None or benchmark == "answers") and context is None:
+    if is_causal and (harness is not None or benchmark == "answers"):
+        if context is not None:
+            raise InputError("--context has no effect with --benchmark or --harness.")
         model = model._with(for_prompting(model._stored, task))
     elif is_causal and not (benchmark or carry):
         model = model._with(for_scoring(model._stored, task, context, stride))

@@ -81,11 +81,13 @@ def _texts_in(name: str, field: str | None) -> Iterator[str]:
             column = columns.choose(
                 "field", "text", [called(columns.first, ["text"]), columns.texts()]
             )
+            has_empty_rows = len(columns.first) == 1 and file.format in ("csv", "tsv")
             for number, row in table.read(stats, None):
                 try:
                     if isinstance(row, BadRow):
                         raise row
-                    yield from () if row is None else [column.text(row, stats)]
+                    if row is not None or has_empty_rows:
+                        yield "" if row is None else column.text(row, stats)
                 except BadRow as problem:
                     raise InputError(f"{table.place(number)} {problem}. Repair it.") from None
 

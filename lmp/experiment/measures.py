@@ -8,19 +8,31 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from lmp import storage
+from lmp.data.cache import checksums
+from lmp.data.readers.listing import Listing
 from lmp.errors import InputError, RunError
 from lmp.experiment.contents import RUN
 
 FORMAT = 1
 FILE_NAME = "measures.json"
 _SIZES = ("examples", "bytes", "tokens")
-_HEADLINES = ("acc_norm", "acc", "accuracy", "bits_per_byte")
+_HEADLINES = (
+    "acc_norm",
+    "acc",
+    "accuracy",
+    "bits_per_byte",
+    "ndcg_at_10",
+    "spearman",
+    "f1",
+    "bleu",
+)
 
 
 class Measure(BaseModel, defer_build=True):
     name: str
     """This is the benchmark or the task of the harness, or else the data."""
     data: list[str]
+    data_sha256: str
     method: dict[str, Any]
     step: int
     is_average: bool
@@ -40,7 +52,7 @@ class Measure(BaseModel, defer_build=True):
     def basis(self) -> str:
         """Scores compare only if this is equal."""
         size = next((self.scores[unit] for unit in _SIZES if unit in self.scores), None)
-        return storage.digest(self.name, self.data, self.method, size)
+        return storage.digest(self.name, self.data_sha256, self.method, size)
 
     def describe(self) -> str:
         method = (f"{key} {value}" for key, value in self.method.items())
@@ -57,11 +69,22 @@ def of_result(
     name = f"{name} {stem}" if name in ("answers", "multiple-choice") else name
     said = ("context", "harness", "chat_template")
     method = {**method, **{key: result[key] for key in said if result.get(key)}}
-    found = []
+    local = [spec for spec in specs if not spec.startswith(("hf:", "builtin:"))]
+    sums = [checksums(spec, [file.path for file in Listing(spec).files]) for spec in local]
+    content, found = storage.digest(sums, [spec for spec in specs if spec not in local]), []
     for own, scores in result.get("tasks", {name: result}).items():
         numbers = {k: v for k, v in scores.items() if isinstance(v, int | float) and k not in said}
         if numbers := {key: value for key, value in numbers.items() if key != "step"}:
-            found.append(Measure(name=own, data=data, method=method, scores=numbers, **weights))
+            found.append(
+                Measure(
+                    name=own,
+                    data=data,
+                    data_sha256=content,
+                    method=method,
+                    scores=numbers,
+                    **weights,
+                )
+            )
     return found
 
 

@@ -54,7 +54,7 @@ def _ways(
 ) -> Iterator[Draft]:
     lora = draft.lora
     is_possible = model_spec(draft).takes_adapters and not draft.train.keep_optimizer
-    if is_possible and lora.rank is None:
+    if is_possible and lora.rank is None and not lora.base_bits:
         is_possible = bool(adaptable(outline(draft, stats.vocab_size)))
     if lora.rank == 0 or (lora.rank is None and not is_possible):
         yield draft

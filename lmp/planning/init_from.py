@@ -112,7 +112,9 @@ def _new_run_defaults(given: Overrides, task: str, parent: StoredModel) -> Overr
     else:
         defaults = _imported_defaults(given, old) | defaults
     if task != old.task.kind or old.lora.rank:
-        defaults["optim.lr"] *= task_spec(task).sizing.lr_share
+        defaults["optim.lr"] = float(
+            f"{defaults['optim.lr'] * task_spec(task).sizing.lr_share:.12g}"
+        )
     return defaults
 
 

@@ -56,7 +56,7 @@ def examine(device: torch.device, folder: Path) -> Iterator[dict[str, Any]]:
 
     def continued(task: str, family: str, more: Overrides) -> Overrides:
         own = given(task) | {"train.init_from": published(family), "train.batch_size": 5}
-        return own | {"tokenizer.kind": "imported", "model.context": 32, "optim.lr": 0.003} | more
+        return own | {"tokenizer.kind": "imported", "model.context": 64, "optim.lr": 0.003} | more
 
     cases = {task: partial(lambda own: checks.TINY | given(own), task) for task in ROWS}
     for task in (task for task in ROWS if task_spec(task).has_reference):

@@ -58,6 +58,12 @@ def test_every_layout(tmp_path, row, suffix):
     assert "skipped 1 pair without a difference" in found.describe()[0]
 
 
+def test_a_reply_may_begin_with_its_prompts_words(tmp_path):
+    rows = [{"prompt": "Hi", "chosen": "Hi there!", "rejected": "Hi."}, ROWS[0]]
+    _, turns = next(iter(opened(save(tmp_path / "x.jsonl", rows)).train[0]))
+    assert [turn.content for turn in turns] == ["Hi", "Hi there!", "Hi."]
+
+
 def test_what_is_no_pair_is_refused(tmp_path, pairs):
     with pytest.raises(InputError, match='"rejected"'):
         opened(save(tmp_path / "x.jsonl", [{"prompt": A, "chosen": GOOD}]))
@@ -140,7 +146,12 @@ def test_the_reference_is_a_parent_with_its_adapters(pairs, chatml):
 
 
 def test_a_reference_that_has_changed_is_refused(pairs, tmp_path):
-    tune(pairs, base := publish_chatml(tmp_path / "base"), "a", DPO | {"lora.rank": 0})
+    tune(
+        pairs,
+        base := publish_chatml(tmp_path / "base"),
+        "a",
+        DPO | {"lora.rank": 0, "train.device": "auto"},
+    )
     run("export", "a", "--format=hf", "--out", tmp_path / "other")
     shutil.rmtree(base)
     run("eval", "a")

@@ -109,6 +109,10 @@ def test_four_bits_stay_near_the_original(text, base):
     assert weights("a")["blocks.0.gate_up"].shape == (256, 32)
 
 
+def test_four_bits_alone_ask_for_adapters(text, base):
+    assert "LoRA of rank 16" in tune(text, base, "a", {"lora.base_bits": 4}).stderr
+
+
 def test_a_run_holds_only_adapters_and_outlives_its_base(text, base):
     tune(text, base, "whole", RANK)
     with interrupted_at(2):

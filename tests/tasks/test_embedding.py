@@ -53,6 +53,9 @@ def start(text, shared_cache, tmp_path_factory):
         ({"question": A, "passage": B}, "pairs", (A, B)),
         ({"query": A, "pos": [B], "neg": [C, A]}, "pairs", (A, B, C, A)),
         ({"label": 3, "headline": A, "text": B}, "pairs", (A, B)),
+        ({"": 7, "question": A, "answer": B}, "pairs", (A, B)),
+        ({"query": A, "positive": B, "negative": C, "score": 3}, "pairs", (A, B, C)),
+        ({"query": A, "document": B, "relevance": 0}, "scores", (A, B)),
         ({"frage": A, "antwort": B}, "pairs", (A, B)),
         ({"sentence1": A, "sentence2": B, "score": 2.5}, "scores", (A, B)),
         ({"text": A, "category": "boats"}, "labels", (A,)),
@@ -65,6 +68,15 @@ def test_every_layout(tmp_path, suffix, row, kind, texts):
     path = save(tmp_path / f"x.{suffix}", [row, other])
     found = open_dataset(draft({"task.kind": "embed", "data.train": [str(path)]})).train[0]
     assert found.rows[0][:2] == (kind, texts)
+
+
+@pytest.mark.parametrize("name", ["label", "Label", "gold_label"])
+def test_the_classes_of_nli_are_no_scores(tmp_path, name):
+    rows = [{"premise": A, "hypothesis": TEXTS[n], name: n % 4 - 1} for n in range(9)]
+    assert (
+        "may be no similarity"
+        in run("train", save(tmp_path / "a.csv", rows), "--task=embed", status=2).stderr
+    )
 
 
 @pytest.mark.parametrize("layout", [None, "ddp-2", "fsdp-2"])

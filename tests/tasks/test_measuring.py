@@ -53,6 +53,14 @@ def test_the_layouts_as_first_published(tmp_path):
         ("2", "1/2", False),
         ("the Eiffel tower!", "Eiffel Tower", True),
         ("", "?", False),
+        ("A.", "A", True),
+        ("#### Step 1: add. It is 7.", "#### 7", True),
+        ("答案是42", "42", True),
+        (r"\boxed{70{,}000}", "#### 70000", True),
+        ("It is −5", "5", False),
+        ("3", r"\sqrt{3}", False),
+        ("12", "1/2", False),
+        ("1.5 million", "15 million", False),
     ],
 )
 def test_a_reply_is_compared_with_its_reference(reply, reference, wanted):

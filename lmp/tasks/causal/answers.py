@@ -10,17 +10,28 @@ from lmp.tasks.causal.benchmarks import accuracy
 from lmp.tasks.finetune.span import answer_words
 from lmp.terminal import progress
 
-_DIGITS = r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
-_NUMBER, _AT_END = re.compile(_DIGITS), re.compile(rf"(?<![/:^-])({_DIGITS})[\s.%$}}]*\Z")
+_DIGITS = r"(?<![A-Za-z0-9.])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
+_NUMBER, _MARKED = re.compile(_DIGITS), re.compile(rf"####\s*({_DIGITS})")
+_AT_END = re.compile(rf"(?<![/:^-])({_DIGITS})[\s.%]*\Z")
+_SIGNS = re.compile(r"-?\d+(?:[./]\d+)*|(?<=\w)[+#]+")
 _AT_ONCE = 32
 
 
 def is_right(reply: str, reference: str) -> bool:
+    reply, reference = _plain(reply), _plain(reference)
+    if reply.rstrip(".").casefold() == reference.rstrip(".").casefold() != "":
+        return True
     if not (wanted := _AT_END.search(reference)):
-        return answer_words(reply) == answer_words(reference) != []
+        has_same_signs = _SIGNS.findall(reply) == _SIGNS.findall(reference)
+        return has_same_signs and answer_words(reply) == answer_words(reference) != []
     # A model that has learned GSM8K's form may go on after its answer.
-    said = _NUMBER.findall(reply.partition("####")[2])[:1] or _NUMBER.findall(reply)
+    said = _MARKED.findall(reply)[:1] or _NUMBER.findall(reply)
     return bool(said) and Decimal(said[-1].replace(",", "")) == Decimal(wanted[1].replace(",", ""))
+
+
+def _plain(text: str) -> str:
+    text = text.replace("−", "-").replace("{,}", ",").replace("$", "")
+    return re.sub(r"\\boxed\{([^{}]*)\}", r"\1", text).strip()
 
 
 def run(

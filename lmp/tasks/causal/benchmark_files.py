@@ -20,6 +20,7 @@ from lmp.settings import DataSettings
 _TABLES = ("jsonl", "json", "parquet", "arrow")
 _QUESTIONS = ("question", "problem", "prompt", "instruction", "query", "input")
 _REFERENCES = ("answer", "answers", "output", "completion", "response", "target", "solution")
+_PASSAGES = ("context", "passage", "article", "paragraph", "story")
 _GROUPS = ("group", "subject", "category")
 # These are published beside their training sets or translations, which must not be mixed in.
 _ONE_FILE = ("lambada", "piqa")
@@ -168,7 +169,8 @@ def _quiz(table: Table, rows: list[Entry]) -> Iterator[Question]:
         try:
             text = asked.text(row.fields, table.stats)
             if asked.name not in ("ctx", "context"):
-                passage = Column(("context",)).text(row.fields, table.stats)
+                passages = (Column((name,)).text(row.fields, table.stats) for name in _PASSAGES)
+                passage = "\n".join(filter(None, passages))
                 text = f"{passage}\nQuestion: {text.strip()}\nAnswer:".lstrip()
             group = next((str(row.fields[key]) for key in _GROUPS if row.fields.get(key)), None)
             yield Question(text, quiz.choices(row.fields), quiz.answer(row.fields), group)
@@ -178,11 +180,17 @@ def _quiz(table: Table, rows: list[Entry]) -> Iterator[Question]:
 
 def _open_questions(table: Table, rows: list[Entry]) -> Iterator[Asked]:
     columns, stats = Columns(table, depth=1), table.stats
+    if choice_columns(columns) and not table.settings.field:
+        raise InputError(
+            f"The questions of {table.name} have choices. Use --benchmark multiple-choice."
+        )
     names = (called(columns.first, [name]) for name in _QUESTIONS)
     question = columns.choose("field", "questions", names)
     names = (called(columns.first, [name]) for name in _REFERENCES)
     answer = columns.choose("pair_field", "answers", names)
-    more = [own for own in called(columns.first, ["context", "input"]) if own.path != question.path]
+    more = [
+        own for own in called(columns.first, (*_PASSAGES, "input")) if own.path != question.path
+    ]
     for row in rows:
         cell = parsed(row.get(folded(answer.name)))
         try:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 from lm_eval import simple_evaluate
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
@@ -24,7 +25,7 @@ from lmp.errors import InputError
 from lmp.models.base import LanguageModel
 from lmp.seeding import derive_seed
 from lmp.tasks.causal.benchmarks import Ending, likelihoods
-from lmp.terminal import progress
+from lmp.terminal import log, progress
 
 _GENERATED_AT_ONCE, _USUAL_NEW_TOKENS = 32, 256
 
@@ -77,6 +78,7 @@ class Harnessed(TemplateLM):
         endings = [
             Ending(np.array(before + after), len(after) or 1) for _, before, after in requests
         ]
+        _say_cut(sum(len(own.ids) - 1 > self._model.context for own in endings), len(endings))
         totals, greedy = likelihoods(self._model, endings)
         return [*zip(totals.tolist(), greedy.tolist(), strict=True)]
 
@@ -91,15 +93,22 @@ class Harnessed(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         texts, groups, done = [], defaultdict[Sampler, list[Continuation]](list), 0
+        cut = 0
         for number, (prompt, given) in enumerate(request.args for request in requests):
             options: Any = normalize_gen_kwargs(given, _USUAL_NEW_TOKENS)
-            most, context = options["max_gen_toks"], self._model.max_seq_len
-            ids = self.tok_encode(prompt)[-(context - most if most < context else context) :]
+            most, context, whole = (
+                options["max_gen_toks"],
+                self._model.context,
+                self.tok_encode(prompt),
+            )
+            ids = whole[-(context - most if most < context else context) :]
+            cut += len(ids) < len(whole)
             stops, seed = [*filter(None, options["until"])], derive_seed(0, "harness", number)
             texts.append(Continuation(self._tokenizer, ids, most, stops, seed))
             temperature = options.get("temperature", 1.0) * options["do_sample"]
             sampler = Sampler(temperature, options.get("top_k") or None, options.get("top_p", 1.0))
             groups[sampler].append(texts[-1])
+        _say_cut(cut, len(texts))
         with progress("Generating", len(texts)) as report:
             for sampler, own in groups.items():
                 own.sort(key=lambda text: -len(text.history))
@@ -108,6 +117,11 @@ class Harnessed(TemplateLM):
                     generation.extend(self._model, self._tokenizer, batch, sampler)
                     report(done := done + len(batch), f"{done / len(texts):.0%}")
         return [text.text for text in texts]
+
+
+def _say_cut(count: int, total: int) -> None:
+    if count:
+        log.warning(f"{count:,} of {total:,} prompts exceed the context, and lose their start.")
 
 
 def run(model: Harnessed, names: Sequence[str], most: int | None) -> dict[str, Any]:
@@ -129,7 +143,7 @@ def run(model: Harnessed, names: Sequence[str], most: int | None) -> dict[str, A
                 log_samples=False,
                 bootstrap_iters=1000,
             )
-    except (OSError, ValueError, KeyError, ImportError) as error:
+    except (OSError, ValueError, KeyError, ImportError, TemplateError) as error:
         raise InputError(f"The harness cannot run {', '.join(names)}: {error}") from error
     tasks = {}
     for name, scores in found["results"].items():

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from string import ascii_uppercase
 from typing import Any
 
@@ -116,6 +117,13 @@ class Layout:
             if choices and not reply.is_prose:
                 self._quiz = Quiz(columns, choices, reply)
 
+        # One reply may well begin with its prompt's words.
+        first_rows = map(messages.fields_of, islice(table.preview(), 20))
+        self._repeats_prompts = all(
+            str(own.get(side)).startswith(str(own.get(self.first)))
+            for own in first_rows
+            for side in ("chosen", "rejected")
+        )
         labels = called(columns.first, _RATINGS)
         self._has_ratings = all({*own.counts} <= {"0", "1", "0.0", "1.0"} for own in labels)
         # ShareGPT's reasoning is in its turns. A column beside them may be a rater's.
@@ -167,8 +175,7 @@ class Layout:
             return [*earlier, asked, Message("assistant", choices[self._quiz.answer(cells)])]
         if (reply := messages.in_cell(cells.get(name), self._stats)) is None:
             text = messages.as_text(cells.get(name), self._stats, name)
-            both = (str(cells.get(side)) for side in ("chosen", "rejected"))
-            if all(side.startswith(last.content) for side in both):
+            if self._repeats_prompts and name in ("chosen", "rejected"):
                 text = text.removeprefix(last.content).lstrip()
             reply = [Message("assistant", text)]
         if reply[0].role == "assistant":

@@ -25,7 +25,7 @@ from lmp.tasks.context import remedy
 from lmp.tasks.embed import EmbedSettings, Kind, reading
 from lmp.tasks.embed.reading import Row
 
-_HELD_OUT_SHARE = 0.1
+_HELD_OUT_SHARE, _FEWEST_HELD_OUT = 0.1, 20
 _MOST_FROM_DOCUMENTS = 200_000
 _TOKENIZED_AT_ONCE = 10_000
 _ALIKE = {"pairs": ["documents"], "documents": ["pairs"]}
@@ -179,7 +179,9 @@ class EmbedDataset(Dataset):
         draft.task.learns_from = kind
         has_scores = (self._valid or self._train)[0].kind == "scores"
         if "train.best_by" not in self._given:
-            draft.train.best_by = "spearman" if has_scores else "ndcg_at_10"
+            # Among few examples a ranking is soon perfect, and can then choose no checkpoint.
+            is_few = len((self._valid or self._train)[0].rows) < 10 * _FEWEST_HELD_OUT
+            draft.train.best_by = "spearman" if has_scores else "loss" if is_few else "ndcg_at_10"
         elif draft.train.best_by != "loss" and has_scores != (draft.train.best_by == "spearman"):
             raise InputError(f"This validation data gives no {draft.train.best_by}.")
         if parent and not (draft.train.branch_from or "model.dropout" in self._given):
@@ -208,7 +210,8 @@ class EmbedDataset(Dataset):
             )
         names = dict(zip(set_names(self.valid or self.train), valid, strict=True))
         data = EmbedData(train, names, dict(zip(texts, inputs, strict=True)), remarks)
-        if train and train[0].kind == "scores" and len({row.label for row in train}) < 2:
+        scored = train or [*chain(*valid)]
+        if scored[0].kind == "scores" and len({row.label for row in scored}) < 2:
             raise InputError("All the pairs have one score, so there is nothing to tell apart.")
         if train and train[0].kind != "scores" and len({*data.groups.values()}) < 2:
             raise InputError("All the texts match one another, so none can be a negative.")
@@ -230,6 +233,8 @@ class EmbedDataset(Dataset):
             if source.kind in _ALIKE:  # A passage is held out with all its queries.
                 components = _components(source.rows)
                 groups = np.array([components[row.texts[0]] for row in source.rows])
-            division = hold_out(groups, None, _HELD_OUT_SHARE, source.label, "text")
+            # A ranking of very few candidates says nothing.
+            share = max(_HELD_OUT_SHARE, min(0.25, _FEWEST_HELD_OUT / len(np.unique(groups))))
+            division = hold_out(groups, None, share, source.label, "text")
             valid = [[source.rows[number] for number in division.valid]]
         return [source.rows[number] for number in division.train], valid, division.remarks

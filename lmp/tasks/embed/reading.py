@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator
+from itertools import compress
 from typing import Any, NamedTuple
 
 from lmp.data.holdout import key_of
@@ -13,25 +14,26 @@ from lmp.errors import InputError
 from lmp.tasks.embed import Kind
 
 _FIRST = (
-    *(
-        "query",
-        "question",
-        "anchor",
-        "sentence1",
-        "text1",
-        "text_a",
-        "premise",
-        "headline",
-        "title",
-    ),
+    *("query", "question", "anchor", "sentence1", "text1", "text_a", "premise"),
+    *("headline", "summary", "title"),
 )
 _SECOND = (
     *("positive", "positives", "pos", "passage", "sentence2", "text2", "text_b", "hypothesis"),
-    *("context", "answer", "document", "text", "body", "content"),
+    *("context", "answer", "document", "text", "response", "body", "content"),
 )
 _NEGATIVE = re.compile(r"(hard_)?neg(ative)?s?(_?\d+)?")
-_SCORES = ("score", "similarity", "similarity_score", "relatedness_score", "label", "is_duplicate")
-_LABELS = ("label", "category", "class", "intent", "topic")
+_SCORES = (
+    "score",
+    "similarity",
+    "similarity_score",
+    "relatedness_score",
+    "relevance",
+    "label",
+    "gold_label",
+    "is_duplicate",
+)
+_TRUTHS = {"true": "1", "false": "0"}
+_LABELS = ("label", "category", "class", "intent", "topic", "sentiment")
 _SENTENCE = re.compile(r".+?(?:[.!?؟।][\"'”’)]*\s+|[。！？]+|\n+|\Z)", re.DOTALL)
 _PASSAGE_WORDS, _QUERY_WORDS, _MOST_QUERIES = 90, 4, 2
 
@@ -45,7 +47,7 @@ class Row(NamedTuple):
 
 class Layout:
     def __init__(self, table: Table) -> None:
-        self._table, columns = table, Columns(table, depth=1)
+        self._table, self._columns = table, (columns := Columns(table, depth=1))
         named, self._label = columns.chosen, None
         firsts, seconds = (_by_name(columns, names) for names in (_FIRST, _SECOND))
         self._negatives = [c for c in columns.free if _NEGATIVE.fullmatch(folded(c.name))]
@@ -64,7 +66,7 @@ class Layout:
         if is_pair:
             self._texts = [columns.choose("field", "queries", [firsts[:1], texts])]
             self._texts.append(columns.choose("pair_field", "matching texts", [seconds[:1]]))
-            self._label = _scores(columns)
+            self._label = _scores(columns, bool(self._negatives))
             self.kind = "scores" if self._label else "pairs"
             return
         prose = [own for own in texts if own.is_prose and own not in labels]
@@ -75,6 +77,13 @@ class Layout:
             self.kind = "labels"
 
     def rows(self) -> Iterator[Row]:
+        used = {own.path for own in (*self._texts, *self._negatives)}
+        for own in self._columns.free:
+            if own.is_prose and own.path not in used:
+                self._table.stats.warnings.append(
+                    f'The column "{own.name}" of {self._table.name} is not read. data.field and '
+                    "data.pair_field name the two texts of a pair."
+                )
         for number, row in self._table.rows():
             try:
                 yield from self._read(row)
@@ -109,31 +118,38 @@ def _by_name(columns: Columns, names: Iterable[str]) -> list[Column]:
     return [column for name in names for column in called(columns.free, [name])]
 
 
-def _scores(columns: Columns) -> Column | None:
-    """The labels of NLI are numbers too, but no scale."""
-    if "label_field" not in columns.chosen:
-        unnamed = [own for own in columns.free if own.name.isdigit() and not own.has_words]
-        found = _by_name(columns, _SCORES)[:1] or unnamed
-        is_titled = folded(columns.chosen["field"].name) in ("title", "headline")
-        if not found or is_titled:
-            return None
-        if (
-            found[0].name == "label"
-            and not {*found[0].counts} <= {"0", "1"}
-            and (found[0].has_words or all(map(str.isdecimal, found[0].counts)))
-        ):
-            raise InputError(
-                f'In {columns.table.name}, "label" may be a class and no similarity. If a higher '
-                "one means more alike, --set data.label_field=label. Otherwise keep only the pairs "
-                "that match, without that column."
-            )
-        return columns.choose("label_field", "scores", [found])
-    return columns.choose("label_field", "scores", [])
+def _scores(columns: Columns, has_negatives: bool) -> Column | None:
+    """Return the column that says how alike the two texts are. One that may not is refused."""
+    if "label_field" in columns.chosen:
+        return columns.choose("label_field", "scores", [])
+    first, second = (folded(columns.chosen[key].name) for key in ("field", "pair_field"))
+    if has_negatives or second.startswith("pos") or first in ("title", "headline"):
+        return None
+    unnamed = [own for own in columns.free if own.name.isdigit() and first.isdigit()]
+    is_number = (not own.has_words for own in unnamed)
+    found = _by_name(columns, _SCORES) or [c for c in compress(unnamed, is_number) if not _is_id(c)]
+    if not found:
+        return None
+    name, values = folded(found[0].name), {value.lower() for value in found[0].counts}
+    is_whole = found[0].has_words or all(re.fullmatch(r"-?\d+", value) for value in values)
+    # The labels of NLI are numbers too, and an answer's score is often its votes.
+    may_be_other = name.endswith("label") or (name, second) == ("score", "answer")
+    if may_be_other and is_whole and not values <= {"0", "1", *_TRUTHS}:
+        raise InputError(
+            f'In {columns.table.name}, "{found[0].name}" may be no similarity. If a higher one '
+            f"means more alike, --set data.label_field={found[0].name}. Otherwise keep only the "
+            "pairs that match, without that column."
+        )
+    return columns.choose("label_field", "scores", [found[:1]])
+
+
+def _is_id(column: Column) -> bool:
+    return not column.repeats and all(map(str.isdecimal, column.counts))
 
 
 def _number(text: str) -> float:
     try:
-        if math.isfinite(value := float(text.replace(",", "."))):
+        if math.isfinite(value := float(_TRUTHS.get(text.lower(), text.replace(",", ".")))):
             return value
     except ValueError:
         pass

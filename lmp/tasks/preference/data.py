@@ -44,6 +44,7 @@ def _pairs(table: Table) -> Iterator[Placed]:
     if len(found := called(layout.columns.first, _REJECTED)) != 1:
         raise InputError(f'{table.name} needs a column "chosen" and a column "rejected".')
     rejected = folded(found[0].name)
+    chosen = next((folded(own.name) for own in called(layout.columns.first, _CHOSEN)), "chosen")
     table.stats.fields += {found[0].name} - {*table.stats.fields}
     for number, cells in reading.rows(table):
         try:
@@ -51,14 +52,16 @@ def _pairs(table: Table) -> Iterator[Placed]:
                 sides = [layout.turns(cells | {"chosen": cells.get(rejected)}, None)]
                 sides.insert(0, layout.turns(cells, None))
             else:
-                sides = [layout.turns(cells, name) for name in (layout.reply or "chosen", rejected)]
+                sides = [layout.turns(cells, name) for name in (layout.reply or chosen, rejected)]
             (*prompt, better), (*same, worse) = (reading.checked(own, table.stats) for own in sides)
             if prompt != same:
                 raise BadRow("has a chosen and a rejected reply to different prompts")
         except BadRow as problem:
             table.reject(number, problem)
             continue
-        if better == worse:
+        if better._replace(content=better.content.strip()) == worse._replace(
+            content=worse.content.strip()
+        ):
             table.stats.skipped["pair without a difference"] += 1
         else:
             context = (turn._replace(learned=turn.role != "assistant") for turn in prompt)

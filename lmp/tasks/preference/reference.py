@@ -80,7 +80,8 @@ def with_log_probs(sets: Sequence[list[Pair]], settings: Settings[Any]) -> list[
                 raise InputError("It now has other weights.")
         except InputError as error:
             raise InputError(f"The run needs its reference, {task.reference}. {error}") from error
-        device = settings.train.device if devices.is_present(settings.train.device) else "auto"
+        device = settings.train.device
+        device = device if device != "auto" and devices.is_present(device) else "auto"
         return _open(task.reference).build(torch.device(devices.choose_device(device)))
 
     def compute(windows: list[Window], folder: Path) -> Metadata:
