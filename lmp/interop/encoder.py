@@ -248,6 +248,10 @@ class TaggerFormat(ClassifierFormat):
         is_bio = all(tag == OUTSIDE or tag.startswith(("B-", "I-")) for tag in tags)
         return super().has_head(config) and is_bio
 
+    @classmethod
+    def task_overrides(cls, config: dict[str, Any]) -> Overrides:
+        return {"task.labels": _published_labels(config)}
+
 
 class SpanFinderFormat(EncoderFormat):
     head_class = "QuestionAnswering"

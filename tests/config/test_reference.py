@@ -33,7 +33,7 @@ def test_every_setting_has_a_meaning_in_whole_sentences(described):
         ("task.beam", "default", "4; 5 for translate (gnmt)"),
         ("task.short_ratio", "default", "0.1; 0.05 for electra"),
         ("model.cells", "used_by", "causal (lstm-1997, lstm-2000, lstm-2002)"),
-        ("data.label_field", "used_by", "classify, tag, span"),
+        ("data.label_field", "used_by", "classify, tag, span, embed"),
         ("optim.kind", "choices", ["muon", "adamw", "adam", "sgd"]),
         ("model.dropout", "allowed", "a number, at least 0 and below 1"),
     ],

@@ -63,8 +63,8 @@ def test_compiled_bert_resumes_on_the_same_graph(data):
 
 def test_a_time_budget_compiles_only_the_model_that_it_keeps(text):
     open_sizes = dict.fromkeys(["model.layers", "model.width", "model.dropout", "train.steps"])
-    with counting() as graphs:
-        train(text, "run", open_sizes | {"train.compile": True}, "--time", "1s")
+    with counting() as graphs, interrupted_at(3):
+        train(text, "run", open_sizes | {"train.compile": True}, "--time", "20s", status=130)
     assert len(graphs) == 1
     gc.collect()
     assert not [found for found in gc.get_objects() if type(found) is Trainer]

@@ -125,7 +125,12 @@ def squad(**answer):
             id="scale",
         ),
         ("classify", "x.csv", "text,stars\na,1\nb,2\n", '(?s)stars: "1", "2".*data.label_field'),
-        ("classify", "x.jsonl", '{"text": "a", "label": [1, 2]}', 'line 1 holds a list in "label"'),
+        (
+            "classify",
+            "x.jsonl",
+            '{"text": ["a", "b"], "label": 1}',
+            'line 1 holds a list in "text"',
+        ),
         ("classify", "x.txt", "some text", "is not a table"),
         ("tag", "x.conll", CONLL.format("B-L", "I-P", "O"), 'line 4 .*"I-P" continues no entity'),
         ("tag", "x.conll", CONLL.format("O", "O", ""), "line 8 is not a word and a tag"),
