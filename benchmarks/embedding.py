@@ -11,7 +11,7 @@ from benchmarks.rates import KEEP_BUFFERS
 from benchmarks.setting import Setting, row
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_TIMED_PAIRS = 1280
+_TIMED_PAIRS, _MOST_SECONDS = 1280, 100
 _STS = ["sentence1", "sentence2", "score"]
 
 
@@ -47,7 +47,7 @@ def rates(setting: Setting) -> None:
 
 
 def quality(setting: Setting) -> None:
-    """Each time is a whole process's. lmp gets its defaults, and four fifths of the peer's time."""
+    """Each time is a whole process's. lmp gets four fifths of the peer's, up to a limit."""
     for name, mode, header in (("stsb", "stsb", [_STS]), ("banking77", "labels", [])):
         train, test = (
             _saved(setting.work / f"{name}-{part}.csv", header + _rows(setting, f"{name}/{part}"))
@@ -55,7 +55,8 @@ def quality(setting: Setting) -> None:
         )
         lmp, out = Lmp(setting.work), setting.work / f"{name}-model"
         theirs = _peer(setting, mode, train, out)
-        given = "--task=embed", f"--init-from=hf:{MODEL}", f"--time={0.8 * theirs.seconds:.0f}s"
+        seconds = min(_MOST_SECONDS, 0.8 * theirs.seconds)
+        given = "--task=embed", f"--init-from=hf:{MODEL}", f"--time={seconds:.0f}s"
         ours = lmp.train(train, *given)
         lmp("export", "run", "--format=hf", "--out", export := lmp.folder / "hf")
         models = {"Before": (f"hf:{MODEL}", 0.0), "lmp": (export, ours.seconds)}

@@ -94,6 +94,11 @@ def chat() -> None:
     write("talks.jsonl", [json.dumps({"prompt": line[:9], "completion": line}) for line in LINES])
     run(f"lmp train talks.jsonl --name talk --task chat --init-from causal {BRIEF}")
     run("lmp chat talk --max-tokens 8")
+    run("lmp eval talk talks.jsonl --benchmark answers --set data.max_documents=2")
+    run("lmp runs talk --scores", says="answers")
+    pairs = [{"prompt": line[:20], "chosen": line, "rejected": "No."} for line in LINES]
+    write("pairs.jsonl", [*map(json.dumps, pairs)])
+    run(f"lmp train pairs.jsonl --name polite --task preference --init-from talk {BRIEF}")
 
 
 def encoders() -> None:
@@ -119,6 +124,8 @@ def encoders() -> None:
     asked = [{"context": line, "question": "First?", "answers": line.split()[0]} for line in LINES]
     write("questions.jsonl", [json.dumps(row) for row in asked])
     run(f"lmp train questions.jsonl --name span --task span --init-from ./bert-hf {BRIEF}")
+    run(f"lmp train texts.parquet --name embed --task embed --init-from bert {BRIEF}")
+    run("lmp embed embed 'A line' --out vectors.npy")
 
 
 def translation() -> None:

@@ -185,10 +185,11 @@ def score(
     `data` section, which say how to read `data`. A run keeps the scores.
     """
     from lmp.experiment.scoring import for_prompting, for_scoring, keep_scores, scored_data
+    from lmp.tasks import embed
     from lmp.tasks.base import EvalRequest, no_effect
 
     model, shown = _loaded(model), {}
-    if task == "embed":
+    if task == embed.KIND:  # Any encoder gives vectors.
         model, task = model._as_task(task), None
     spec = task_spec(model._stored.settings.task.kind)
     is_causal = spec.continues_prompts or spec.replies

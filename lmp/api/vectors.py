@@ -14,11 +14,12 @@ _AT_ONCE = 4096
 
 def in_blocks(model: Model | Place, texts: Iterable[str], role: str | None) -> Iterator[Any]:
     """Yield the vectors of a few thousand texts at a time."""
+    from lmp.tasks.embed import KIND
     from lmp.tasks.embed.task import EmbedTask
 
     if role not in (None, "query", "document"):
         raise InputError(f'The role of a text is "query" or "document", not "{role}".')
-    model = (model if isinstance(model, Model) else load(model))._as_task("embed")
+    model = (model if isinstance(model, Model) else load(model))._as_task(KIND)
     task = EmbedTask(model._stored.settings, model._stored.tokenizer, None, model._network)
     remaining, cut = iter(texts), 0
     while block := [*islice(remaining, _AT_ONCE)]:

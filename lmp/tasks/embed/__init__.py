@@ -10,6 +10,7 @@ from lmp.tasks.examples import BatchingSettings
 from lmp.tasks.finetune import FineTuningSizing, FineTuningSpec
 from lmp.tasks.spec import ACCURACY, LOSS
 
+KIND = "embed"
 Kind = Literal["pairs", "scores", "labels", "documents"]
 
 
@@ -58,7 +59,7 @@ class EmbedSpec(FineTuningSpec):
     opt_in = (*FineTuningSpec.opt_in, "data.document", "data.separator")
     summary = ("ndcg_at_10", "recall_at_1", "bm25_ndcg_at_10", "spearman")
     metrics = dict.fromkeys(("ndcg_at_10", "recall_at_1", "spearman"), ACCURACY) | {"loss": LOSS}
-    command = "embed"
+    command = KIND
 
     def example_prompt(self, task: EmbedSettings) -> str:
         return '"Your text"'

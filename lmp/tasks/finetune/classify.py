@@ -192,6 +192,7 @@ class Texts(LabelledDataset):
 
 class ClassifyTask(FineTuningTask):
     item = Text
+    _has_several = False
 
     def __init__(
         self, settings: Settings[Any], tokenizer: Tokenizer, data: Any, model: Any
