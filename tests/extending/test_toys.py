@@ -160,8 +160,13 @@ def test_only_tasks_and_models_know_their_names():
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.Constant) and node.value in names
     }
-    functions = {(file, name) for file in ("__init__.py", "api/__init__.py") for name in ("chat", "embed")}
-    found -= functions | {("kernels/functions.py", "embed"), ("preparing/formats/office.py", "span")}
+    functions = {
+        (file, name) for file in ("__init__.py", "api/__init__.py") for name in ("chat", "embed")
+    }
+    found -= functions | {
+        ("kernels/functions.py", "embed"),
+        ("preparing/formats/office.py", "span"),
+    }
     found -= {("extras.py", "hf"), ("cli/models.py", "hf")}  # These name an extra and a format.
     assert found == {("settings.py", "causal")}  # This is the default of task.kind.
 
