@@ -126,7 +126,9 @@ def loss_bytes(logits: int, head: int, precision: str, is_compiled: bool) -> int
     if not is_compiled:
         return 12 * logits
     value = 4 if precision == "fp32" else 2
-    return 2 * value * logits + (4 + value) * head
+    while_scoring = 2 * value * logits + (4 + value) * head
+    while_adding_up = value * logits + (8 + 2 * value) * head
+    return max(while_scoring, while_adding_up)
 
 
 def activation_bytes(settings: Settings, vocab_size: int) -> int:
