@@ -94,7 +94,8 @@ def chat() -> None:
     write("talks.jsonl", [json.dumps({"prompt": line[:9], "completion": line}) for line in LINES])
     run(f"lmp train talks.jsonl --name talk --task chat --init-from causal {BRIEF}")
     run("lmp chat talk --max-tokens 8")
-    run("lmp eval talk talks.jsonl --benchmark answers --set data.max_documents=2")
+    write("quiz.csv", ["question,answer", "What is two and two?,4", "And one more?,5"])
+    run("lmp eval talk quiz.csv --benchmark answers")
     run("lmp runs talk --scores", says="answers")
     pairs = [{"prompt": line[:20], "chosen": line, "rejected": "No."} for line in LINES]
     write("pairs.jsonl", [*map(json.dumps, pairs)])
