@@ -60,6 +60,7 @@ class EmbedSpec(FineTuningSpec):
     summary = ("ndcg_at_10", "recall_at_1", "bm25_ndcg_at_10", "spearman")
     metrics = dict.fromkeys(("ndcg_at_10", "recall_at_1", "spearman"), ACCURACY) | {"loss": LOSS}
     command = KIND
+    context = 256
 
     def example_prompt(self, task: EmbedSettings) -> str:
         return '"Your text"'
