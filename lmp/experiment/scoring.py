@@ -79,9 +79,7 @@ def keep_scores(
         return
     if any(str(Path(spec).resolve()) in stored.settings.data.train for spec in specs):
         return
-    is_average = stored.source.endswith(":average")
-    checksum = stored.checkpoint.checksums["average" if is_average else "model"]
-    weights = {"step": stored.step, "is_average": is_average, "weights": checksum}
+    weights = {"step": stored.step, "is_average": stored.is_average, "weights": stored.checksum}
     measures.keep(stored.experiment.path, measures.of_result(result, specs, method, **weights))
 
 

@@ -50,6 +50,16 @@ class StoredModel:
     def step(self) -> int:
         return self.checkpoint.state.step if self.checkpoint else 0
 
+    @property
+    def is_average(self) -> bool:
+        return self.source.endswith(":average")
+
+    @property
+    def checksum(self) -> str:
+        """Return the checksum of a run's weights."""
+        assert self.checkpoint
+        return self.checkpoint.checksums["average" if self.is_average else "model"]
+
     def build(self, device: torch.device) -> Network:
         self.require_heads()
         settings = self.settings

@@ -83,11 +83,10 @@ def _cost(stored: StoredModel, state: TrainState) -> str:
 def _measures(stored: StoredModel) -> str:
     if not (stored.experiment and stored.checkpoint):
         return ""
-    part = "average" if stored.source.endswith(":average") else "model"
     rows = [
         f"| {_escaped(own.name)} | {_escaped(name)} | {value:.4f} | {_escaped(own.describe())} |\n"
         for own in measures.read(stored.experiment.path)
-        if own.weights == stored.checkpoint.checksums[part]
+        if own.weights == stored.checksum
         for name, value in own.scores.items()
         if isinstance(value, float)
     ]
@@ -105,7 +104,7 @@ def _base_model(stored: StoredModel) -> str | None:
 def _scores(stored: StoredModel) -> str:
     if not (stored.experiment and stored.checkpoint) or stored.experiment.manifest().seen_by:
         return ""
-    is_average = stored.source.endswith(":average")
+    is_average = stored.is_average
     score = Scores(stored.experiment).of(stored.checkpoint, "average" if is_average else "model")
     if score is None or score.sampled:
         return ""

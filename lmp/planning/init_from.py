@@ -37,7 +37,7 @@ def inherit(given: Overrides, parent: StoredModel) -> Overrides:
     blank = draft({"task.kind": task, "model.kind": old.model.kind})
     kept = {key: stored[key] for key in blank.select(on_init_from="kept") if key in stored}
     if branches or given.get("train.keep_optimizer"):
-        if parent.checkpoint is None or parent.source.endswith(":average"):
+        if parent.checkpoint is None or parent.is_average:
             remedy = "Use --init-from, without train.keep_optimizer."
             raise InputError(f"{parent.source} has no optimizer state. {remedy}")
         if parent.checkpoint.is_cleaned:

@@ -36,15 +36,17 @@ class Stash:
     @contextmanager
     def in_place(self) -> Iterator[None]:
         """Give the model the previous weights for a while, where there is no pipeline."""
-        self._exchange()
+        exchange(self._weights, self._previous)
         try:
             yield
         finally:
-            self._exchange()
+            exchange(self._weights, self._previous)
 
-    @torch.no_grad()
-    def _exchange(self) -> None:
-        for name, weight in self._weights.items():
-            held = weight.clone()
-            weight.copy_(self._previous[name])
-            self._previous[name].copy_(held)
+
+@torch.no_grad()
+def exchange(weights: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> None:
+    """Swap the values in place, one tensor at a time."""
+    for name, weight in weights.items():
+        held = weight.clone()
+        weight.copy_(others[name])
+        others[name].copy_(held)

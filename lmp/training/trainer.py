@@ -23,7 +23,7 @@ from lmp.tasks.base import Task
 from lmp.tasks.spec import build_model, task_spec
 from lmp.training.batches import BatchLoader, StepBatch, worker_count
 from lmp.training.optim import Optimizer, learning_rate
-from lmp.training.stash import Stash
+from lmp.training.stash import Stash, exchange
 
 _LARGEST_LOSS_SCALE = 8192.0
 _STEPS_TO_DOUBLE_SCALE = 128
@@ -230,11 +230,11 @@ class Trainer:
         return {key: value for key, value in scores.items() if not isinstance(value, str)}
 
     def evaluate_average(self) -> dict[str, float]:
-        self._swap_average()
+        exchange(self.weights, self.average)
         try:
             return self.evaluate()
         finally:
-            self._swap_average()
+            exchange(self.weights, self.average)
 
     def sample(self) -> str | None:
         strategy, train = self.strategy, self.settings.train
@@ -260,13 +260,6 @@ class Trainer:
                 model.stored_buffers()[name].copy_(buffer)
             model.to(strategy.device).eval().use_kernels(self.model.kernels)
         return model
-
-    @torch.no_grad()
-    def _swap_average(self) -> None:
-        for name, weight in self.weights.items():
-            held = weight.clone()
-            weight.copy_(self.average[name])
-            self.average[name].copy_(held)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -63,7 +63,7 @@ def _open(source: str) -> Any:
 def fingerprint(source: str) -> str:
     stored, sha256 = _open(source), hashlib.sha256()
     if stored.checkpoint:
-        return stored.checkpoint.checksums["average" if source.endswith(":average") else "model"]
+        return stored.checksum
     declared = [*outline(stored.settings, stored.tokenizer.vocab_size).declarations.items()]
     for name, own in declared[:: max(1, len(declared) // _COMPARED_TENSORS)]:
         sha256.update(stored.fetch(name, own.size).float().contiguous().numpy().data)
