@@ -39,6 +39,7 @@ PARTS = {
     "lora-quality": lora.quality,
     "embed": embedding.rates,
     "embed-quality": embedding.quality,
+    "embed-documents": embedding.documents,
     "stashing": stashing.measure,
     "dpo": measuring.preferences,
     "harness": measuring.harness,

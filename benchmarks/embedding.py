@@ -11,6 +11,7 @@ from benchmarks.rates import KEEP_BUFFERS
 from benchmarks.setting import Setting, row
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_NEVER_TUNED = "hf:distilbert/distilbert-base-uncased"
 _TIMED_PAIRS, _MOST_SECONDS = 1280, 100
 _STS = ["sentence1", "sentence2", "score"]
 
@@ -66,6 +67,24 @@ def quality(setting: Setting) -> None:
             else:
                 score = _nearest_accuracy(lmp, model, train, test)
             row(f"{name}, {who}", f"{score:.4f}", f"{seconds:.0f} s")
+
+
+def documents(setting: Setting) -> None:
+    """Both encoders learn from WikiText-2, and neither sees a question or a passage of XQuAD."""
+    print("Ten minutes on plain documents: ndcg_at_10 on XQuAD")
+    lmp, text = Lmp(setting.work), setting.corpora / "wikitext-2" / "train.txt.gz"
+    questions = setting.corpora / "xquad" / "xquad.en.json"
+    lmp("train", text, "--task=bert", "--name=pretrained", "--time=10m")
+    for start in (_NEVER_TUNED, "pretrained"):
+        lmp.forget()
+        run = lmp.train(text, "--task=embed", f"--init-from={start}", "--time=10m")
+        before, after = (
+            lmp("eval", model, questions, "--task=embed", "--json").result
+            for model in (start, "run")
+        )
+        scores = f"{before['ndcg_at_10']:.3f} before", f"{after['ndcg_at_10']:.3f} after"
+        cost = f"{run.result['steps']} steps", f"{run.seconds:.0f} s"
+        row(start, *scores, f"BM25 {after['bm25_ndcg_at_10']:.3f}", *cost)
 
 
 def _nearest_accuracy(lmp: Lmp, model: str | Path, *tables: Path) -> float:
