@@ -17,6 +17,7 @@ _EXTRAS |= dict.fromkeys(
         "py3langid",
         "pypdfium2",
         "striprtf",
+        "cssselect2",
         "trafilatura",
         "w3lib",
         "warcio",

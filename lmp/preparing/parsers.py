@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from lmp.preparing.formats import Document, cells, mail, markup, office, pdf, wiki
+from lmp.preparing.formats import Document, cells, mail, markup, odt, pdf, rtf, wiki, word
 
 HTML, PLAIN, PDF, EPUB = "text/html", "text/plain", "application/pdf", "application/epub+zip"
 DOCX = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
@@ -70,10 +70,10 @@ PARSERS = {
     HTML: Parser(markup.page, "trafilatura"),
     PLAIN: Parser(lambda document: document.text, "w3lib"),
     PDF: Parser(pdf.pdf, "pypdfium2"),
-    DOCX: Parser(office.docx, "lxml"),
-    ODT: Parser(office.odt, "lxml"),
-    RTF: Parser(office.rtf, "striprtf"),
-    EPUB: Parser(markup.epub, "lxml"),
+    DOCX: Parser(word.docx, "lxml"),
+    ODT: Parser(odt.odt, "lxml"),
+    RTF: Parser(rtf.rtf, "striprtf"),
+    EPUB: Parser(markup.epub, "cssselect2"),
     MAIL: Parser(mail.message, "lxml"),
     WIKI: Parser(wiki.article, "mwparserfromhell"),
     SUBTITLES: Parser(cells.subtitles, "w3lib"),

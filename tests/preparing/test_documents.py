@@ -175,6 +175,19 @@ def wiki(source):
             "10¹⁶ in 1921!\nNote.",
         ),
         ("a.pdf", pdf("It is 10) Tj /F1 8 Tf 5 Ts (16) Tj /F1 12 Tf 0 Ts ( of A4"), "10¹⁶ of A4"),
+        ("a.pdf", pdf("It is H) Tj /F1 8 Tf -2 Ts (2) Tj /F1 12 Tf 0 Ts (O"), "It is H₂O"),
+        (
+            "a.pdf",
+            pdf("It is x) Tj /F1 8 Tf 5 Ts (n) Tj /F1 12 Tf 0 Ts (, or less"),
+            "x^n, or less",
+        ),
+        ("a.pdf", pdf("It is in) Tj /F1 8 Tf ( small type"), "It is in small type"),
+        ("a.epub", epub(["<p>x<sup>a</sup> in the XIX<sup>e</sup></p>"]), "xᵃ in the XIXᵉ"),
+        (
+            "a.epub",
+            epub(["<ol type=I start=4><li>A<li><p>B</p></ol>"]),
+            "IV. A\n\nV. B",
+        ),
         ("a.epub", epub(["<p>10<sup>16</sup></p><div hidden=''><p>no</p></div>"]), "10¹⁶"),
         ("a.xml", wiki("<math>f''(x)</math> in 1914{{ndash}}18[[de:T]]"), "$f''(x)$ in 1914–18"),
         ("a.xml", wiki("<code>f('')</code> {{convert|5|ft|11|in}}"), "f('') 5 ft 11 in"),
@@ -184,6 +197,54 @@ def wiki(source):
 )
 def test_every_format_shows_what_a_reader_sees(name, content, wanted):
     assert text_of(name, content).endswith(wanted)
+
+
+def test_a_book_is_read_as_its_style_sheet_shows_it():
+    sheet = """span { display: inline } p .up { vertical-align: super } .key { display: none }
+        .line { float: right } .verse { margin-right: 1em } .first::before { display: none }"""
+    chapter = """<link rel="stylesheet" href="../b.css"/><p><span class="verse">7</span><span
+        class="first">It</span> was 10<span class="up">6</span><span class="key">no</span>,<span
+        class="line">20</span></p>"""
+    assert text_of("a.epub", epub([chapter], **{"O/b.css": sheet})) == "7 It was 10⁶,"
+
+
+def test_a_word_file_keeps_the_numbers_of_its_clauses():
+    def level(depth, form, text):
+        parts = f'<start w:val="1"/><numFmt w:val="{form}"/><lvlText w:val="{text}"/>'
+        return f'<lvl w:ilvl="{depth}">{parts}</lvl>'
+
+    def item(text, depth, number=1):
+        numbered = f'<numPr><ilvl w:val="{depth}"/><numId w:val="{number}"/></numPr>'
+        return f"<p><pPr>{numbered}</pPr><r><t>{text}</t></r></p>"
+
+    levels = level(0, "decimal", "%1.") + level(1, "lowerLetter", "%1(%2)")
+    scheme = '<abstractNumId w:val="0"/>'
+    again = '<lvlOverride w:ilvl="0"><startOverride w:val="1"/></lvlOverride>'
+    styled = '<p><pPr><pStyle w:val="Clause"/></pPr><r><t>Term</t></r></p>'
+    parts = {
+        "numbering": f'<abstractNum w:abstractNumId="0">{levels}</abstractNum>'
+        f'<num w:numId="1">{scheme}</num><num w:numId="2">{scheme}{again}</num>',
+        "styles": '<style w:styleId="Clause"><pPr><numPr><numId w:val="1"/></numPr></pPr></style>',
+        "document": item("Rent", 0) + item("Sum", 1) + item("Day", 1) + styled + item("End", 1),
+    }
+    parts["document"] += item("Annex", 0, 2)
+    opening = f'<all xmlns="{WORD}" xmlns:w="{WORD}">'
+    stored = zipped({f"word/{name}.xml": f"{opening}{part}</all>" for name, part in parts.items()})
+    wanted = ["1. Rent", "1(a) Sum", "1(b) Day", "2. Term", "2(a) End", "1. Annex"]
+    assert text_of("a.docx", stored).split("\n\n") == wanted
+
+
+def test_an_open_document_keeps_the_numbers_of_its_lists():
+    scheme = """<list-style name="L"><level level="1" num-format="I" num-suffix="."/><level
+        level="2" num-format="a" display-levels="2"/></list-style>"""
+    inner = "<list><list-item><p>Sum</p></list-item></list>"
+    body = f'<list style-name="L"><list-item><p>Rent</p>{inner}</list-item></list>'
+    body += (
+        '<list style-name="L" continue-numbering="true"><list-item><p>Term</p></list-item></list>'
+    )
+    body += '<list style-name="L"><list-item><p>Annex</p></list-item></list>'
+    stored = zipped({"content.xml": f"<d>{scheme}<body>{body}</body></d>"})
+    assert text_of("a.odt", stored).split("\n\n") == ["I. Rent", "I.a Sum", "II. Term", "I. Annex"]
 
 
 def test_every_text_of_a_message_is_read():

@@ -8,8 +8,10 @@ from lmp.preparing.formats import attribute, name_of
 _RAISED = str.maketrans("0123456789+-−=()", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻⁼⁽⁾")
 _LOWERED = str.maketrans("0123456789+-−=()", "₀₁₂₃₄₅₆₇₈₉₊₋₋₌₍₎")
 _NUMBER = re.compile(r"[-+−=()0-9]+")
-# These are read as if they stood on the line: 1st, XIXe, Mme, and marks that are raised anyway.
-_ON_THE_LINE = re.compile(r"st|nd|rd|th|e|er|re|ère|ème|me|lle|[oaºª]s?|TM|\W*")
+# These are read as if they stood on the line: 1st, Mme, and marks that are raised anyway.
+_ON_THE_LINE = re.compile(r"st|nd|rd|th|er|re|ère|ème|me|lle|[oa]s|[ºª]s?|TM|\W*")
+# Each of these may end an ordinal or be a power, and so stays as it looks.
+_RAISED_LETTERS = {"a": "ᵃ", "e": "ᵉ", "o": "ᵒ"}
 
 # Each of these elements of MathML arranges its children, and of Word's formulas its named parts.
 _MATHML = {
@@ -43,6 +45,8 @@ _SEPARATORS = {"mtable": r" \\ ", "mtr": " & ", "m": r" \\ ", "mr": " & ", "eqAr
 def raised(text: str) -> str:
     if _NUMBER.fullmatch(text.strip()):
         return text.translate(_RAISED)
+    if text.strip() in _RAISED_LETTERS:
+        return text.translate(str.maketrans(_RAISED_LETTERS))
     return text if _ON_THE_LINE.fullmatch(text.strip()) else f"^{_grouped(text)}"
 
 

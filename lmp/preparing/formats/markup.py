@@ -3,10 +3,13 @@
 import html
 import posixpath
 import re
+from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
 from lmp.preparing.formats import Document, formulas, name_of, xml
+from lmp.preparing.formats.lists import Level, numeral
+from lmp.preparing.formats.styles import Styles
 
 _BLOCKS = (
     *("p", "div", "h1", "h2", "h3", "h4", "h5", "h6", "li", "dt", "dd", "tr", "pre"),
@@ -15,6 +18,10 @@ _BLOCKS = (
 # These stand for white space that must survive while the rest is collapsed. XML never has them.
 _PARAGRAPH, _LINE, _SPACE = "\ufdd0", "\ufdd1", "\ufdd2"
 _HIDDEN = re.compile(r"display\s*:\s*none|visibility\s*:\s*hidden", re.I)
+_SHIFTED = re.compile(r"vertical-align\s*:\s*(sup|sub)", re.I)
+_FLOATED = re.compile(r"float\s*:\s*(left|right)", re.I)
+_SPACED = re.compile(r"(margin|padding)-right\s*:\s*[0.]*[1-9]", re.I)
+_SET_APART = re.compile(r"display\s*:\s*block", re.I)
 _NOTE_MARK = re.compile(r"\[[^\]]{1,20}\]|[*†‡]+")
 # These show a formula again, as a picture or as styled letters, beside its MathML.
 _RENDERINGS = re.compile("katex-html|mwe-math-fallback|MathJax_Preview")
@@ -56,14 +63,31 @@ def epub(document: Document) -> str:
         locked = {unquote(item.get("URI")) for item in elements(locks, "CipherReference")}
         if locked.intersection(chapters):  # Free books encrypt only their fonts.
             raise ValueError("it is encrypted")
-    return "\n\n".join(filter(None, (all_text(document.decode(read(path))) for path in chapters)))
+
+    @cache
+    def styles(*sheets: str) -> Styles:
+        return Styles([*sheets])
+
+    def chapter(path: str) -> str:
+        root, sheets = _tree(document.decode(read(path))), []
+        for own in root.xpath("//style | //link[@rel='stylesheet']"):
+            linked = posixpath.normpath(posixpath.join(path, "..", unquote(own.get("href", ""))))
+            is_stored = own.tag == "link" and names.get(linked, linked) in book.NameToInfo
+            sheets.append(read(linked).decode(errors="replace") if is_stored else own.text or "")
+        styles(*sheets).inline(root)
+        return _text_under(root)
+
+    return "\n\n".join(filter(None, map(chapter, chapters)))
 
 
 def all_text(markup: str) -> str:
     """Return the text of a chapter or a message. Unlike a web page, it has nothing to leave out."""
+    return _text_under(_tree(markup))
+
+
+def _text_under(root: Any) -> str:
     from lxml import etree
 
-    root = _tree(markup)
     _as_it_reads(root)
     for element in [*root.iter()]:
         is_repeat = element.tag == "epub:case"  # The epub:default after it says the same.
@@ -75,12 +99,29 @@ def all_text(markup: str) -> str:
         listing.text = text.replace("\n", _LINE).replace(" ", _SPACE)
     for element in root.iter("br", "td", "th"):
         element.tail = (_LINE if element.tag == "br" else " ") + (element.tail or "")
+    for element in root.iter("span"):
+        if _SET_APART.search(element.get("style", "")):
+            element.tail = _LINE + (element.tail or "")
+    for numbered in root.iter("ol"):
+        _number_items(numbered)
     for element in root.iter(*_BLOCKS):
         element.text = _PARAGRAPH + (element.text or "")
         element.tail = _PARAGRAPH + (element.tail or "")
     text = re.sub(f" ?{_LINE} ?", "\n", re.sub("[ \t\r\n]+", " ", root.text_content()))
     paragraphs = (paragraph.strip() for paragraph in text.split(_PARAGRAPH))
     return "\n\n".join(filter(None, paragraphs)).replace(_SPACE, " ")
+
+
+def _number_items(numbered: Any) -> None:
+    if next(numbered.iterancestors("nav"), None) is not None:  # Contents are shown without numbers.
+        return
+    level, number = Level("", numbered.get("type", "1")), numbered.get("start", "1")
+    for item in numbered.iterchildren("li"):
+        number = item.get("value", number)
+        number = int(number) if str(number).isdecimal() else 1
+        first = item if (item.text or "").strip() or not len(item) else item[0]
+        first.text = f"{numeral(number, level)}. {first.text or ''}"
+        number += 1
 
 
 def _tree(markup: str) -> Any:
@@ -102,12 +143,16 @@ def _as_it_reads(root: Any) -> None:
     """Turn formulas and raised text into text, and remove what a reader does not see."""
     for element in reversed([*root.iter()]):  # Inner elements come before those around them.
         name, text = name_of(element), None
+        if name in ("span", "a") and (shifted := _SHIFTED.search(element.get("style", ""))):
+            element.tag = name = shifted[1].lower()
         if name == "math":
             text = formulas.from_mathml(element)
         elif name == "script" and element.get("type", "").startswith("math/tex"):
             text = f"${element.text or ''}$"
         elif name in ("rt", "rp", "rtc") or _is_note_mark(element) or _is_hidden(element):
             text = ""
+        elif name == "span" and element.text_content().strip().isdecimal():
+            text = _number_as_placed(element)
         elif name in ("sup", "sub"):
             text = (formulas.raised if name == "sup" else formulas.lowered)(element.text_content())
         elif name in ("ruby", "rb") or element.get("data-formula"):
@@ -124,8 +169,15 @@ def _is_note_mark(element: Any) -> bool:
         return True
     if element.tag != "sup":
         return False
-    links = element.xpath("parent::a/@href | .//a/@href")
+    links = element.xpath("@href | parent::a/@href | .//a/@href")
     return any("#" in link for link in links) or bool(_NOTE_MARK.fullmatch(element.text_content()))
+
+
+def _number_as_placed(number: Any) -> str | None:
+    """One in the margin counts the lines, and that of a verse stands apart from its first word."""
+    if _FLOATED.search(style := number.get("style", "")):
+        return ""
+    return f"{number.text_content()} " if _SPACED.search(style) else None
 
 
 def _is_hidden(element: Any) -> bool:

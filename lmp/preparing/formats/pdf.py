@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from lmp.data.words import is_unspaced
-from lmp.preparing.formats import Document, formulas
+from lmp.preparing.formats import Document, glyphs
 
 # PDFium puts one of these for a hyphen at the end of a line, and joins the two lines.
 _BREAK = "[\x02\ufffe]"
@@ -19,8 +19,6 @@ _ACCENTS = dict(
         strict=True,
     )
 )
-_DESCENDING = "gjpqyруфд"
-_ALEFS, _LAM = "اأإآ", "ل"
 _PAGE_NUMBER = re.compile(r"(?i)[-–— ]*(page |p\. ?)?(\d{1,4}|[ivx]{1,5})( ?(of|/) ?\d+)?[-–— ]*")
 _EDGE_LINES = 2
 _SENTENCE_END = re.compile(r"[.!?:。！？؟।][\"'”’)\]]*$")
@@ -43,31 +41,8 @@ def pdf(document: Document) -> str:
 
 
 def _lines(page: Any) -> list[str]:
-    text, raised = page.get_text_range(), set[int]()
-    if len(text) == page.count_chars():
-        # The two letters of a ligature share one box, and PDFium has reversed them with the line.
-        def in_order(pair: re.Match[str]) -> str:
-            is_ligature = page.get_charbox(pair.start()) == page.get_charbox(pair.start() + 1)
-            return pair[0][::-1] if is_ligature else pair[0]
-
-        def shifted(number: re.Match[str]) -> str:
-            left, floor, right, top = page.get_charbox(number.start() - 1)
-            start, bottom, _, _ = page.get_charbox(number.end() - 1)
-            follows = left < start < right + 2 * (top - floor)
-            is_raised = follows and 0.4 * (top - floor) < bottom - floor < 1.3 * (top - floor)
-            is_raised = is_raised and text[number.start() - 1] not in _DESCENDING
-            # The digits after a raised one stand at its height.
-            level = is_raised or (
-                number.start() in raised and abs(bottom - floor) < 0.1 * (top - floor)
-            )
-            raised.update([number.end()] * level)
-            return formulas.raised(number[1]) if level else number[0]
-
-        text = re.sub(f"[{_ALEFS}]{_LAM}", in_order, text)
-        # PDFium may take a raised number for a new line.
-        text = re.sub(r"(?<=[^\W_])(?:\r\n)?([-−]?\d)", shifted, text)
     # A broken word stays at the end of its own line, so that a header cannot be joined to it.
-    lines = re.split(f"\r\n|\n|(?<=\\w{_BREAK})", text)
+    lines = re.split(f"\r\n|\n|(?<=\\w{_BREAK})", glyphs.text_of(page))
     return [line.strip() for line in lines if line.strip()]
 
 
