@@ -111,36 +111,7 @@ def translate(folder: str, *files: str) -> dict[str, Any]:
     return {"rate": len(valid) / seconds, "lines": lines}
 
 
-def compiled_loss(vocab: str, width: str) -> dict[str, float]:
-    """Weigh two of a GPU's chunks in bf16, on the CPU. More tokens add only their own gradients."""
-    from itertools import accumulate
-
-    import torch
-
-    from lmp.kernels.plain import Ops
-    from lmp.models import loss
-    from lmp.planning.memory import loss_bytes
-
-    loss.CPU_CHUNK_LOGITS = loss.ACCELERATOR_CHUNK_LOGITS
-    weight = torch.randn(int(vocab), int(width), requires_grad=True)
-    hidden = torch.randn(2 * loss.chunk_rows(weight), int(width), requires_grad=True)
-    given, step = (
-        (hidden, weight, torch.arange(len(hidden)), len(weight)),
-        torch.compile(loss.summed_loss),
-    )
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        with torch.autocast("cpu", torch.bfloat16):
-            total = step(Ops(), *given)
-        total.backward()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    peak = max(accumulate(own.nbytes() for own in sorted(events, key=lambda own: own.start_ns())))
-    return {
-        "peak": peak,
-        "estimate": loss_bytes(loss.CPU_CHUNK_LOGITS, weight.numel(), "bf16", True),
-    }
-
-
 if __name__ == "__main__":
     probes = {"machine": machine, "matmul": matmul, "saving": saving, "encode": encode}
-    probes |= {"translate": translate, "lora_step": lora_step, "compiled_loss": compiled_loss}
+    probes |= {"translate": translate, "lora_step": lora_step}
     print(json.dumps(probes[sys.argv[1]](*sys.argv[2:])))

@@ -1,6 +1,6 @@
 """Kill a run again and again, and check that it ends on the weights of an unbroken one.
 
-    python -m scripts.soak TEXT [--kills 100] [--seed 0] [--large]
+    python -m scripts.soak TEXT [--kills 100] [--seed 0] [--large] [--stashing]
 
 The first kills fall anywhere in the start-up, with a cold cache. The others come at a random moment
 of training, and every other one waits for a save to be under way.
@@ -35,13 +35,16 @@ SETTINGS = {
 }
 # Checkpoints of this model are written in the background, and a worker builds its batches.
 LARGE = {"model.width": 384, "model.context": 8, "optim.kind": "adamw", "train.workers": 1}
+STASHING = {"train.weight_stashing": "true", "train.micro_batch_size": 4}
+PIPELINE = ["train-ddp", "--nproc=2", "--strategy=pipeline"]
 
 
 class Run:
     def __init__(self, text: str, root: Path, steps: int, settings: dict[str, object]) -> None:
         self.folder = root / "run"
         self._env = os.environ | {"LMP_EXP_DIR": str(root), "LMP_CACHE_DIR": str(root / "cache")}
-        self._command = [sys.executable, "-m", "lmp", "train", text, "--name", "run"]
+        train = PIPELINE if STASHING.items() <= settings.items() else ["train"]
+        self._command = [sys.executable, "-m", "lmp", *train, text, "--name", "run"]
         self._command += [f"--steps={steps}", *(f"--set={k}={v}" for k, v in settings.items())]
 
     def until(self, moment: Callable[[], bool]) -> bool:
@@ -100,10 +103,12 @@ def in_training(run: Run, delay: float, in_save: bool) -> Callable[[], bool]:
 @click.option("--kills", type=click.IntRange(1), default=100)
 @click.option("--seed", type=int, default=0)
 @click.option("--large", is_flag=True, help="Use a model that is saved in the background.")
-def main(text: str, kills: int, seed: int, large: bool) -> None:
+@click.option("--stashing", is_flag=True, help="Use a pipeline of two stages, never flushed.")
+def main(text: str, kills: int, seed: int, large: bool, stashing: bool) -> None:
+    settings = SETTINGS | (LARGE if large else {}) | (STASHING if stashing else {})
     draw, steps = random.Random(seed), STEPS_PER_KILL * (kills + 2)
     with tempfile.TemporaryDirectory() as work:
-        new_run = partial(Run, text, steps=steps, settings=SETTINGS | (LARGE if large else {}))
+        new_run = partial(Run, text, steps=steps, settings=settings)
         whole, broken = (new_run(Path(work, name)) for name in ("whole", "broken"))
         began = time.monotonic()
         whole.until(whole.saved_step)

@@ -115,20 +115,25 @@ def state_bytes(settings: Settings, vocab_size: int, layout: Layout) -> int:
         size += (2 if layout.shards == 1 else copy) * model.parameter_count(only_trained=True)
     if settings.lora.rank:  # Plain torch widens one frozen matrix at a time.
         size += 4 * max(map(torch.numel, model.parameters())) * (not train.kernels)
-    logits = CPU_CHUNK_LOGITS if train.device == "cpu" else ACCELERATOR_CHUNK_LOGITS
-    return round(
-        size + loss_bytes(logits, vocab_size * model.width, train.precision, bool(train.compile))
-    )
+    head, on_cpu = vocab_size * model.width, train.device == "cpu"
+    return round(size + loss_bytes(head, train.precision, on_cpu, bool(train.compile)))
 
 
-def loss_bytes(logits: int, head: int, precision: str, is_compiled: bool) -> int:
-    """Estimate the memory for a chunk of `logits`, and for the gradient of `head` weights."""
+def loss_bytes(head: int, precision: str, on_cpu: bool, is_compiled: bool) -> int:
+    """Estimate the memory for a chunk of logits, and for the gradient of `head` weights."""
+    logits = CPU_CHUNK_LOGITS if on_cpu else ACCELERATOR_CHUNK_LOGITS
     if not is_compiled:
         return 12 * logits
     value = 4 if precision == "fp32" else 2
     while_scoring = 2 * value * logits + (4 + value) * head
-    while_adding_up = value * logits + (8 + 2 * value) * head
+    # A CPU widens a chunk's gradient before it adds it to the total.
+    while_adding_up = value * logits + (4 + 2 * value + 4 * on_cpu) * head
     return max(while_scoring, while_adding_up)
+
+
+def loss_token_bytes(width: int, precision: str) -> int:
+    """Estimate what the loss holds for each token: its hidden state, and the gradient of that."""
+    return 2 * width * (4 if precision == "fp32" else 2)
 
 
 def activation_bytes(settings: Settings, vocab_size: int) -> int:
@@ -143,4 +148,5 @@ def activation_bytes(settings: Settings, vocab_size: int) -> int:
     kept = 4 * settings.model.width if train.recompute else block
     # Plain torch keeps a sampled softmax's logits, and each sequence has its candidates' rows.
     sampled = (train.candidates or 0) * (16 + 12 * model.width // model.context)
-    return len(model.all_blocks()) * kept + 2 * block + sampled
+    loss = sampled or loss_token_bytes(model.width, train.precision)
+    return len(model.all_blocks()) * kept + 2 * block + loss

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
+from benchmarks import loss_plan
 from lmp.distributed import group
 from lmp.errors import InputError, LostContact, RunError
 from lmp.hardware import devices, gpus, host
@@ -55,6 +56,14 @@ def test_inductor_stores_no_logit_in_fp32_and_scatters_nothing():
     buffers = [line for line in code.splitlines() if "empty_strided_cpu((24, 512)" in line]
     assert ["bfloat16" in line for line in buffers] == [True, True]
     assert "scatter" not in code.partition("def call")[2] and "index_put" not in code
+
+
+@pytest.mark.parametrize(("tokens", "vocab", "width"), loss_plan.SHAPES)
+def test_the_planned_peak_of_the_loss_is_near_its_estimate(tokens, vocab, width):
+    chunk = loss_plan.chunk_plan(loss.ACCELERATOR_CHUNK_LOGITS // vocab, vocab, width)
+    planned = loss_plan.peak_bytes(tokens, vocab, width, chunk)
+    assert planned == pytest.approx(loss_plan.estimate(tokens, vocab, width), rel=0.2)
+    assert not chunk.fallbacks
 
 
 def test_a_gpu_that_torch_has_no_kernels_for_is_not_chosen(monkeypatch):
