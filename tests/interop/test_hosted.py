@@ -30,6 +30,9 @@ DECODERS = {
     "llama": {"attention_bias": True},
     "mamba": {"state_size": 4},
     "falcon": {"head_dim": None},
+    "mamba2": {"state_size": 4, "num_heads": 8, "head_dim": 8, "n_groups": 1, "chunk_size": 8},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 32, "head_dim": 8},
 }
 ENCODERS = ["roberta", "distilbert", "modernbert"]
 SHORT = {"model.context": 16, "train.batch_size": 4, "train.steps": 4, "train.log_every": 1}
@@ -76,7 +79,8 @@ def test_a_decoder_gives_transformers_logits_with_and_without_its_cache(tmp_path
 
     network = lmp.load(tmp_path)._network
     state = network.start(torch.tensor([3, 0]), 20)
-    assert isinstance(state, Past)
+    # RecurrentGemma keeps its state inside its layers, so it reads each prefix again.
+    assert isinstance(state, Past) == (family != "recurrent_gemma")
     network.step(ids[:, :18], state)
     state.reorder(torch.tensor([1, 0, 0]))
     found = [network.step(ids[[1, 0, 0], n : n + 1], state) for n in (18, 19)][-1]
@@ -99,7 +103,7 @@ def test_a_decoder_learns_resumes_and_exports(text, tmp_path, family, rank):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     ids = random_ids(theirs.config.vocab_size, 16)
     # Mamba rounds its last hidden state to the type of its frozen head.
-    tolerance = 5e-3 if family == "mamba" and rank else 1e-4
+    tolerance = 5e-3 if family.startswith("mamba") and rank else 1e-4
     assert_near(logits("whole", ids), theirs(ids).logits.detach(), tolerance)
 
 

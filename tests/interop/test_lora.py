@@ -1,6 +1,7 @@
 """LoRA computes what PEFT does, and its runs resume, divide and export as any others."""
 
 import shutil
+import tomllib
 from unittest import mock
 
 import peft
@@ -24,7 +25,16 @@ from tests.interop.support import (
 )
 from tests.interop.test_hosted import decoder, tune
 from tests.models.helpers import assert_near
-from tests.support import interrupted_at, run, run_json, train, values, weight_bytes, weights
+from tests.support import (
+    folder,
+    interrupted_at,
+    run,
+    run_json,
+    train,
+    values,
+    weight_bytes,
+    weights,
+)
 from tests.tasks.support import data_of, train_case
 
 pytestmark = pytest.mark.usefixtures("exp")
@@ -39,9 +49,9 @@ def base(tmp_path):
     return tmp_path / "base"
 
 
-def in_peft(name, folder, auto=transformers.AutoModelForCausalLM):
-    run("export", name, "--format=peft", "--out", folder)
-    return peft.PeftModel.from_pretrained(auto.from_pretrained(folder / "base"), folder)
+def in_peft(name, out, auto=transformers.AutoModelForCausalLM):
+    run("export", name, "--format=peft", "--out", out)
+    return peft.PeftModel.from_pretrained(auto.from_pretrained(out / "base"), out)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -191,6 +201,15 @@ def test_it_is_chosen_and_said_when_it_learns_more_or_nothing_else_fits(text, ba
 @pytest.mark.parametrize("setting", ["lora.rank=4", "lora.alpha=8", "lora.base_bits=4"])
 def test_it_needs_a_parent(text, setting):
     assert "--init-from" in train(text, "a", None, f"--set={setting}", status=2).stderr
+
+
+def test_a_sweep_over_ranks_gives_each_run_its_own_rate_and_scale(text, base):
+    varied = "--vary=lora.rank=0,2,8", "--set=model.context=16", "--set=train.batch_size=2"
+    run("sweep", text, "--init-from", base, "--name=ranks", "--steps=2", *varied)
+    paths = {rank: folder(f"ranks-rank{rank}-seed0") / "config.toml" for rank in (0, 2, 8)}
+    by_rank = {rank: tomllib.loads(path.read_text()) for rank, path in paths.items()}
+    assert [by_rank[rank]["lora"]["alpha"] for rank in (2, 8)] == [4, 16]
+    assert by_rank[0]["optim"]["lr"] != by_rank[2]["optim"]["lr"] == by_rank[8]["optim"]["lr"]
 
 
 def test_llama_cpp_runs_a_merged_export_in_4_bits(text, base, tmp_path):
