@@ -15,8 +15,7 @@ from lmp.config.overrides import flatten, normalise
 from lmp.errors import InputError
 from lmp.experiment import project
 from lmp.settings import without_none
-from lmp.tasks import TASKS
-from lmp.tasks.spec import task_spec
+from lmp.tasks.spec import replying_task, task_spec
 from lmp.terminal import human, log
 
 if TYPE_CHECKING:
@@ -309,7 +308,7 @@ def chat(
         raise InputError('Each message needs a "content".')
     _check_sampling(max_tokens, temperature, top_k, top_p, stops)
     model = _loaded(model)
-    stored = as_task(model._stored, next(kind for kind in TASKS if task_spec(kind).replies))
+    stored = as_task(model._stored, replying_task())
     if not dict(stored.settings.model)["chat_template"]:
         stops.append("\nUser:")
         if not model._has_chatted:

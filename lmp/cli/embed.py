@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -82,6 +83,13 @@ def _texts_in(name: str, field: str | None) -> Iterator[str]:
                 "field", "text", [called(columns.first, ["text"]), columns.texts()]
             )
             has_empty_rows = len(columns.first) == 1 and file.format in ("csv", "tsv")
+            is_named = field or column.name.lower() == "text" or column.name == "1"
+            if has_empty_rows and not (is_named or column.is_prose):
+                raise InputError(
+                    f'The first line of {table.name}, "{column.name}", may be a header or a text. '
+                    f"For a header, add --field {shlex.quote(column.name)}. Otherwise rename the "
+                    "file to end in .txt."
+                )
             for number, row in table.read(stats, None):
                 try:
                     if isinstance(row, BadRow):

@@ -19,9 +19,8 @@ from lmp.experiment.folder import Experiment
 from lmp.experiment.stored import StoredModel, as_task, open_checkpoint
 from lmp.hardware import devices
 from lmp.settings import DataSettings, Overrides
-from lmp.tasks import TASKS
 from lmp.tasks.base import EvalRequest
-from lmp.tasks.spec import model_spec, open_dataset, task_spec
+from lmp.tasks.spec import model_spec, open_dataset, replying_task, task_spec
 from lmp.terminal import log
 
 
@@ -66,8 +65,7 @@ def for_prompting(stored: StoredModel, task: str | None) -> StoredModel:
     if source and not task and not task_spec(stored.settings.task.kind).replies:
         with suppress(InputError):
             ends_reply = ChatTemplate(source, stored.tokenizer).reply_end_id
-            replying = next(kind for kind in TASKS if task_spec(kind).replies)
-            task = replying if ends_reply in stored.tokenizer.end_ids else None
+            task = replying_task() if ends_reply in stored.tokenizer.end_ids else None
     return as_task(stored, task or stored.settings.task.kind)
 
 

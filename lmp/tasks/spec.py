@@ -107,6 +107,10 @@ def task_spec(kind: str) -> TaskSpec:
     return instance(TASKS[kind])
 
 
+def replying_task() -> str:
+    return next(kind for kind in TASKS if task_spec(kind).replies)
+
+
 def tasks_and_models() -> list[tuple[str, str]]:
     return [(task, model) for task in TASKS for model in task_spec(task).models]
 

@@ -212,3 +212,9 @@ def test_the_command_keeps_each_text_in_its_place(start, tmp_path, monkeypatch):
         json.loads(run("embed", start, *texts, "--json").stdout), wanted, atol=1e-6
     )
     assert "already exists" in run("embed", start, A, "--out", out, status=2).stderr
+
+
+def test_a_column_of_words_asks_whether_its_first_is_a_header(start, tmp_path):
+    (path := tmp_path / "words.csv").write_text("plum\npear\nfig\n")
+    assert "--field plum" in run("embed", start, "--input", path, status=2).stderr
+    assert len(run("embed", start, "--input", path, "--field=plum").stdout.splitlines()) == 2
