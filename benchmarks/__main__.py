@@ -37,6 +37,7 @@ PARTS = {
     "lora": lora.rates,
     "lora-memory": lora.memory,
     "lora-quality": lora.quality,
+    "lora-novels": lora.novels,
     "embed": embedding.rates,
     "embed-quality": embedding.quality,
     "embed-documents": embedding.documents,

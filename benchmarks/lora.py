@@ -17,12 +17,14 @@ from benchmarks.setting import (
     LORA_STEPS,
     WARM_STEPS,
     Setting,
+    documents,
     row,
 )
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 SECONDS = int(os.environ.get("LORA_SECONDS", "600"))
 _PEFT_RATES = (3e-4, 1e-3, 3e-3)
+_CHAPTER_CHARACTERS, _SCORED_BYTES = 3000, 80_000
 _SHORT = {"lora.rank": LORA_RANK, "model.context": LORA_CONTEXT, "train.log_every": 1}
 _SHORT |= {"train.eval_tokens": LORA_CONTEXT, "train.eval_at_start": "false"}
 
@@ -68,25 +70,47 @@ def memory(setting: Setting) -> None:
 def quality(setting: Setting) -> None:
     """PEFT's start is free, and it gets the best of three learning rates."""
     oasst = [setting.corpora / "oasst" / f"{part}.jsonl.gz" for part in ("train", "valid")]
-    for task, (train, valid) in {"causal": _python_source(setting), "chat": oasst}.items():
+    for task, (train, valid) in {"chat": oasst, "causal": _python_source(setting)}.items():
         print(f"{SECONDS} seconds of --task {task}")
-        lmp, valid = Lmp(setting.work), _first_rows(setting, valid)
-        given = "--valid", valid, f"--task={task}", f"--init-from=hf:{MODEL}", f"--time={SECONDS}s"
-        run = lmp.train(train, *given)
-        lmp("export", "run", "--format=hf", "--out", export := lmp.folder / "hf")
+        _against_peft(setting, task, train, _first_rows(setting, valid))
 
-        def loss(model: str | Path) -> str:
-            scoring = "eval", model, valid, f"--task={task}", "--context=1024", "--json"  # noqa: B023
-            return f"loss {lmp(*scoring).result['loss']:.4f}"  # noqa: B023
 
-        row("lmp", loss(export), f"{run.result['steps']} steps", f"{run.seconds:.0f} s")
-        (start := lmp.folder / "base").mkdir()
-        _copy_base(export, start)
-        row("Before", loss(start))
-        for rate in _PEFT_RATES:
-            shutil.copytree(start, out := lmp.folder / "peft", dirs_exist_ok=True)
-            steps = _peft(setting, "train", start, train, SECONDS, rate, out).result
-            row(f"PEFT at {rate}", loss(out), f"{steps} steps")
+def _against_peft(setting: Setting, task: str, train: Path, valid: Path) -> None:
+    lmp = Lmp(setting.work)
+
+    def loss(model: Path) -> str:
+        scoring = "eval", model, valid, f"--task={task}", "--context=1024", "--json"
+        return f"loss {lmp(*scoring).result['loss']:.4f}"
+
+    given = "--valid", valid, f"--task={task}", f"--init-from=hf:{MODEL}", f"--time={SECONDS}s"
+    run = lmp.train(train, *given)
+    lmp("export", "run", "--format=hf", "--out", export := lmp.folder / "hf")
+    cost = f"{run.result['steps']} steps", f"{run.seconds:.1f} s"
+    row("lmp", loss(export), _on_novels(setting, export), *cost)
+    (start := lmp.folder / "base").mkdir()
+    _copy_base(export, start)
+    row("Before", loss(start))
+    for rate in _PEFT_RATES:
+        shutil.copytree(start, out := lmp.folder / "peft", dirs_exist_ok=True)
+        steps = _peft(setting, "train", start, train, SECONDS, rate, out).result
+        row(f"PEFT at {rate}", loss(out), f"{steps} steps")
+
+
+def novels(setting: Setting) -> None:
+    print(f"{SECONDS} seconds on the novels")
+    row("Before", _on_novels(setting, f"hf:{MODEL}"))
+    lmp, data = Lmp(setting.work), (setting.novels("train"), "--valid", setting.novels("valid"))
+    run = lmp.train(*data, f"--init-from=hf:{MODEL}", f"--time={SECONDS}s")
+    row("lmp", _on_novels(setting, lmp.folder / "run"), f"{run.seconds:.1f} s")
+
+
+def _on_novels(setting: Setting, model: str | Path) -> str:
+    """Score the start of every eighth chapter of the validation novels."""
+    chapters = documents(setting.novels("valid"))[::8]
+    rows = (json.dumps({"text": chapter[:_CHAPTER_CHARACTERS]}) for chapter in chapters)
+    (path := setting.work / "chapters.jsonl").write_text("\n".join(rows) + "\n")
+    scores = Lmp(setting.work)("eval", model, path, "--task=causal", "--context=1024", "--json")
+    return f"{scores.result['bits_per_byte']:.4f} bits per byte on the novels"
 
 
 def _copy_base(export: Path, folder: Path) -> None:
@@ -115,7 +139,8 @@ def _python_source(setting: Setting) -> list[Path]:
 
 
 def _first_rows(setting: Setting, path: Path) -> Path:
-    """Keep about 7,000 tokens, since each model is scored on all of them."""
+    """Keep about 20,000 tokens, since each model is scored on all of them."""
     data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    (short := setting.work / "valid.jsonl").write_bytes(data[: data.rindex(b"\n", 0, 30_000) + 1])
+    end = data.rindex(b"\n", 0, _SCORED_BYTES) + 1
+    (short := setting.work / "valid.jsonl").write_bytes(data[:end])
     return short

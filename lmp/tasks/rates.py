@@ -68,6 +68,11 @@ def for_adapters(draft: Draft, share: float) -> Rates:
     return Rates(rate, rate, rate, rate)
 
 
+def share_for_repeats(epochs: float) -> float:
+    """Adapters learn a repeated text by heart. Past three epochs, more move them no further."""
+    return 1 / (epochs * min(epochs, 3)) if epochs > 1 else 1
+
+
 def for_fine_tuning(draft: Draft) -> Rates:
     """These suit random weights too, since pretraining's are too high for a small labelled set."""
     # The narrower a model is, the larger its weights are, and the more it has left to learn.

@@ -62,6 +62,8 @@ class Sizing:
     """Scoring a token takes this share of the time that training on it with a full softmax does."""
     lr_share = 1.0
     """From another task's model, the default learning rates are this share of the usual ones."""
+    learns_text = False
+    """If true, the model learns to write the data, rather than to judge it."""
     max_epochs = math.inf
     """A time budget never repeats the data more often than this."""
 
@@ -99,7 +101,8 @@ class Sizing:
 
         # 5. The learning rates of rates.py, and weight decay and dropout against repeated text.
         if self.draft.lora.rank:
-            self.draft.optim.fill(**rates.for_adapters(self.draft, self.lr_share).settings())
+            share = self.lr_share * (rates.share_for_repeats(epochs) if self.learns_text else 1)
+            self.draft.optim.fill(**rates.for_adapters(self.draft, share).settings())
         self.fill_optimizer(epochs)
         return shape
 

@@ -203,6 +203,15 @@ def test_it_needs_a_parent(text, setting):
     assert "--init-from" in train(text, "a", None, f"--set={setting}", status=2).stderr
 
 
+def test_adapters_move_no_further_for_repeating_a_text_more_often(text, base):
+    def distance(epochs):
+        given = f"--epochs={epochs}", "--set=lora.rank=4", "--set=train.batch_size=8"
+        plan = tomllib.loads(run("train", text, "--init-from", base, *given, "--dry-run").stdout)
+        return plan["optim"]["lr"] * plan["train"]["steps"]
+
+    assert distance(1) > distance(4) >= 0.95 * distance(40)
+
+
 def test_a_sweep_over_ranks_gives_each_run_its_own_rate_and_scale(text, base):
     varied = "--vary=lora.rank=0,2,8", "--set=model.context=16", "--set=train.batch_size=2"
     run("sweep", text, "--init-from", base, "--name=ranks", "--steps=2", *varied)

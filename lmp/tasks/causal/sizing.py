@@ -31,6 +31,8 @@ _MEMORISING_EPOCHS = {2.5e5: 12, 1.6e7: 100}
 
 
 class CausalSizing(Sizing):
+    learns_text = True
+
     def __init__(self, draft: Draft, stats: DataStats, model_spec: ModelSpec) -> None:
         super().__init__(draft, stats, model_spec)
         self._may_use_all_methods = (

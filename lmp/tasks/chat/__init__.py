@@ -23,6 +23,7 @@ class ChatSizing(ExampleSizing):
     """A budget counts every token that the model reads, whether it is scored or not."""
 
     usual_batching = "tokens"
+    learns_text = True
     max_epochs = 4
 
     def default_tokens(self) -> int:
