@@ -26,6 +26,7 @@ class PreferenceSettings(BatchingSettings):
 class PreferenceSizing(ChatSizing):
     scoring_cost = 1 / 2
     lr_share = 0.04
+    learns_text = False
     max_epochs = 3
 
     def batch_tokens(self, tokens: float) -> int:
