@@ -35,7 +35,7 @@ from lmp.settings import DataSettings, Overrides, TokenizerSettings, differences
 from lmp.terminal import log, progress
 
 # Raise this whenever the same files would be extracted or judged differently.
-VERSION = 4
+VERSION = 5
 SHARD_BYTES = 2**24
 _ALPHABET_BYTES = 1_000_000
 

@@ -188,6 +188,12 @@ def wiki(source):
             epub(["<ol type=I start=4><li>A<li><p>B</p></ol>"]),
             "IV. A\n\nV. B",
         ),
+        ("a.pdf", pdf("It is of ) Tj /F1 8 Tf 5 Ts (235) Tj /F1 12 Tf 0 Ts (U"), "It is of ²³⁵U"),
+        ("a.pdf", pdf(r"It is in-) Tj 0 -14 Td (ter-) Tj 0 -14 Td (national"), "is international"),
+        ("a.epub", epub(["<p>A</p><ol style='list-style:none'><li>1. B</ol>"]), "A\n\n1. B"),
+        ("a.epub", epub(["<p>A<br/><span style='display:block'>B<br/></span>C</p>"]), "A\nB\nC"),
+        ("a.epub", epub(["<p><span style='float:left'>1</span>984 came</p>"]), "1984 came"),
+        ("a.epub", epub(["<p>10<sup><span style='vertical-align:super'>2</span></sup>"]), "10²"),
         ("a.epub", epub(["<p>10<sup>16</sup></p><div hidden=''><p>no</p></div>"]), "10¹⁶"),
         ("a.xml", wiki("<math>f''(x)</math> in 1914{{ndash}}18[[de:T]]"), "$f''(x)$ in 1914–18"),
         ("a.xml", wiki("<code>f('')</code> {{convert|5|ft|11|in}}"), "f('') 5 ft 11 in"),
@@ -200,7 +206,8 @@ def test_every_format_shows_what_a_reader_sees(name, content, wanted):
 
 
 def test_a_book_is_read_as_its_style_sheet_shows_it():
-    sheet = """span { display: inline } p .up { vertical-align: super } .key { display: none }
+    sheet = """p[*|type="a"] { display: none } span { display: inline }
+        p .up { vertical-align: super } .key { display: none }
         .line { float: right } .verse { margin-right: 1em } .first::before { display: none }"""
     chapter = """<link rel="stylesheet" href="../b.css"/><p><span class="verse">7</span><span
         class="first">It</span> was 10<span class="up">6</span><span class="key">no</span>,<span
@@ -227,10 +234,11 @@ def test_a_word_file_keeps_the_numbers_of_its_clauses():
         "styles": '<style w:styleId="Clause"><pPr><numPr><numId w:val="1"/></numPr></pPr></style>',
         "document": item("Rent", 0) + item("Sum", 1) + item("Day", 1) + styled + item("End", 1),
     }
-    parts["document"] += item("Annex", 0, 2)
+    parts["numbering"] += f'<num w:numId="3">{scheme}{again}</num>'
+    parts["document"] += item("Fee", 1, 3) + item("Annex", 0, 2)
     opening = f'<all xmlns="{WORD}" xmlns:w="{WORD}">'
     stored = zipped({f"word/{name}.xml": f"{opening}{part}</all>" for name, part in parts.items()})
-    wanted = ["1. Rent", "1(a) Sum", "1(b) Day", "2. Term", "2(a) End", "1. Annex"]
+    wanted = ["1. Rent", "1(a) Sum", "1(b) Day", "2. Term", "2(a) End", "2(b) Fee", "1. Annex"]
     assert text_of("a.docx", stored).split("\n\n") == wanted
 
 

@@ -10,8 +10,12 @@ from typing import Any, NamedTuple
 
 from lmp.preparing.formats import formulas
 
+BREAK = "\ufffe"
+"""This stands for a hyphen at the end of a line, where PDFium joins the two lines."""
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u06ff]{2,}")
-_UNPRINTED = re.compile("[\0\x03\x93\x94\x96-\x98]")
+# Unicode's own ligatures are in order. They have at most four letters, and none is alef and lam.
+_REVERSED = re.compile("[اأإآ]ل|.{5,}")
+_UNPRINTED = re.compile("[\0\x02\x03\x93\x94\x96-\x98]")
 # A script has this share of the size of its line, and stands this many sizes above the baseline.
 _SCRIPT_SIZE, _RAISED, _LOWERED = (0.4, 0.9), (0.2, 0.75), (-0.45, -0.07)
 _LONGEST_SCRIPT = 12
@@ -24,19 +28,25 @@ class _Place(NamedTuple):
 
 
 def text_of(page: Any) -> str:
-    from pypdfium2 import raw
-
     # The page's own text skips some characters, and so could not be matched with their places.
-    codes = (raw.FPDFText_GetUnicode(page.raw, at) for at in range(page.count_chars()))
-    text = "".join(chr(min(code, sys.maxunicode)) for code in codes)
+    text = "".join(_character(page, at) for at in range(page.count_chars()))
 
     def in_order(word: re.Match[str]) -> str:
         """The letters of a ligature share one box, and PDFium has reversed them with the line."""
-        glyphs = groupby(range(*word.span()), page.get_charbox)
-        return "".join(text[at] for _, letters in glyphs for at in reversed([*letters]))
+        boxes = groupby(range(*word.span()), page.get_charbox)
+        glyphs = ("".join(text[at] for at in letters) for _, letters in boxes)
+        return "".join(glyph[::-1] if _REVERSED.fullmatch(glyph) else glyph for glyph in glyphs)
 
     text = _UNPRINTED.sub("", _with_scripts(_RIGHT_TO_LEFT.sub(in_order, text), page))
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _character(page: Any, at: int) -> str:
+    from pypdfium2 import raw
+
+    code = raw.FPDFText_GetUnicode(page.raw, at)
+    is_break = code == 2 and raw.FPDFText_IsHyphen(page.raw, at) == 1
+    return BREAK if is_break else chr(min(code, sys.maxunicode))
 
 
 def _with_scripts(text: str, page: Any) -> str:
@@ -50,6 +60,7 @@ def _with_scripts(text: str, page: Any) -> str:
         is_script = 0 < end - number <= _LONGEST_SCRIPT
         if is_script and _follows(page, drawn[number - 1], places[number]):
             parts.append(text[copied : drawn[number - 1] + 1])
+            parts.append(" " * _is_apart(page, drawn[number - 1], places[number]))
             shifted = [(_shift(base, places[at]), text[drawn[at]]) for at in range(number, end)]
             for write, run in groupby(shifted, itemgetter(0)):
                 parts.append(write("".join(character for _, character in run)))
@@ -90,5 +101,5 @@ def _follows(page: Any, base: int, script: _Place) -> bool:
     return bool(left + 0.55 * (right - left) < script.x < right + 0.5 * script.size)
 
 
-def _is_apart(page: Any, script: int, following: _Place) -> bool:
-    return bool(following.x - page.get_charbox(script, loose=True)[2] > 0.15 * following.size)
+def _is_apart(page: Any, before: int, following: _Place) -> bool:
+    return bool(following.x - page.get_charbox(before, loose=True)[2] > 0.2 * following.size)

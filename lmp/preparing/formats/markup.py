@@ -22,9 +22,13 @@ _SHIFTED = re.compile(r"vertical-align\s*:\s*(sup|sub)", re.I)
 _FLOATED = re.compile(r"float\s*:\s*(left|right)", re.I)
 _SPACED = re.compile(r"(margin|padding)-right\s*:\s*[0.]*[1-9]", re.I)
 _SET_APART = re.compile(r"display\s*:\s*block", re.I)
+_NUMERALS = {"none": "", "disc": "", "decimal": "1", "lower-roman": "i", "upper-roman": "I"}
+_NUMERALS |= {"lower-alpha": "a", "lower-latin": "a", "upper-alpha": "A", "upper-latin": "A"}
+_LIST_STYLE = re.compile(rf"list-style(?:-type)?\s*:[^;]*?({'|'.join(_NUMERALS)})")
 _NOTE_MARK = re.compile(r"\[[^\]]{1,20}\]|[*†‡]+")
 # These show a formula again, as a picture or as styled letters, beside its MathML.
 _RENDERINGS = re.compile("katex-html|mwe-math-fallback|MathJax_Preview")
+_NUMBERED_LINES = 5  # An edition numbers every fifth or tenth line.
 _UTF8_NAME = 0x800
 
 
@@ -75,9 +79,25 @@ def epub(document: Document) -> str:
             is_stored = own.tag == "link" and names.get(linked, linked) in book.NameToInfo
             sheets.append(read(linked).decode(errors="replace") if is_stored else own.text or "")
         styles(*sheets).inline(root)
+        document.left_out["line number"] += _place_numbers(root)
         return _text_under(root)
 
     return "\n\n".join(filter(None, map(chapter, chapters)))
+
+
+def _place_numbers(root: Any) -> int:
+    """Part a verse's number from its first word. Remove, and count, the numbers in the margin."""
+    removed = 0
+    for span in root.xpath("//span[@style and not(*)]"):
+        style, text = span.get("style"), (span.text or "").strip()
+        is_initial = len(text) == 1 and (span.tail or " ")[0].isdecimal()
+        if not text.isdecimal() or is_initial:
+            continue
+        if _FLOATED.search(style) and int(text[-1]) % _NUMBERED_LINES == 0:
+            span.text, removed = "", removed + 1
+        elif _FLOATED.search(style) or _SPACED.search(style):
+            span.text = f" {text} "
+    return removed
 
 
 def all_text(markup: str) -> str:
@@ -100,7 +120,8 @@ def _text_under(root: Any) -> str:
     for element in root.iter("br", "td", "th"):
         element.tail = (_LINE if element.tag == "br" else " ") + (element.tail or "")
     for element in root.iter("span"):
-        if _SET_APART.search(element.get("style", "")):
+        is_block = _SET_APART.search(element.get("style", ""))
+        if is_block and not element.text_content().rstrip().endswith(_LINE):
             element.tail = _LINE + (element.tail or "")
     for numbered in root.iter("ol"):
         _number_items(numbered)
@@ -115,12 +136,14 @@ def _text_under(root: Any) -> str:
 def _number_items(numbered: Any) -> None:
     if next(numbered.iterancestors("nav"), None) is not None:  # Contents are shown without numbers.
         return
-    level, number = Level("", numbered.get("type", "1")), numbered.get("start", "1")
+    number = numbered.get("start", "1")
     for item in numbered.iterchildren("li"):
         number = item.get("value", number)
         number = int(number) if str(number).isdecimal() else 1
-        first = item if (item.text or "").strip() or not len(item) else item[0]
-        first.text = f"{numeral(number, level)}. {first.text or ''}"
+        styled = _LIST_STYLE.search(f"{item.get('style', '')};{numbered.get('style', '')}")
+        if one := _NUMERALS[styled[1]] if styled else numbered.get("type", "1"):
+            first = item if (item.text or "").strip() or not len(item) else item[0]
+            first.text = f"{numeral(number, Level('', one))}. {first.text or ''}"
         number += 1
 
 
@@ -143,7 +166,8 @@ def _as_it_reads(root: Any) -> None:
     """Turn formulas and raised text into text, and remove what a reader does not see."""
     for element in reversed([*root.iter()]):  # Inner elements come before those around them.
         name, text = name_of(element), None
-        if name in ("span", "a") and (shifted := _SHIFTED.search(element.get("style", ""))):
+        shifted = name in ("span", "a") and _SHIFTED.search(element.get("style", ""))
+        if shifted and not element.xpath("ancestor::sup | ancestor::sub | .//sup | .//sub"):
             element.tag = name = shifted[1].lower()
         if name == "math":
             text = formulas.from_mathml(element)
@@ -151,8 +175,6 @@ def _as_it_reads(root: Any) -> None:
             text = f"${element.text or ''}$"
         elif name in ("rt", "rp", "rtc") or _is_note_mark(element) or _is_hidden(element):
             text = ""
-        elif name == "span" and element.text_content().strip().isdecimal():
-            text = _number_as_placed(element)
         elif name in ("sup", "sub"):
             text = (formulas.raised if name == "sup" else formulas.lowered)(element.text_content())
         elif name in ("ruby", "rb") or element.get("data-formula"):
@@ -171,13 +193,6 @@ def _is_note_mark(element: Any) -> bool:
         return False
     links = element.xpath("@href | parent::a/@href | .//a/@href")
     return any("#" in link for link in links) or bool(_NOTE_MARK.fullmatch(element.text_content()))
-
-
-def _number_as_placed(number: Any) -> str | None:
-    """One in the margin counts the lines, and that of a verse stands apart from its first word."""
-    if _FLOATED.search(style := number.get("style", "")):
-        return ""
-    return f"{number.text_content()} " if _SPACED.search(style) else None
 
 
 def _is_hidden(element: Any) -> bool:

@@ -63,8 +63,12 @@ def _labels(content: Any, shared: Any) -> dict[Any, str]:
     }
     labels, numberings = {}, defaultdict[str | None, Numbering](Numbering)
     for element in content.iter("{*}list", "{*}list-item", "{*}h"):
+        is_deleted = next(element.iterancestors("{*}tracked-changes"), None) is not None
+        if is_deleted or attribute(element, "is-list-header") == "true":
+            continue
         around = [*element.iterancestors("{*}list")]
-        scheme = attribute([element, *around][-1], "style-name")
+        named = (attribute(own, "style-name") for own in around or [element])
+        scheme = next(filter(None, named), None)
         if name_of(element) == "list-item" and around:
             if start := attribute(element, "start-value"):
                 numberings[scheme].numbers[len(around) - 1] = int(start) - 1

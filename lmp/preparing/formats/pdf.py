@@ -7,10 +7,9 @@ from itertools import pairwise
 from typing import Any
 
 from lmp.data.words import is_unspaced
-from lmp.preparing.formats import Document, glyphs
+from lmp.preparing.formats import Document
+from lmp.preparing.formats.glyphs import BREAK, text_of
 
-# PDFium puts one of these for a hyphen at the end of a line, and joins the two lines.
-_BREAK = "[\x02\ufffe]"
 # TeX's older fonts draw an accent as a character of its own, before its letter.
 _ACCENTS = dict(
     zip(
@@ -42,7 +41,7 @@ def pdf(document: Document) -> str:
 
 def _lines(page: Any) -> list[str]:
     # A broken word stays at the end of its own line, so that a header cannot be joined to it.
-    lines = re.split(f"\r\n|\n|(?<=\\w{_BREAK})", glyphs.text_of(page))
+    lines = re.split(f"\r\n|\n|(?<=\\w{BREAK})", text_of(page))
     return [line.strip() for line in lines if line.strip()]
 
 
@@ -84,7 +83,7 @@ def _paragraphs(lines: list[str]) -> str:
     for before, line in pairwise(lines):
         is_full = len(before) >= _FULL_LINE * usual and usual > 25
         ends_sentence = _SENTENCE_END.search(before)
-        if re.search(f"{_BREAK}$", before):
+        if re.search(f"{BREAK}$", before):
             joint = ""
         elif _ITEM.match(line):
             joint = "\n"
@@ -108,7 +107,7 @@ def _rejoined(text: str) -> str:
         is_compound |= first[-1].isdigit() or (first[-1].islower() and not second[0].islower())
         return f"{first}{'-' * is_compound}{second}"
 
-    return re.sub("\ufffe", "", re.sub(f"\\b(\\w+){_BREAK}(\\w+)", joined, text))
+    return re.sub(BREAK, "", re.sub(f"\\b(\\w+){BREAK}(\\w+)", joined, text))
 
 
 def _with_accents(text: str) -> str:

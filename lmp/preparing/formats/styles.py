@@ -3,7 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
-_READ = ("display", "visibility", "vertical-align", "float", "margin-right", "padding-right")
+_READ = {"display", "visibility", "vertical-align", "float", "margin-right", "padding-right"}
+_READ |= {"list-style", "list-style-type"}
 
 
 class Styles:
@@ -16,7 +17,9 @@ class Styles:
         for rule in rules:
             if rule.type != "qualified-rule" or not (declared := _declared(rule.content)):
                 continue
-            with suppress(cssselect2.SelectorError):  # A browser also passes over such a rule.
+            if "~" in rule.prelude:  # The library would recurse through all of a chapter's blocks.
+                continue
+            with suppress(cssselect2.SelectorError, NotImplementedError):
                 for selector in cssselect2.compile_selector_list(rule.prelude):
                     self._matcher.add_selector(selector, declared)
                     self._is_empty = False

@@ -57,21 +57,25 @@ class _Lists:
     def __init__(self, *definitions: dict[str | None, Any]) -> None:
         self._styles, self._lists, self._schemes = definitions
         self._numberings = defaultdict[str | None, Numbering](Numbering)
-        self._begun: set[str | None] = set()
+        self._begun: set[tuple[str | None, int]] = set()
 
     def label(self, paragraph: Any) -> str:
-        list_id, depth = (self._inherited(paragraph, name) for name in ("numId", "ilvl"))
+        list_id = self._inherited(paragraph, "numId")
+        depth = int(self._inherited(paragraph, "ilvl") or 0)
         if (own := self._lists.get(list_id)) is None:
             return ""
         scheme = _value(own, "abstractNumId")
         numbering, levels = self._numberings[scheme], {}
         for holder in filter(lambda x: x is not None, (self._schemes.get(scheme), own)):
             levels |= {_depth(level): _level(level) for level in holder.iter("{*}lvl")}
-        for override in own.iterfind("{*}lvlOverride") if list_id not in self._begun else ():
+        for override in own.iterfind("{*}lvlOverride"):
+            is_due = _depth(override) == depth and (list_id, depth) not in self._begun
             if start := _value(override, "startOverride"):
-                numbering.numbers[_depth(override)] = int(start) - 1
-        self._begun.add(list_id)
-        return numbering.next_label(levels, int(depth or 0))
+                numbering.numbers.setdefault(_depth(override), int(start))
+                if is_due:
+                    numbering.numbers[depth] = int(start) - 1
+        self._begun.add((list_id, depth))
+        return numbering.next_label(levels, depth)
 
     def _inherited(self, paragraph: Any, name: str) -> str | None:
         holder, style = paragraph, _value(paragraph, "pPr/pStyle")
@@ -103,7 +107,8 @@ class _Word:
         for element in parent:
             match name_of(element):
                 case "p":
-                    is_deleted = element.find("{*}pPr/{*}rPr/{*}del") is not None
+                    marks = element.iterfind("{*}pPr/{*}rPr/*")
+                    is_deleted = any(name_of(mark) in _UNSEEN for mark in marks)
                     label = "" if is_deleted else self._lists.label(element)
                     text = self._text(element)
                     text = text and label + text
