@@ -25,6 +25,7 @@ from lmp.training.deadline import FEWEST_STEPS, Allowance
 
 _PROBES = 3
 _WORTH_TIMING_SECONDS = 300
+_MAY_REPEAT_EPOCHS = 0.7
 _LEAST_SHARE_LEFT = 0.1
 # A token has about four bytes, and a sample leaves room for the run to be faster than expected.
 _SAMPLED_BYTES_PER_TOKEN, _LEAST_SAMPLE_BYTES, _SLOWLY_READ_BYTES = 5, 2**24, 2.5e8
@@ -75,7 +76,11 @@ class TimeBudget:
         probe.schedule.warmup_steps = 0
         settings = self._candidate(probe, stats)
         # The kernels' speed is known well enough to choose a model. The deadline does the rest.
-        is_predictable = settings.train.kernels or self._seconds < _WORTH_TIMING_SECONDS
+        is_predictable = bool(settings.train.kernels) or self._seconds < _WORTH_TIMING_SECONDS
+        # But the rate of adapters depends on how often they will see the text.
+        tokens = settings.train.steps * sizing_for(settings, stats).batch_shape().tokens
+        may_repeat = tokens > _MAY_REPEAT_EPOCHS * stats.train_tokens
+        is_predictable &= not (settings.lora.rank and may_repeat)
         short = min(_SHORT_SHARE * self._seconds, _SHORT_SECONDS)
         for _ in range(_PROBES if self._keeps_steps or not is_predictable else 0):
             candidate = self._candidate(probe, stats)

@@ -212,6 +212,18 @@ def test_adapters_move_no_further_for_repeating_a_text_more_often(text, base):
     assert distance(1) > distance(4) >= 0.95 * distance(40)
 
 
+def test_a_timed_run_learns_how_often_it_will_repeat_before_it_takes_a_rate(data, base):
+    given = data_of(data, "chat")[0], "--task=chat", "--init-from", base, "--set=lora.rank=4"
+    once = run_json("train", *given, "--epochs=1", "--dry-run")
+    # By this speed the time would allow about one epoch. Really it allows the most, which is four.
+    slow = 3 * once["flops"] / 200 / torch.get_num_threads()
+    with mock.patch.object(devices, "matmul_rate", lambda *_: slow):
+        timed = run_json("train", *given, "--time=200s", "--name=timed")
+    four = run_json("train", *given, "--epochs=4", "--dry-run")
+    rates = [own["settings"]["optim"]["lr"] for own in (timed, four)]
+    assert rates[0] == pytest.approx(rates[1], rel=0.2)
+
+
 def test_a_sweep_over_ranks_gives_each_run_its_own_rate_and_scale(text, base):
     varied = "--vary=lora.rank=0,2,8", "--set=model.context=16", "--set=train.batch_size=2"
     run("sweep", text, "--init-from", base, "--name=ranks", "--steps=2", *varied)
