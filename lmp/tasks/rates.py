@@ -68,9 +68,9 @@ def for_adapters(draft: Draft, share: float) -> Rates:
     return Rates(rate, rate, rate, rate)
 
 
-def share_for_repeats(epochs: float) -> float:
-    """Adapters learn a repeated text by heart. Past three epochs, more move them no further."""
-    return 1 / (epochs * min(epochs, 3)) if epochs > 1 else 1
+def share_for_repeats(times: float) -> float:
+    """Adapters learn a repeated text by heart. Past three times, more move them no further."""
+    return 1 / (times * min(times, 3)) if times > 1 else 1
 
 
 def for_fine_tuning(draft: Draft) -> Rates:

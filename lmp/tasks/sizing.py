@@ -62,8 +62,6 @@ class Sizing:
     """Scoring a token takes this share of the time that training on it with a full softmax does."""
     lr_share = 1.0
     """From another task's model, the default learning rates are this share of the usual ones."""
-    learns_text = False
-    """If true, the model learns to write the data, rather than to judge it."""
     max_epochs = math.inf
     """A time budget never repeats the data more often than this."""
 
@@ -101,10 +99,14 @@ class Sizing:
 
         # 5. The learning rates of rates.py, and weight decay and dropout against repeated text.
         if self.draft.lora.rank:
-            share = self.lr_share * (rates.share_for_repeats(epochs) if self.learns_text else 1)
+            share = self.lr_share * rates.share_for_repeats(self.recitals(epochs))
             self.draft.optim.fill(**rates.for_adapters(self.draft, share).settings())
         self.fill_optimizer(epochs)
         return shape
+
+    def recitals(self, epochs: float) -> float:
+        """Return how often the model learns to write each text. One that judges never does."""
+        return 0
 
     def given_tokens(self) -> float | None:
         """Return the budget in tokens, whether it was given as steps, epochs or tokens."""

@@ -1,5 +1,6 @@
 """LoRA computes what PEFT does, and its runs resume, divide and export as any others."""
 
+import json
 import shutil
 import tomllib
 from unittest import mock
@@ -222,6 +223,23 @@ def test_a_timed_run_learns_how_often_it_will_repeat_before_it_takes_a_rate(data
     four = run_json("train", *given, "--epochs=4", "--dry-run")
     rates = [own["settings"]["optim"]["lr"] for own in (timed, four)]
     assert rates[0] == pytest.approx(rates[1], rel=0.2)
+
+
+def test_a_reply_that_conversations_share_counts_as_repeated(base, tmp_path):
+    def rate(openings):
+        rows = []
+        for number in range(40):
+            texts = f"Q {number % openings:02}", "One reply.", f"Q {number:02}", "Two reply."
+            roles = "user", "assistant", "user", "assistant"
+            turns = [{"role": r, "content": t} for r, t in zip(roles, texts, strict=True)]
+            rows.append(json.dumps({"messages": turns}))
+        (path := tmp_path / f"{openings}.jsonl").write_text("\n".join(rows))
+        (valid := tmp_path / "valid.jsonl").write_text(rows[0].replace("Q", "Other"))
+        given = path, "--valid", valid, "--task=chat", "--init-from", base, "--set=lora.rank=4"
+        return run_json("train", *given, "--epochs=8", "--dry-run")["settings"]["optim"]["lr"]
+
+    # Of 80 replies, 10 first ones and 40 second ones differ.
+    assert rate(10) / rate(40) == pytest.approx(50 / 80, rel=0.1)
 
 
 def test_a_sweep_over_ranks_gives_each_run_its_own_rate_and_scale(text, base):

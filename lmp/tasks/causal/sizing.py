@@ -31,8 +31,6 @@ _MEMORISING_EPOCHS = {2.5e5: 12, 1.6e7: 100}
 
 
 class CausalSizing(Sizing):
-    learns_text = True
-
     def __init__(self, draft: Draft, stats: DataStats, model_spec: ModelSpec) -> None:
         super().__init__(draft, stats, model_spec)
         self._may_use_all_methods = (
@@ -42,6 +40,9 @@ class CausalSizing(Sizing):
         )
         # The shapes and batches above are fitted to such runs.
         self._is_fitted = self._may_use_all_methods and stats.vocab_size >= LARGE_VOCABULARY
+
+    def recitals(self, epochs: float) -> float:
+        return epochs
 
     def fill(self) -> BatchShape:
         shape, train = super().fill(), self.draft.train

@@ -23,8 +23,11 @@ class ChatSizing(ExampleSizing):
     """A budget counts every token that the model reads, whether it is scored or not."""
 
     usual_batching = "tokens"
-    learns_text = True
     max_epochs = 4
+
+    def recitals(self, epochs: float) -> float:
+        data: Any = self.stats.data
+        return epochs * (data.reply_copies if data else 1)
 
     def default_tokens(self) -> int:
         return 2 * self.stats.train_tokens

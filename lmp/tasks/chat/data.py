@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -130,6 +130,10 @@ class ChatData:
     @property
     def train_tokens(self) -> int:
         return int(self.lengths.sum())
+
+    @cached_property
+    def reply_copies(self) -> float:
+        return self.train.reply_copies() if self.train else 1
 
     @property
     def valid_tokens(self) -> int:

@@ -23,7 +23,7 @@ Placed = tuple[str, Conversation]
 _Numbered = tuple[str, int, Conversation]
 
 MOST_CHARACTERS_PER_TOKEN = 16
-_MOST_MEASURED_TURNS = 16
+_MOST_MEASURED_TURNS, _MOST_COMPARED = 16, 20_000
 _REMARKS = {
     "split": ("Split {} to fit {}", "conversation"),
     "cut": ("Cut short the reply of {}, to fit {}", "exchange"),
@@ -60,6 +60,17 @@ class Sequences:
     @property
     def tokens(self) -> int:
         return int(self.lengths.sum())
+
+    def reply_copies(self) -> float:
+        """Return how often an epoch has a reply after the same turns, as a tree's paths do."""
+        tokens, distinct = 0, {}
+        for start, length, _ in self.rows[:_MOST_COMPARED].tolist():
+            in_reply = np.pad(self.in_reply[start : start + length + 1], 1)
+            key, read = 0, start
+            for first, end in (start + np.flatnonzero(np.diff(in_reply))).reshape(-1, 2).tolist():
+                key, read = hash((key, self.ids[read:end].tobytes())), end
+                tokens, distinct[key] = tokens + end - first, end - first
+        return tokens / sum(distinct.values()) if distinct else 1
 
     def of_conversations(self, numbers: np.ndarray) -> Self:
         return replace(self, rows=self.rows[np.isin(self.conversations, numbers)])

@@ -26,8 +26,10 @@ class PreferenceSettings(BatchingSettings):
 class PreferenceSizing(ChatSizing):
     scoring_cost = 1 / 2
     lr_share = 0.04
-    learns_text = False
     max_epochs = 3
+
+    def recitals(self, epochs: float) -> float:
+        return 0
 
     def batch_tokens(self, tokens: float) -> int:
         """A pair gives one bit to learn from, however long it is."""
