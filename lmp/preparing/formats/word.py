@@ -65,9 +65,9 @@ class _Lists:
         if (own := self._lists.get(list_id)) is None:
             return ""
         scheme = _value(own, "abstractNumId")
-        numbering, levels = self._numberings[scheme], {}
-        for holder in filter(lambda x: x is not None, (self._schemes.get(scheme), own)):
-            levels |= {_depth(level): _level(level) for level in holder.iter("{*}lvl")}
+        holders = (holder for holder in (self._schemes.get(scheme), own) if holder is not None)
+        levels = {_depth(x): _level(x) for holder in holders for x in holder.iter("{*}lvl")}
+        numbering = self._numberings[scheme]
         for override in own.iterfind("{*}lvlOverride"):
             is_due = _depth(override) == depth and (list_id, depth) not in self._begun
             if start := _value(override, "startOverride"):
