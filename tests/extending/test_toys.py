@@ -165,6 +165,7 @@ def test_only_tasks_and_models_know_their_names():
     }
     found -= functions | {
         ("kernels/functions.py", "embed"),
+        ("preparing/formats/markup.py", "span"),
         ("preparing/formats/odt.py", "span"),
     }
     found -= {("extras.py", "hf"), ("cli/models.py", "hf")}  # These name an extra and a format.
