@@ -4,6 +4,7 @@ import ctypes
 import math
 import re
 import sys
+from collections.abc import Iterator
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ class _Place(NamedTuple):
 
 def text_of(page: Any) -> str:
     # The page's own text skips some characters, and so could not be matched with their places.
-    text = "".join(_character(page, at) for at in range(page.count_chars()))
+    text = "".join(_characters(page))
 
     def in_order(word: re.Match[str]) -> str:
         """The letters of a ligature share one box, and PDFium has reversed them with the line."""
@@ -41,12 +42,13 @@ def text_of(page: Any) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _character(page: Any, at: int) -> str:
+def _characters(page: Any) -> Iterator[str]:
     from pypdfium2 import raw
 
-    code = raw.FPDFText_GetUnicode(page.raw, at)
-    is_break = code == 2 and raw.FPDFText_IsHyphen(page.raw, at) == 1
-    return BREAK if is_break else chr(min(code, sys.maxunicode))
+    for at in range(page.count_chars()):
+        code = raw.FPDFText_GetUnicode(page.raw, at)
+        is_break = code == 2 and raw.FPDFText_IsHyphen(page.raw, at) == 1
+        yield BREAK if is_break else chr(min(code, sys.maxunicode))
 
 
 def _with_scripts(text: str, page: Any) -> str:

@@ -31,14 +31,15 @@ class Numbering:
         self.numbers = {at: own for at, own in self.numbers.items() if at < depth} | {depth: number}
         label = levels[depth].pattern
         for at, level in levels.items():
-            label = label.replace(f"%{at + 1}", numeral(self.numbers.get(at, level.start), level))
+            written = numeral(self.numbers.get(at, level.start), level.first)
+            label = label.replace(f"%{at + 1}", written)
         return f"{label} " if label else ""
 
 
-def numeral(number: int, level: Level) -> str:
+def numeral(number: int, first: str) -> str:
     writers: dict[str, Callable[[int], str]] = {"a": _letters, "i": _roman}
-    write = writers.get(level.first.lower(), str) if 0 < number <= _LAST_ROMAN else str
-    return write(number).upper() if level.first.isupper() else write(number)
+    write = writers.get(first.lower(), str) if 0 < number <= _LAST_ROMAN else str
+    return write(number).upper() if first.isupper() else write(number)
 
 
 def _letters(number: int) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from lmp.preparing.formats import Document, formulas, name_of, xml
-from lmp.preparing.formats.lists import Level, numeral
+from lmp.preparing.formats.lists import numeral
 from lmp.preparing.formats.styles import Styles
 
 _BLOCKS = (
@@ -143,7 +143,7 @@ def _number_items(numbered: Any) -> None:
         styled = _LIST_STYLE.search(f"{item.get('style', '')};{numbered.get('style', '')}")
         if one := _NUMERALS[styled[1]] if styled else numbered.get("type", "1"):
             first = item if (item.text or "").strip() or not len(item) else item[0]
-            first.text = f"{numeral(number, Level('', one))}. {first.text or ''}"
+            first.text = f"{numeral(number, one)}. {first.text or ''}"
         number += 1
 
 

@@ -80,8 +80,10 @@ class _Lists:
     def _inherited(self, paragraph: Any, name: str) -> str | None:
         holder, style = paragraph, _value(paragraph, "pPr/pStyle")
         for _ in range(len(self._styles) + 1):  # Styles may be based on each other in a circle.
-            if holder is None or (found := _value(holder, f"pPr/numPr/{name}")):
-                return None if holder is None else found
+            if holder is None:
+                break
+            if found := _value(holder, f"pPr/numPr/{name}"):
+                return found
             holder = self._styles.get(style)
             style = _value(holder, "basedOn")
         return None
