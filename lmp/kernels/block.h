@@ -35,7 +35,18 @@ struct Map {
         multiply(d_x, d_out, panels, rows, outputs, inputs);
     }
     void weight_gradient(float* d_weight, const real* d_out, const real* x, i64 rows) const {
-        multiply_transposed(d_weight, d_out, x, rows, outputs, inputs, false);
+        // Tasks that share a small matrix would each pack all of an operand, so they share tokens.
+        constexpr i64 SMALL = 1 << 16, SLICE = 1024;
+        i64 size = outputs * inputs, slices = ceil_div(rows, SLICE);
+        if (size > SMALL || slices < 4)
+            return multiply_transposed(d_weight, d_out, x, rows, outputs, inputs, false);
+        Scratch<float> shares(slices * size);
+        each_task(slices, [&](i64 slice) {
+            i64 first = slice * SLICE;
+            multiply_transposed(shares + slice * size, d_out + first * outputs, x + first * inputs,
+                                least(SLICE, rows - first), outputs, inputs, false);
+        });
+        sum_rows(d_weight, shares, slices, size);
     }
     void fill(const float* weight, bool backward) const {
         if (backward) pack(panels, weight, outputs, inputs, false);

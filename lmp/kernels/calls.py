@@ -96,6 +96,13 @@ def weight_gradient(d_out: Tensor, x: Tensor, total: Tensor | None = None) -> Te
     return out
 
 
+def bias_gradient(d_out: Tensor) -> Tensor:
+    """Return the sum of d_out over all tokens, in fp32."""
+    out = d_out.new_empty(d_out.shape[-1], dtype=torch.float32)
+    call("bias_gradient", d_out.dtype, out, d_out, *rows_and_width(d_out))
+    return out
+
+
 class Dropout(ctypes.Structure):
     _fields_ = (("offset", ctypes.c_uint32), ("key", ctypes.c_uint32), ("rate", ctypes.c_float))
 

@@ -12,6 +12,7 @@ from lmp.kernels.calls import (
     TASK,
     Dropout,
     Heads,
+    bias_gradient,
     call,
     multiplier,
     new_log_totals,
@@ -47,7 +48,9 @@ class _Table(NamedTuple):
     ) -> Tensor:
         """Add up the gradients of the rows `ids`, which may repeat."""
         if self.sparse:
-            used = np.flatnonzero(np.bincount(ids.numpy().ravel()))
+            is_used = np.zeros(self.size[0], bool)
+            is_used[ids.numpy()] = True
+            used = np.flatnonzero(is_used)
             places = np.empty(self.size[0], np.int64)
             places[used] = np.arange(len(used))
             ids = torch.from_numpy(places[ids.numpy()])
@@ -96,7 +99,7 @@ class SampledCrossEntropy(Function):
     def backward(ctx: Any, scale: Tensor) -> Gradients:
         d_hidden, d_rows, ids = ctx.saved_tensors
         d_head = ctx.table.gradient(ids.clamp_min(0), d_rows, d_hidden.dtype, Dropout(), scale)
-        return d_hidden.float() * scale, d_head, None, None
+        return d_hidden * float(scale), d_head, None, None
 
 
 class RmsNorm(Function):
@@ -155,8 +158,7 @@ class Linear(Function):
     def backward(ctx: Any, d_out: Tensor) -> Gradients:
         (x, weight), d_out = ctx.saved_tensors, d_out.contiguous()
         d_weight = weight_gradient(d_out, x) if ctx.needs_input_grad[1] else None
-        rows = d_out.flatten(0, -2)
-        d_bias = rows.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        d_bias = bias_gradient(d_out) if ctx.needs_input_grad[2] else None
         return multiplier(weight, x.dtype)(d_out), d_weight, d_bias
 
 

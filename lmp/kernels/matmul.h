@@ -189,7 +189,7 @@ KERNEL multiply_transposed(float* out, const real* a, const real* b, i64 tokens,
     constexpr i64 DEPTH = 128, TOKENS = DEPTH * PER_WORD, TASK_SIDE = 384;
     if (tokens == 0 && !add) clear(out, rows * columns);
     i64 down = ceil_div(rows, TASK_SIDE), across = ceil_div(columns, TASK_SIDE);
-    while (down * across % threads && down * across < 4 * threads)
+    while (down * across % free_threads() && down * across < 4 * threads)
         (rows / down >= columns / across ? down : across)++;
     share_tasks(down * across, [=](Queue& queue) {
         Scratch<word> left(TASK_SIDE * DEPTH), right(TASK_SIDE * DEPTH);

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lmp.kernels import available, frozen, functions, plain
@@ -108,6 +109,14 @@ class KernelOps(Ops):
             lengths = lengths.long().clamp(1, qkv.shape[1])
         describe = partial(Heads.plain, heads)
         return run(functions.Attention, describe, self._activation(qkv), None, None, lengths)
+
+    def cross_attention(self, q: Tensor, kv: Tensor, heads: int, lengths: Tensor) -> Tensor:
+        """Padded to one length, the two sides pass for one sequence that attends to itself."""
+        if q.shape[-1] % (heads * PANEL):
+            return super().cross_attention(q, kv, heads, lengths)
+        length = max(q.shape[1], kv.shape[1])
+        qkv = torch.cat([F.pad(x, (0, 0, 0, length - x.shape[1])) for x in (q, kv)], 2)
+        return self.self_attention(qkv, heads, lengths)[:, : q.shape[1]]
 
     def head(self, weight: Tensor, vocab_size: int) -> Head:
         if not fit(*weight.shape):

@@ -66,6 +66,10 @@ class Ops:
         q, k, v = split_heads(qkv, 3, heads)
         return attend(q, k, v, lengths)
 
+    def cross_attention(self, q: Tensor, kv: Tensor, heads: int, lengths: Tensor) -> Tensor:
+        (queries,), (keys, values) = split_heads(q, 1, heads), split_heads(kv, 2, heads)
+        return attend(queries, keys, values, lengths)
+
     def head(self, weight: Tensor, vocab_size: int) -> "Head":
         return Head(weight, vocab_size, compute_dtype(weight))
 

@@ -6,15 +6,40 @@
 constexpr i64 TASK = 64;
 
 static void sum_rows(float* total, const float* parts, i64 rows, i64 width) {
-    clear(total, width);
-    for (i64 row = 0; row < rows; row++, parts += width)
-        for (i64 i = 0; i < width; i += LANES) store(total + i, load(total + i) + load(parts + i));
+    constexpr i64 COLUMNS = 1024;
+    each_task(ceil_div(width, COLUMNS), [=](i64 task) {
+        i64 first = task * COLUMNS, end = least(first + COLUMNS, width);
+        clear(total + first, end - first);
+        for (const float* part = parts; part < parts + rows * width; part += width)
+            for (i64 i = first; i < end; i += LANES)
+                store(total + i, load(total + i) + load(part + i));
+    });
+}
+
+// The rows of a table are visited in no order that the CPU could foresee.
+constexpr i64 ROWS_AHEAD = 8;
+INLINE void prefetch_row(const float* table, const i64* ids, i64 row, i64 rows, i64 width) {
+    const float* coming = table + ids[least(row + ROWS_AHEAD, rows - 1)] * width;
+    for (i64 i = 0; i < width; i += 16) __builtin_prefetch(coming + i);
 }
 
 template <class F> INLINE void each_row(i64 rows, F visit) {
     each_task(ceil_div(rows, TASK), [=](i64 task) {
         for (i64 row = task * TASK; row < least((task + 1) * TASK, rows); row++) visit(row);
     });
+}
+
+// A bias's gradient is the sum of its output's gradient over all rows.
+KERNEL bias_gradient(float* d_bias, const real* d_out, i64 rows, i64 width) {
+    i64 tasks = ceil_div(rows, TASK);
+    Scratch<float> shares(tasks * width);
+    each_row(rows, [=, all = (float*)shares](i64 row) {
+        float* share = all + row / TASK * width;
+        if (row % TASK == 0) clear(share, width);
+        for (i64 i = 0; i < width; i += LANES)
+            store(share + i, load(share + i) + load(d_out + row * width + i));
+    });
+    sum_rows(d_bias, shares, tasks, width);
 }
 
 KERNEL norm(real* out, const float* x, const float* weight, i64 rows, i64 width, float eps) {
@@ -140,6 +165,7 @@ KERNEL add_branch_backward(real* d_branch, const float* d_out, i64 rows, i64 wid
 KERNEL embed(float* out, const float* weight, const i64* ids, i64 rows, i64 width,
              const Dropout& dropout) {
     each_row(rows, [=](i64 row) {
+        prefetch_row(weight, ids, row, rows, width);
         for (i64 i = 0, at = row * width; i < width; i += LANES, at += LANES)
             store(out + at, dropout(load(weight + ids[row] * width + i), at));
     });
@@ -198,6 +224,7 @@ KERNEL cross_entropy(float* losses, real* logits, const i64* targets, i64 rows, 
 KERNEL row_rmsprop(float* weight, float* variances, const float* gradient, const i64* ids, i64 rows,
                    i64 width, float lr, float share, float eps) {
     each_row(rows, [=](i64 row) {
+        prefetch_row(weight, ids, row, rows, width);
         const float* own = gradient + row * width;
         float variance = variances[ids[row]] += share * dot(own, own, width) / width;
         float scale = lr / (__builtin_sqrtf(variance) + eps), *to = weight + ids[row] * width;

@@ -199,6 +199,8 @@ class Trainer:
         return sums, norm / factor
 
     def _scale_gradients(self, factor: Tensor) -> None:
+        if factor.is_cpu and factor == 1:  # On a GPU, the host would have to wait to see that.
+            return
         if gradients := self.strategy.gradients():
             torch._foreach_mul_(gradients, factor)
 

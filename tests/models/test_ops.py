@@ -15,6 +15,14 @@ OPERATIONS = {
     "deep linear": (lambda ops, *x: ops.linear(*x), [(9, 2336), (32, 2336), (32,)]),
     "linear of odd size": (lambda ops, *x: ops.linear(*x), [(5, 20), (3, 20), (3,)]),
     "padded attention": (lambda ops, x: ops.self_attention(x, 2, LENGTHS), [(5, 70, 192)]),
+    "attention to a longer source": (
+        lambda ops, *x: ops.cross_attention(*x, 2, LENGTHS),
+        [(5, 9, 64), (5, 70, 128)],
+    ),
+    "attention to a shorter source": (
+        lambda ops, *x: ops.cross_attention(*x, 2, LENGTHS),
+        [(5, 101, 64), (5, 70, 128)],
+    ),
     "causal attention": (lambda ops, x: ops.self_attention(x, 1, None), [(2, 41, 192)]),
 }
 

@@ -6,14 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lmp.data.encoder_inputs import EncoderInput, pack
+from lmp.kernels.calls import PANEL
 from lmp.kernels.plain import Ops, within
 from lmp.models.base import Module, Network
 from lmp.models.encoder import EncoderSettings
 from lmp.models.encoder.model import Encoder, Stack, layer_shape
 from lmp.models.layers import LayerNorm, LayerShape, Linear
+from lmp.models.loss import summed_loss
 from lmp.models.parameters import constant, normal, padded_vocab_size, parameter
 from lmp.models.pooling import pooled
 from lmp.settings import Settings
@@ -167,11 +170,26 @@ class MaskedHead(Module):
         self.bias = parameter("vector", constant(0), padded_vocab_size(vocab_size))
 
     def forward(self, hidden: Tensor, positions: Tensor, tokens: Tensor, ops: Ops) -> Tensor:
-        picked = hidden.take_along_dim(positions[..., None], 1)
-        logits = ops.linear(self.norm(ops.gelu(self.dense(picked, ops))), tokens, self.bias)
+        logits = ops.linear(self._features(hidden, positions, ops), tokens, self.bias)
         # Even a slice that keeps everything would cost a copy in the backward pass.
         padded = len(tokens) > self.vocab_size
         return (logits[..., : self.vocab_size] if padded else logits).float()
+
+    def loss(
+        self, hidden: Tensor, positions: Tensor, targets: Tensor, tokens: Tensor, ops: Ops
+    ) -> Tensor:
+        """Sum the cross-entropy of those logits, without ever holding them all.
+
+        The bias becomes the weight of one more feature, which is always 1.
+        """
+        features = F.pad(self._features(hidden, positions, ops).flatten(0, 1), (0, 1), value=1)
+        weight = torch.cat((tokens, self.bias[:, None]), 1)
+        features, weight = (F.pad(x, (0, PANEL - 1)) for x in (features, weight))
+        return summed_loss(ops, features, weight, targets.flatten(), self.vocab_size)
+
+    def _features(self, hidden: Tensor, positions: Tensor, ops: Ops) -> Tensor:
+        picked = hidden.take_along_dim(positions[..., None], 1)
+        return self.norm(ops.gelu(self.dense(picked, ops)))
 
 
 class MaskedModel(Headed):
@@ -214,6 +232,10 @@ class Bert(MaskedModel):
 
     def token_logits(self, hidden: Tensor, positions: Tensor) -> Tensor:
         return self.masked(hidden, positions, self.encoder.embeddings.tokens, self.ops())
+
+    def token_loss(self, hidden: Tensor, positions: Tensor, targets: Tensor) -> Tensor:
+        tokens = self.encoder.embeddings.tokens
+        return self.masked.loss(hidden, positions, targets, tokens, self.ops())
 
     def pair_logits(self, hidden: Tensor) -> Tensor:
         ops = self.ops()

@@ -40,9 +40,8 @@ class DecoderLayer(Layer):
         ops, heads = self.ops(), self.shape.heads
 
         def cross_attend(x: Tensor) -> Tensor:
-            (q,) = split_heads(self.source_q(x, ops), 1, heads)
-            k, v = split_heads(self.source_kv(source, ops), 2, heads)
-            return attend(q, k, v, lengths)
+            q, kv = self.source_q(x, ops), self.source_kv(source, ops)
+            return ops.cross_attention(q, kv, heads, lengths)
 
         hidden = self._attend(ops, hidden, None)
         hidden = self._add(ops, hidden, self.source_norm, cross_attend, self.source_out)

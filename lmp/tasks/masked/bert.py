@@ -23,10 +23,13 @@ _MIN_SEQUENCES = 5
 
 class MaskedAndPaired(EncoderObjective):
     def finish(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
-        logits = self.model.token_logits(hidden, batch["positions"])
-        sums = mlm_sums(logits, batch, scoring=not self.training)
+        model, positions = self.model, batch["positions"]
+        if self.training and isinstance(model, Bert):
+            sums = {"mlm_loss": model.token_loss(hidden, positions, batch["targets"])}
+        else:
+            sums = mlm_sums(model.token_logits(hidden, positions), batch, scoring=not self.training)
         if "follows" in batch:
-            logits = self.model.pair_logits(hidden)
+            logits = model.pair_logits(hidden)
             sums["nsp_loss"] = F.cross_entropy(logits, batch["follows"], reduction="sum")
             sums["pair_hits"] = (logits.argmax(-1) == batch["follows"]).sum()
         return sums
