@@ -1,7 +1,6 @@
 """Read one or more sources as a single stream of documents, and compute its statistics."""
 
 import hashlib
-import json
 import random
 import re
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,8 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
+
+from pydantic_core import from_json, to_json
 
 from lmp.data import passages
 from lmp.data.cache import Metadata, cached
@@ -184,14 +185,14 @@ class Corpus:
 
 def _record(stream: Iterator[Passage], path: Path) -> Iterator[Passage]:
     """Copy the stream to `path` as it is read, so that text is downloaded only once."""
-    with path.open("w", encoding="utf-8", newline="\n") as file:
+    with path.open("wb") as file:
         for passage in stream:
-            file.write(json.dumps(passage, ensure_ascii=False) + "\n")
+            file.write(to_json(passage) + b"\n")
             yield passage
 
 
 def _replay(path: Path) -> Iterator[Passage]:
     with path.open("rb") as file:
         for line in file:
-            text, ends = json.loads(line)
+            text, ends = from_json(line)
             yield text, ends

@@ -5,16 +5,14 @@ Where one token both starts and ends a document, it stands between two documents
 
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, groupby, pairwise
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -23,15 +21,12 @@ from lmp.data.corpus import Corpus
 from lmp.data.passages import Passage, hold_out, keeps_cuts
 from lmp.data.tokenizers import Tokenizer
 from lmp.errors import InputError
-from lmp.hardware.host import cores
+from lmp.hardware.host import on_all_cores
 
 _BATCH_CHARACTERS = 2_000_000
 _BATCH_PASSAGES = 50_000
 _SCANNED_TOKENS = 2**24
-# One thread reads the text. It cannot feed more than this many, and each takes memory.
-_MOST_THREADS = 16
 
-Result = TypeVar("Result")
 # A stretch of a stream is held out or not, and has so many ids and so many bytes of text.
 Stretch = tuple[bool, int, int]
 
@@ -194,7 +189,7 @@ def _encode(corpus: Corpus, tokenizer: Tokenizer, writers: list[StreamWriter]) -
             first = last
         return found
 
-    pieces = chain.from_iterable(_on_all_cores(encode, _batches(marked)))
+    pieces = chain.from_iterable(on_all_cores(encode, _batches(marked)))
     return [(held, writers[-held].write(piece), size) for held, piece, size in pieces]
 
 
@@ -208,17 +203,6 @@ def _batches(marked: Iterable[tuple[bool, Passage]]) -> Iterator[list[tuple[bool
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _on_all_cores(function: Callable[[Any], Result], items: Iterable[Any]) -> Iterator[Result]:
-    """Yield the results in order. Unlike `Executor.map`, this reads only a few items ahead."""
-    threads, running = min(cores(), _MOST_THREADS), deque[Future[Result]]()
-    with ThreadPoolExecutor(threads) as pool:
-        for item in items:
-            running.append(pool.submit(function, item))
-            if len(running) > threads:
-                yield running.popleft().result()
-        yield from (future.result() for future in running)
 
 
 def _copy(whole: Path, dtype: str, stretches: list[Stretch], files: Sequence[BinaryIO]) -> None:

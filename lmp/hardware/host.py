@@ -1,4 +1,4 @@
-"""Query this process's cores and memory, and set its allocator and signals, without torch."""
+"""Query and use this process's cores and memory, and set its allocator and signals. No torch."""
 
 import ctypes
 import math
@@ -6,20 +6,37 @@ import os
 import platform
 import signal
 import threading
-from collections.abc import Container, Iterator
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 CGROUP, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 STOP_SIGNALS = [getattr(signal, s) for s in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, s)]
+# One thread reads the items. It cannot feed more than this many, and each takes memory.
+_MOST_THREADS = 16
+
+Result = TypeVar("Result")
 
 
 def cores() -> int:
     """Return how many cores this process may keep busy, given the machine and any container."""
     present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, math.ceil(min(present or 1, _quota())))
+
+
+def on_all_cores(function: Callable[[Any], Result], items: Iterable[Any]) -> Iterator[Result]:
+    """Yield the results in order. Unlike `Executor.map`, this reads only a few items ahead."""
+    threads, running = min(cores(), _MOST_THREADS), deque[Future[Result]]()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > threads:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
 
 
 def _cgroups(controller: str) -> list[Path]:

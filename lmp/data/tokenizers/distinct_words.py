@@ -6,26 +6,37 @@ A word is what `words` in base.py finds: any spaces, and then all up to the next
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from string import ascii_letters, digits, punctuation
 from typing import Any
 
 import numpy as np
 
 from lmp.data.tokenizers.base import Encoded
+from lmp.hardware.host import on_all_cores
 
 _BATCH_CHARACTERS = 4_000_000
 # Every batch looks through all the remembered words, so more would slow it down.
 _MOST_BYTES = 32_000_000
+# Dashes and curly quotes begin with this byte, and no letter of a living Latin alphabet does.
+_CURLY_QUOTE = 0xE2
 
 
 def count_words(texts: Iterable[str]) -> Counter[str]:
-    """Count the words, in the order of their first occurrence."""
-    counts = Counter[bytes]()
-    for batch in _batches(texts):
-        words, _ = _split(batch)
-        seen = np.bincount(_as_numpy(words.indices)).tolist()
-        for word, count in zip(words.dictionary.to_pylist(), seen, strict=True):
-            counts[word] = counts.get(word, 0) + count
-    return Counter({word.decode(): count for word, count in counts.items()})
+    """Count the words, in the order of their first occurrence.
+
+    They are also cut between a letter and a mark, which sentencepiece would never join. That leaves
+    it far fewer distinct words to learn from.
+    """
+    cuts, counts = _letter_edges(), Counter[bytes]()
+
+    def count(batch: list[str]) -> tuple[list[bytes], list[int]]:
+        words, _ = _split(batch, cuts)
+        return words.dictionary.to_pylist(), np.bincount(_as_numpy(words.indices)).tolist()
+
+    for words, seen in on_all_cores(count, _batches(texts)):
+        for word, times in zip(words, seen, strict=True):
+            counts[word] = counts.get(word, 0) + times
+    return Counter({word.decode(): times for word, times in counts.items()})
 
 
 class WordMemo:
@@ -73,6 +84,15 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
             yield batch
             batch, size = [], 0
     yield batch
+
+
+def _letter_edges() -> np.ndarray:
+    """Return as `_cuts` does whether two bytes are an ASCII letter and a mark, in either order."""
+    letters, marks = [*ascii_letters.encode()], [*f"{punctuation}{digits}\n".encode()]
+    cuts = np.zeros((256, 256), bool)
+    cuts[np.ix_(letters, marks)] = cuts[np.ix_(marks, letters)] = True
+    cuts[_CURLY_QUOTE, letters] = True
+    return cuts.ravel()
 
 
 def _cuts(tokens: list[bytes]) -> np.ndarray:
