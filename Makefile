@@ -36,11 +36,11 @@ gpu-check:
 wine-check:
 	$(PYTHON) scripts/under_wine.py .venv/wine
 
-# make bench CORPORA=... NANOGPT=... NANOCHAT=... JOEY=...; docs/performance.md says what each is.
+# make bench CORPORA=... NANOGPT=... NANOCHAT=... JOEY=... EARLIER=...; see docs/performance.md.
 bench: .venv/bench
 	$(BIN)/python -m benchmarks $(PARTS) --corpora "$(CORPORA)" \
 		$(if $(NANOGPT),--nanogpt "$(NANOGPT)") $(if $(NANOCHAT),--nanochat "$(NANOCHAT)") \
-		$(if $(JOEY),--joey "$(JOEY)")
+		$(if $(JOEY),--joey "$(JOEY)") $(if $(EARLIER),--earlier "$(EARLIER)")
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -11,6 +11,7 @@ import click
 from benchmarks import (
     chat,
     deadline,
+    earlier,
     embedding,
     encoders,
     lora,
@@ -28,9 +29,12 @@ PARTS = {
     "plays": quality.plays,
     "best-plays": quality.best_plays,
     "novels": quality.novels,
+    "novels-hour": quality.novels_for_an_hour,
     "deadline": deadline.deadlines,
     "sharing": deadline.sharing,
     "large": deadline.large,
+    "first-step": earlier.first_step,
+    "earlier-rates": earlier.rates,
     "saving": quality.saving,
     "bert": encoders.measure,
     "chat": chat.measure,
@@ -55,6 +59,7 @@ FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=P
 @click.option("--nanogpt", type=FOLDER, help="A checkout of nanoGPT.")
 @click.option("--nanochat", type=FOLDER, help="A checkout of nanochat.")
 @click.option("--joey", type=FOLDER, help="A virtual environment with Joey NMT.")
+@click.option("--earlier", type=FOLDER, help="A checkout of an earlier lmp.")
 def main(parts: tuple[str, ...], corpora: Path, **peers: Path | None) -> None:
     machine = python("-m", "benchmarks.probes", "machine").result
     print(", ".join(f"{key} {value}" for key, value in machine.items()), flush=True)

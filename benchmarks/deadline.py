@@ -1,6 +1,5 @@
 """How well `--time` is kept: on a busy machine, and on a corpus far too large for the time."""
 
-import os
 import random
 import subprocess
 import sys
@@ -11,7 +10,19 @@ from statistics import median
 from benchmarks.processes import Lmp
 from benchmarks.setting import Setting, documents, row
 
-SECONDS = [int(one) for one in os.environ.get("DEADLINE_SECONDS", "30,60,120,300,600").split(",")]
+# Each run has a task, its seconds, and the half of them in which another process is busy, if any.
+_RUNS = [
+    ("causal", 30, None),
+    ("bert", 30, "second"),
+    ("chat", 30, "first"),
+    ("translate", 45, None),
+    ("chat", 60, None),
+    ("translate", 60, "second"),
+    ("causal", 90, "first"),
+    ("bert", 120, None),
+    ("translate", 180, None),
+    ("causal", 600, "second"),
+]
 _SPIN = "import time; time.sleep({}); end = time.time() + {}\nwhile time.time() < end: pass"
 _LARGE_BYTES = 2 * 10**9
 
@@ -33,17 +44,12 @@ def deadlines(setting: Setting) -> None:
         "translate": setting.captions("train"),
         "chat": [setting.corpora / "topical-chat" / "train.jsonl.gz"],
     }
-    for number, seconds in enumerate(seconds for seconds in SECONDS for _ in range(2)):
-        task = [*tasks][number // 2 % 4 if number % 2 else (number // 2 + 1) % 4]
-        load = ["idle", "busy from midway", "idle", "busy until midway"][number % 4]
-        start = seconds / 2 if "from" in load else 0
-        with busy_process(start, {"idle": 0, "busy until midway": seconds / 2}.get(load, seconds)):
+    for task, seconds, half in _RUNS:
+        with busy_process(seconds / 2 * (half == "second"), seconds / 2 * bool(half)):
             run = Lmp(setting.work).train(*tasks[task], f"--task={task}", f"--time={seconds}s")
-        row(
-            f"{task}, {seconds} s, {load}",
-            f"{run.seconds:.1f} s",
-            f"{run.seconds / seconds - 1:+.1%}",
-        )
+        load = f"busy {half} half" if half else "idle"
+        figures = f"{run.seconds:.1f} s", f"{run.seconds / seconds - 1:+.1%}"
+        row(f"{task}, {seconds} s, {load}", *figures)
 
 
 def sharing(setting: Setting) -> None:

@@ -63,6 +63,19 @@ class Lmp:
     def train(self, *arguments: Any) -> Finished:
         return self("train", *arguments, "--name", "run", "--json")
 
+    def seconds_to_first_step(self, *arguments: Any) -> float:
+        """Start a run, and end it at the last line that it prints before its first step."""
+        command = [sys.executable, "-m", "lmp", "train", *map(str, arguments)]
+        variables = os.environ | {key: str(value) for key, value in self.env.items()}
+        began = time.perf_counter()
+        with subprocess.Popen(command, cwd=self.code, env=variables, stderr=subprocess.PIPE) as run:
+            has_begun = any(line.startswith(b"Device:") for line in run.stderr or ())
+            seconds = time.perf_counter() - began
+            run.kill()
+        if not has_begun:
+            raise click.ClickException(f"{' '.join(command)} took no step.")
+        return seconds
+
     def forget(self) -> None:
         """Delete the run, and keep the cache."""
         shutil.rmtree(self.folder / "run", ignore_errors=True)

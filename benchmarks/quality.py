@@ -5,8 +5,8 @@ from benchmarks.peers.nanochat import Nanochat
 from benchmarks.processes import Finished, Lmp, python
 from benchmarks.setting import Setting, row, verdict
 
-_NANOCHAT_SECONDS, _NANOCHAT_DEPTH = 360, 1  # In that time, a deeper model scores worse.
-_BUDGETS = (20, 25, 30, 45, 60, 90, 120, 180, 360)
+# These are the speedups that lmp tries for, until three seeds reach nanochat's score.
+_SPEEDUPS = (50, 40, 30, 25, 20, 15, 10, 5, 2, 1)
 
 
 def plays(setting: Setting) -> None:
@@ -37,26 +37,34 @@ def _characters(
 
 
 def novels(setting: Setting) -> None:
-    print("Bits per byte on eltec-eng")
+    _against_nanochat(setting, seconds=360, depth=1)  # In that time, depth 2 scores worse.
+
+
+def novels_for_an_hour(setting: Setting) -> None:
+    _against_nanochat(setting, seconds=3600, depth=3)  # docs/performance.md says why.
+
+
+def _against_nanochat(setting: Setting, seconds: int, depth: int) -> None:
+    print(f"Bits per byte on eltec-eng, against {seconds:,} seconds of nanochat at depth {depth}")
     if not setting.nanochat:
         return row("Skipped", "it needs --nanochat")
     nanochat = Nanochat(setting.nanochat, setting)
-    run, target = nanochat.train_for(_NANOCHAT_DEPTH, _NANOCHAT_SECONDS)
+    run, target = nanochat.train_for(depth, seconds)
     peer_seconds = nanochat.tokenizer_seconds + run.seconds
     row("nanochat", f"{peer_seconds:.0f} s", f"{target:.4f}", peak_bytes=run.peak_bytes)
     data = setting.novels("train"), "--valid", setting.novels("valid")
-    for budget in _BUDGETS:
-        reached = True
-        for seed in (1, 2, 3) if budget < 60 else (1,):
-            lmp = Lmp(setting.work)
-            run = lmp.train(*data, "--time", f"{budget}s", "--seed", seed)
-            bits = lmp.score()["bits_per_byte"]
-            figures = f"{run.seconds:.0f} s", f"{bits:.4f}", verdict(bits, target)
-            speed = _against(run.seconds, peer_seconds)
-            row(f"lmp --time {budget}s, seed {seed}", *figures, speed, peak_bytes=run.peak_bytes)
-            if not (reached := bits <= target):
-                break
-        if reached:
+
+    def reaches(budget: int, seed: int) -> bool:
+        lmp = Lmp(setting.work)
+        run = lmp.train(*data, "--time", f"{budget}s", "--seed", seed)
+        bits = lmp.score()["bits_per_byte"]
+        figures = f"{run.seconds:.1f} s", f"{bits:.4f}", verdict(bits, target)
+        speed = _against(run.seconds, peer_seconds)
+        row(f"lmp --time {budget}s, seed {seed}", *figures, speed, peak_bytes=run.peak_bytes)
+        return bits <= target
+
+    for speedup in _SPEEDUPS:
+        if all(reaches(int(peer_seconds / speedup), seed) for seed in (1, 2, 3)):
             break
     return None
 

@@ -23,6 +23,7 @@ class Setting:
     nanogpt: Path | None
     nanochat: Path | None
     joey: Path | None
+    earlier: Path | None
     native_bf16: bool
 
     def plays(self, part: str) -> Path:

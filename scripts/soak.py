@@ -1,6 +1,6 @@
 """Kill a run again and again, and check that it ends on the weights of an unbroken one.
 
-    python -m scripts.soak TEXT [--kills 100] [--seed 0] [--large] [--stashing]
+    python -m scripts.soak TEXT [--kills 100] [--seed 0] [--large] [--stashing] [--timed]
 
 The first kills fall anywhere in the start-up, with a cold cache. The others come at a random moment
 of training, and every other one waits for a save to be under way.
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -40,12 +41,11 @@ PIPELINE = ["train-ddp", "--nproc=2", "--strategy=pipeline"]
 
 
 class Run:
-    def __init__(self, text: str, root: Path, steps: int, settings: dict[str, object]) -> None:
+    def __init__(self, train: list[str], root: Path) -> None:
+        """`train` is the command, with its arguments."""
         self.folder = root / "run"
         self._env = os.environ | {"LMP_EXP_DIR": str(root), "LMP_CACHE_DIR": str(root / "cache")}
-        train = PIPELINE if STASHING.items() <= settings.items() else ["train"]
-        self._command = [sys.executable, "-m", "lmp", *train, text, "--name", "run"]
-        self._command += [f"--steps={steps}", *(f"--set={k}={v}" for k, v in settings.items())]
+        self._command = [sys.executable, "-m", "lmp", *train, "--name", "run"]
 
     def until(self, moment: Callable[[], bool]) -> bool:
         """Train until `moment`, and say whether it came before the end."""
@@ -104,32 +104,45 @@ def in_training(run: Run, delay: float, in_save: bool) -> Callable[[], bool]:
 @click.option("--seed", type=int, default=0)
 @click.option("--large", is_flag=True, help="Use a model that is saved in the background.")
 @click.option("--stashing", is_flag=True, help="Use a pipeline of two stages, never flushed.")
-def main(text: str, kills: int, seed: int, large: bool, stashing: bool) -> None:
+@click.option("--timed", is_flag=True, help="Give --time, and compare with a run from its config.")
+def main(text: str, kills: int, seed: int, large: bool, stashing: bool, timed: bool) -> None:
     settings = SETTINGS | (LARGE if large else {}) | (STASHING if stashing else {})
     draw, steps = random.Random(seed), STEPS_PER_KILL * (kills + 2)
+    command = PIPELINE if stashing else ["train"]
+    train = [*command, text, *(f"--set={key}={value}" for key, value in settings.items())]
+    budget = f"--time={kills + 10}s" if timed else f"--steps={steps}"
     with tempfile.TemporaryDirectory() as work:
-        new_run = partial(Run, text, steps=steps, settings=settings)
-        whole, broken = (new_run(Path(work, name)) for name in ("whole", "broken"))
+        new_run = partial(Run, [*train, f"--steps={steps}"])
+        whole, broken = new_run(Path(work, "whole")), Run([*train, budget], Path(work, "broken"))
         began = time.monotonic()
         whole.until(whole.saved_step)
         start_up = time.monotonic() - began
         whole = new_run(Path(work, "unbroken"))
         whole.until(lambda: False)
         step_seconds = max(0.001, (time.monotonic() - began - 2 * start_up) / steps)
+        # A timed run needs about a second to find that its plan is off.
+        longest_delay = 1.5 if timed else 8 * step_seconds
 
         done = torn = 0
         for kill in range(kills):
             if kill < max(1, kills // 8):
                 moment = after(draw.uniform(0.3, 0.95) * start_up)
             else:
-                moment = in_training(broken, draw.uniform(0, 8) * step_seconds, kill % 2 == 1)
+                moment = in_training(broken, draw.uniform(0, longest_delay), kill % 2 == 1)
             done += broken.until(moment)
             torn += bool(broken.unfinished_saves())
         print(f"Killed {done} times, {torn} of them in a save, by step {broken.saved_step()}.")
         broken.until(lambda: False)
+        if timed:
+            config = broken.folder / "config.toml"
+            plans = tomllib.loads(config.read_text())["train"]["earlier_plans"]
+            print(f"It planned again {len(plans)} times.")
+            whole = Run([*command, f"--config={config}"], Path(work, "repeated"))
+            whole.until(lambda: False)
         if broken.outcome() != whole.outcome():
             raise click.ClickException("The run ended differently from the unbroken one.")
-        print(f"At step {steps}, weights, optimizer, average and metrics equal the unbroken run's.")
+        last = broken.saved_step()
+        print(f"At step {last}, weights, optimizer, average and metrics equal the unbroken run's.")
 
 
 if __name__ == "__main__":
