@@ -5,19 +5,20 @@ from functools import partial
 from statistics import median
 
 from benchmarks.processes import Lmp
-from benchmarks.setting import Setting, row
+from benchmarks.setting import WARM_STEPS, Setting, row
 
-_TURNS = 3
-_WARM_STEPS = 2
+_TURNS = 5
+_CAUSAL = {"task.kind": "causal", "tokenizer.vocab_size": 32768}
+_BERT = {"task.kind": "bert", "tokenizer.vocab_size": 16384}
+_TRANSLATION = {"task.kind": "translate", "tokenizer.vocab_size": 4096, "train.batch_tokens": 2048}
 _SIZES = "model.layers", "model.width", "model.context", "train.batch_size", "train.steps"
-# The sizing rule chooses these for the novels and captions, on two cores. Each is timed for about
-# four seconds. It has the task, and then the values of `_SIZES`.
+# These are the models that the sizing rule chooses on two cores, with the values of `_SIZES`.
 _SHAPES = {
-    "one minute": ("causal", 2, 96, 256, 32, 100),
-    "ten minutes": ("causal", 4, 128, 256, 32, 45),
-    "eight hours": ("causal", 6, 256, 512, 16, 10),
-    "BERT": ("bert", 5, 192, 64, 128, 14),
-    "translation": ("translate", 3, 192, 128, None, 30),
+    "one minute": (_CAUSAL, 2, 96, 256, 32, 100),
+    "ten minutes": (_CAUSAL, 4, 128, 256, 32, 45),
+    "eight hours": (_CAUSAL, 6, 256, 512, 16, 12),
+    "BERT": (_BERT, 5, 192, 64, 128, 14),
+    "translation": (_TRANSLATION, 3, 192, 128, None, 30),
 }
 
 
@@ -40,11 +41,10 @@ def rates(setting: Setting) -> None:
         return row("Skipped", "it needs --earlier")
     both = Lmp(setting.work), Lmp(setting.work, setting.earlier)
     for name, (task, *sizes) in _SHAPES.items():
-        data = setting.captions("train") if task == "translate" else [setting.novels("train")]
-        given = {key: size for key, size in zip(_SIZES, sizes, strict=True) if size}
-        given |= {"tokenizer.vocab_size": 32768 if task == "causal" else 8192}
+        data = setting.captions("train") if task is _TRANSLATION else [setting.novels("train")]
+        given = task | {key: size for key, size in zip(_SIZES, sizes, strict=True) if size}
         given |= {"train.log_every": 1, "train.eval_tokens": 1024}
-        flags = [f"--task={task}", *(f"--set={key}={value}" for key, value in given.items())]
+        flags = [f"--set={key}={value}" for key, value in given.items()]
         now, before = _in_turns(partial(_rate, [*data, *flags]), *both)
         row(name, f"{now:,.0f} against {before:,.0f}", f"{now / before:.2f}×")
     return None
@@ -53,7 +53,7 @@ def rates(setting: Setting) -> None:
 def _rate(arguments: list[object], lmp: Lmp) -> float:
     lmp.forget()
     lmp.train(*arguments)
-    return median(lmp.metric("train/tokens_per_second")[_WARM_STEPS:])
+    return max(lmp.metric("train/tokens_per_second")[WARM_STEPS:])
 
 
 def _in_turns(measure: Callable[[Lmp], float], *versions: Lmp) -> list[float]:

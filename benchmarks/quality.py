@@ -1,5 +1,7 @@
 """Time to a given quality, from pressing Enter, with every cache cold."""
 
+import click
+
 from benchmarks.peers import nanogpt
 from benchmarks.peers.nanochat import Nanochat
 from benchmarks.processes import Finished, Lmp, python
@@ -56,7 +58,13 @@ def _against_nanochat(setting: Setting, seconds: int, depth: int) -> None:
 
     def reaches(budget: int, seed: int) -> bool:
         lmp = Lmp(setting.work)
-        run = lmp.train(*data, "--time", f"{budget}s", "--seed", seed)
+        try:
+            run = lmp.train(*data, "--time", f"{budget}s", "--seed", seed)
+        except click.ClickException as error:
+            if "too short to train in" not in error.message:
+                raise
+            row(f"lmp --time {budget}s, seed {seed}", "too short")
+            return False
         bits = lmp.score()["bits_per_byte"]
         figures = f"{run.seconds:.1f} s", f"{bits:.4f}", verdict(bits, target)
         speed = _against(run.seconds, peer_seconds)

@@ -122,7 +122,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=encoding, errors="backslashreplace")
     # Importing torch creates a million long-lived objects, which each garbage collection visits.
-    gc.set_threshold(200_000)
+    gc.set_threshold(1_000_000)
     try:
         # lmp expands globs itself. On Windows, Click would turn a quoted one into many arguments.
         lmp(prog_name="lmp", windows_expand_args=False)

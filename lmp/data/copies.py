@@ -12,7 +12,7 @@ both directions for as long as the two texts agree.
 
 import zlib
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +21,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from lmp.data.cache import Metadata, cached
 from lmp.data.holdout import nothing_left
 from lmp.data.tokenizers import Tokenizer
+from lmp.data.tokenizers.distinct_words import joined, slices
 from lmp.data.tokens import TokenStream
 from lmp.data.trimmed import TrimmedStream, merged, within_documents
+from lmp.hardware.host import on_all_cores
 
 _PASSAGE_BYTES = 200
 # In a validation text of a few lines, a passage may be this short.
@@ -54,14 +56,10 @@ class _Letters:
         self.sums = np.array([sum(weights[b] for b in own) % 2**64 for own in spelled], np.uint64)
         spelled[tokenizer.start_id] = spelled[tokenizer.end_id] = _EDGE
         self.sizes = np.array([len(own) for own in spelled], np.int32)
-        self._ends = self.sizes.cumsum(dtype=np.int32)
-        self._all = np.frombuffer(b"".join(spelled), np.uint8)
+        self._spelled = slices(b"".join(spelled), np.append(0, self.sizes.cumsum()))
 
     def __call__(self, ids: np.ndarray) -> np.ndarray:
-        sizes = self.sizes[ids]
-        places = np.repeat(self._ends[ids] - sizes.cumsum(dtype=np.int32), sizes)
-        places += np.arange(len(places), dtype=np.int32)
-        return self._all.take(places)
+        return joined(self._spelled, ids)
 
 
 class CopyFinder:
@@ -121,9 +119,11 @@ class CopyFinder:
 
     def _passages(self, train: TokenStream) -> np.ndarray:
         """Return where the copied passages begin and end, as [passages, 2]."""
-        starts = range(0, len(train.ids) if len(self._letters) >= self._block else 0, _CHUNK_TOKENS)
-        found = [np.zeros((0, 2), int), *(self._matches(train, start) for start in starts)]
-        matches = merged(np.concatenate(found), _GAP_TOKENS)
+        if len(self._letters) < self._block:
+            return np.zeros((0, 2), int)
+        starts = range(0, len(train.ids), _CHUNK_TOKENS)
+        found = on_all_cores(partial(self._matches, train, self._windows), starts)
+        matches = merged(np.concatenate([*found]), _GAP_TOKENS)
         matches = matches[matches[:, 1] - matches[:, 0] >= self._shortest]
         is_short = matches[:, 1] - matches[:, 0] < self._tokens(_SHORT_PASSAGE_BYTES)
         short = matches[is_short]
@@ -134,13 +134,13 @@ class CopyFinder:
     def _windows(self) -> "_Index":
         return _Index(_hashes(sliding_window_view(self._letters, self._block)[:: self._step]))
 
-    def _matches(self, train: TokenStream, start: int) -> np.ndarray:
+    def _matches(self, train: TokenStream, index: "_Index", start: int) -> np.ndarray:
         """Return where the stretches of one chunk that the validation text has begin and end."""
         block, reach = self._block, self._block * self._step
         ids = train.read(start, _CHUNK_TOKENS + 4 * reach)
         letters = self._spell(ids)
         blocks = letters[: len(letters) // block * block].reshape(-1, block)
-        numbers, windows = self._windows.find(_hashes(blocks))
+        numbers, windows = index.find(_hashes(blocks))
         if not len(numbers):
             return np.zeros((0, 2), int)
         here, there = numbers * block, windows * self._step

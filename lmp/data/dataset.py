@@ -17,6 +17,7 @@ from lmp.data.corpus import Corpus
 from lmp.data.prepared import PreparedCorpus
 from lmp.data.readers import ReadStats, open_source
 from lmp.data.readers.files import FileSource, LocalSource, PreparedSource
+from lmp.data.readers.hub import HubSource
 from lmp.data.readers.sampling import SampledSource, text_bytes
 from lmp.data.sources import Opener, Sources
 from lmp.data.tokenizers import train_tokenizer
@@ -193,14 +194,16 @@ class TextDataset(Dataset):
             self.train, self.valid = [], [_open(sources, data) for sources in groups]
         else:
             groups = [[source] for source in train] if data.weights else [train]
-            groups = [self._sampled(sources) for sources in groups]
+            shares = [weight / sum(data.weights) for weight in data.weights] or [1]
+            groups = [*map(self._sampled, groups, shares)]
             self.train = [_open(sources, data) for sources in groups if sources]
             # The validation split of a large corpus on the Hub can be a long download by itself.
             by_bytes = data.model_copy(update={"max_documents": None})
             self.valid = [_open([one], by_bytes, one.spec.startswith("hf:")) for one in valid]
 
-    def _sampled(self, sources: Sequence[FileSource]) -> list[FileSource]:
-        wanted, size = self.settings.data.sample_bytes, local_bytes(sources)
+    def _sampled(self, sources: Sequence[FileSource], share: float) -> list[FileSource]:
+        """`share` of the batches come from these sources."""
+        wanted, size = share * (self.settings.data.sample_bytes or 0), local_bytes(sources)
         if not wanted or wanted >= size:
             return [*sources]
         samples = [
@@ -254,6 +257,12 @@ def local_bytes(sources: Sequence[FileSource]) -> int:
     """Estimate how much text the files hold that can be sampled."""
     local = (source for source in sources if isinstance(source, LocalSource))
     return sum(text_bytes(file) for source in local for file in source.files)
+
+
+def hub_bytes(sources: Sequence[FileSource]) -> int:
+    """Estimate how much text the sources hold, if all of them are on the Hub."""
+    remote = [source for source in sources if isinstance(source, HubSource)]
+    return sum(source.text_bytes for source in remote) if len(remote) == len(sources) else 0
 
 
 def _open(sources: Sequence[FileSource], data: DataSettings, limited: bool = True) -> Corpus:

@@ -2,7 +2,7 @@
 
 OpenMP's threads spin while they wait for one another. That is fastest on an idle machine. On a busy
 one, they spend their share of the time waiting for a thread that is not running. GNU OpenMP stops
-spinning once it has more threads than there are cores, so a team that only sleeps is the switch.
+spinning once it has more threads than there are cores, so teams that only sleep are the switch.
 """
 
 import os
@@ -38,7 +38,8 @@ class CoreSharing:
     def _watch(self) -> None:
         while self._until(is_busy=True):
             idle = threading.Event()
-            threading.Thread(target=_sleep_with_a_team, args=[idle], daemon=True).start()
+            for _ in range(_teams_to_outnumber_the_cores()):
+                threading.Thread(target=_sleep_with_a_team, args=[idle], daemon=True).start()
             self._until(is_busy=False)
             idle.set()
 
@@ -52,6 +53,11 @@ class CoreSharing:
                 return True
             began, waited = now, total
         return False
+
+
+def _teams_to_outnumber_the_cores() -> int:
+    """OpenMP counts every core in sight, whatever a quota allows, and no team's first thread."""
+    return (len(os.sched_getaffinity(0)) - 1) // max(1, torch.get_num_threads() - 1)
 
 
 def _sleep_with_a_team(until: threading.Event) -> None:

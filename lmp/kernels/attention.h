@@ -37,6 +37,11 @@ struct Heads {
     i64 totals_at(i64 row, i64 head) const { return (row * heads + head) * padded(); }
 };
 
+// A head's rows lie too far apart for the CPU to fetch those of the next panel by itself.
+INLINE void prefetch_next_panel(const real* row, i64 stride, i64 width) {
+    for (i64 i = 0; i < width; i += LANES * PER_WORD) __builtin_prefetch(row + PANEL * stride + i);
+}
+
 // Normalise, rotate and scale one head of up to PANEL tokens, of which the first is at `position`.
 static void prepare(real* out, const Heads h, i64 at, i64 position, i64 count, const float* norm,
                     float factor) {
@@ -47,6 +52,7 @@ static void prepare(real* out, const Heads h, i64 at, i64 position, i64 count, c
     for (i64 t = 0; t < count; t++, out += h.width) {
         const real* x = h.qkv + at + t * h.stride();
         float scale = scales[t] * factor;
+        prefetch_next_panel(x, h.stride(), h.width);
         for (i64 i = 0, j = half; i < half; i += LANES, j += LANES) {
             vec a = load(x + i) * scale, b = load(x + j) * scale;
             if (norm) a *= load(norm + i), b *= load(norm + j);
@@ -70,9 +76,11 @@ static void prepare_queries(real* queries, const Heads& h, i64 at, i64 position,
 
 // Copy `count` strided rows side by side, with zeros after them up to `padded`.
 static void gather(real* to, const real* from, i64 stride, i64 count, i64 padded, i64 width) {
-    for (i64 t = 0; t < count; t++)
+    for (i64 t = 0; t < count; t++) {
+        prefetch_next_panel(from + t * stride, stride, width);
         for (i64 i = 0; i < width; i += LANES * PER_WORD)
             write(to + t * width + i, read<vec>(from + t * stride + i));
+    }
     clear(to + count * width, (padded - count) * width);
 }
 

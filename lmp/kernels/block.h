@@ -35,18 +35,7 @@ struct Map {
         multiply(d_x, d_out, panels, rows, outputs, inputs);
     }
     void weight_gradient(float* d_weight, const real* d_out, const real* x, i64 rows) const {
-        // Tasks that share a small matrix would each pack all of an operand, so they share tokens.
-        constexpr i64 SMALL = 1 << 16, SLICE = 1024;
-        i64 size = outputs * inputs, slices = ceil_div(rows, SLICE);
-        if (size > SMALL || slices < 4)
-            return multiply_transposed(d_weight, d_out, x, rows, outputs, inputs, false);
-        Scratch<float> shares(slices * size);
-        each_task(slices, [&](i64 slice) {
-            i64 first = slice * SLICE;
-            multiply_transposed(shares + slice * size, d_out + first * outputs, x + first * inputs,
-                                least(SLICE, rows - first), outputs, inputs, false);
-        });
-        sum_rows(d_weight, shares, slices, size);
+        multiply_transposed(d_weight, d_out, x, rows, outputs, inputs, false);
     }
     void fill(const float* weight, bool backward) const {
         if (backward) pack(panels, weight, outputs, inputs, false);
@@ -76,7 +65,8 @@ KERNEL pack_block(word* panels, const BlockWeights& w, const Sizes& s, const Hea
 
 // With too few tokens to give each thread its bands, the threads share every step instead.
 template <class F> INLINE void each_band(i64 tokens, const F& visit) {
-    i64 size = tokens < 2 * TASK * threads ? most(tokens, 1) : TASK;
+    i64 size = tokens < 16 * TASK * threads ? TASK : 2 * TASK;
+    if (tokens < 2 * TASK * threads) size = most(tokens, 1);
     each_task(ceil_div(tokens, size),
               [&](i64 band) { visit(band * size, least(size, tokens - band * size)); });
 }

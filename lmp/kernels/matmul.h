@@ -86,6 +86,7 @@ INLINE void tile(T* out, i64 stride, Left a, const word* b, i64 depth, bool add)
         sums[i][0] = sums[i][1] = vec{};
         __builtin_prefetch(out + i * stride, 1);
     }
+    _Pragma("GCC unroll 4")
     for (const word* end = b + depth * PANEL; b < end; b += PANEL, a.words += a.depth_step) {
         vec first = load(b), second = load(b + LANES);
 #if defined(__AVX__)
@@ -189,7 +190,7 @@ KERNEL multiply_transposed(float* out, const real* a, const real* b, i64 tokens,
     constexpr i64 DEPTH = 128, TOKENS = DEPTH * PER_WORD, TASK_SIDE = 384;
     if (tokens == 0 && !add) clear(out, rows * columns);
     i64 down = ceil_div(rows, TASK_SIDE), across = ceil_div(columns, TASK_SIDE);
-    while (down * across % free_threads() && down * across < 4 * threads)
+    while (down * across % threads && down * across < 4 * threads)
         (rows / down >= columns / across ? down : across)++;
     share_tasks(down * across, [=](Queue& queue) {
         Scratch<word> left(TASK_SIDE * DEPTH), right(TASK_SIDE * DEPTH);

@@ -6,21 +6,9 @@
 constexpr i64 TASK = 64;
 
 static void sum_rows(float* total, const float* parts, i64 rows, i64 width) {
-    constexpr i64 COLUMNS = 1024;
-    each_task(ceil_div(width, COLUMNS), [=](i64 task) {
-        i64 first = task * COLUMNS, end = least(first + COLUMNS, width);
-        clear(total + first, end - first);
-        for (const float* part = parts; part < parts + rows * width; part += width)
-            for (i64 i = first; i < end; i += LANES)
-                store(total + i, load(total + i) + load(part + i));
-    });
-}
-
-// The rows of a table are visited in no order that the CPU could foresee.
-constexpr i64 ROWS_AHEAD = 8;
-INLINE void prefetch_row(const float* table, const i64* ids, i64 row, i64 rows, i64 width) {
-    const float* coming = table + ids[least(row + ROWS_AHEAD, rows - 1)] * width;
-    for (i64 i = 0; i < width; i += 16) __builtin_prefetch(coming + i);
+    clear(total, width);
+    for (i64 row = 0; row < rows; row++, parts += width)
+        for (i64 i = 0; i < width; i += LANES) store(total + i, load(total + i) + load(parts + i));
 }
 
 template <class F> INLINE void each_row(i64 rows, F visit) {
@@ -165,7 +153,6 @@ KERNEL add_branch_backward(real* d_branch, const float* d_out, i64 rows, i64 wid
 KERNEL embed(float* out, const float* weight, const i64* ids, i64 rows, i64 width,
              const Dropout& dropout) {
     each_row(rows, [=](i64 row) {
-        prefetch_row(weight, ids, row, rows, width);
         for (i64 i = 0, at = row * width; i < width; i += LANES, at += LANES)
             store(out + at, dropout(load(weight + ids[row] * width + i), at));
     });
@@ -224,7 +211,6 @@ KERNEL cross_entropy(float* losses, real* logits, const i64* targets, i64 rows, 
 KERNEL row_rmsprop(float* weight, float* variances, const float* gradient, const i64* ids, i64 rows,
                    i64 width, float lr, float share, float eps) {
     each_row(rows, [=](i64 row) {
-        prefetch_row(weight, ids, row, rows, width);
         const float* own = gradient + row * width;
         float variance = variances[ids[row]] += share * dot(own, own, width) / width;
         float scale = lr / (__builtin_sqrtf(variance) + eps), *to = weight + ids[row] * width;

@@ -87,7 +87,7 @@ def plan_new_run(
 
     budget = TimeBudget(settings, seconds, request, strategy) if seconds else None
     if budget and not (done or request.assumed):
-        settings.data.sample_bytes = budget.sample_bytes(settings)
+        budget.limit_reading(settings)
 
     dataset = _open_on_each_host(settings, places, strategy)
     dataset.report(request.given)

@@ -8,7 +8,7 @@ import math
 import time
 
 from lmp.config.catalog import takes
-from lmp.data.dataset import local_bytes
+from lmp.data.dataset import hub_bytes, local_bytes
 from lmp.data.sources import Sources
 from lmp.distributed.strategy import Strategy
 from lmp.errors import InputError
@@ -20,8 +20,8 @@ from lmp.planning.speed import Build, Speed
 from lmp.settings import DataSettings, Draft, Settings
 from lmp.tasks.sizing import BYTES_PER_TOKEN, DataStats
 from lmp.tasks.spec import sizing_for, task_spec
-from lmp.terminal import duration, log
-from lmp.training.deadline import FEWEST_STEPS, Allowance
+from lmp.terminal import duration, human, log
+from lmp.training.deadline import FEWEST_STEPS, Allowance, too_short
 
 _PROBES = 3
 _WORTH_TIMING_SECONDS = 300
@@ -44,20 +44,30 @@ class TimeBudget:
         self._speed, self._dry_run = Speed(draft, strategy, request.dry_run), request.dry_run
         self._keeps_steps = request.dry_run or request.is_for_sweep
         """If true, the steps will not be planned again, so they must be timed now."""
-        self._most_steps = 0
+        self._is_for_sweep = request.is_for_sweep
+        self._fewest_steps = self._most_steps = 0
         self.step_seconds = math.nan
         """A step of the settings that `fill` chose takes this long."""
 
-    def sample_bytes(self, draft: Draft) -> int | None:
-        """Return how much of the text to read, if the run could get through only a part of it."""
+    def limit_reading(self, draft: Draft) -> None:
+        """Set how much of the text to read, if the run could get through only a part of it."""
         data = draft.data
         is_limited = data.max_bytes or data.max_documents or data.sample_bytes is not None
         if is_limited or not takes(task_spec(draft.task.kind), "data.sample_bytes"):
-            return data.sample_bytes
-        size, has_valid = self._strategy.run_on_main(lambda: _size_of(data))
-        # A sample has other held-out text than the whole, so that scores would not compare.
-        if not (has_valid or size > _SLOWLY_READ_BYTES):
-            return None
+            return
+        local, remote, has_valid = self._strategy.run_on_main(lambda: _size_of(data))
+        # A part has other held-out text than the whole, so that scores would not compare.
+        if local > (0 if has_valid else _SLOWLY_READ_BYTES):
+            data.sample_bytes = self._useful_bytes(draft, local)
+        elif remote > _SLOWLY_READ_BYTES and (useful := self._useful_bytes(draft, remote)):
+            data.max_bytes = useful
+            log.info(
+                f"Fetching the first {human(useful, 'B')} of about {human(remote, 'B')} of text. "
+                "To fetch it all, --set data.sample_bytes=0."
+            )
+
+    def _useful_bytes(self, draft: Draft, size: int) -> int | None:
+        """Return how much of a text of this size the run can use, unless that is most of it."""
         guess = DataStats(size // BYTES_PER_TOKEN + 1, 1, draft.tokenizer.vocab_size or 4096)
         wanted = self._affordable_tokens(draft, guess) * _SAMPLED_BYTES_PER_TOKEN
         wanted = max(_LEAST_SAMPLE_BYTES, power_of_two(wanted, 1, 2**60))
@@ -107,11 +117,13 @@ class TimeBudget:
         steps = left / (step + pauses / planned.train.steps)
         if steps > most:
             epochs = most * batch / stats.train_tokens
-            log.info(f"More than {epochs:,.0f} epochs would not help, so this ends early.")
+            log.info(f"More than {epochs:,.0f} epochs would not help, so this may end early.")
+        elif self._is_for_sweep and steps < FEWEST_STEPS:
+            raise InputError(too_short(step))
         self._most_steps = done + max(1, round(most))
+        self._fewest_steps = min(done + FEWEST_STEPS, self._most_steps)
         result = _with_shape_of(settings, draft)
-        fewest = 1 if self._keeps_steps else FEWEST_STEPS
-        result.train.steps = min(self._most_steps, done + max(fewest, round(steps)))
+        result.train.steps = min(self._most_steps, max(self._fewest_steps, done + round(steps)))
         return result
 
     def allowance(self, settings: Settings, stats: DataStats) -> Allowance:
@@ -125,7 +137,8 @@ class TimeBudget:
                 "Give a longer --time. The text is now in the cache, so the next start is faster."
             )
         scoring, saving = validation_seconds(*given)
-        return Allowance(left, self._most_steps, scoring / self.step_seconds, 2 * saving)
+        steps = self._fewest_steps, self._most_steps
+        return Allowance(left, *steps, scoring / self.step_seconds, 2 * saving)
 
     def _left(self) -> float:
         return self._strategy.broadcast(max(self._end - time.monotonic(), self._seconds / 4))
@@ -153,10 +166,10 @@ class TimeBudget:
         return round(low)
 
 
-def _size_of(data: DataSettings) -> tuple[int, bool]:
-    """Return the bytes of the training files, and whether there is validation text beside them."""
+def _size_of(data: DataSettings) -> tuple[int, int, bool]:
+    """Return the training text's bytes here and on the Hub, and if there is validation text."""
     sources = Sources(data)
-    return local_bytes(sources.train), bool(sources.valid)
+    return local_bytes(sources.train), hub_bytes(sources.train), bool(sources.valid)
 
 
 def _most_tokens(draft: Draft, stats: DataStats) -> float:

@@ -4,12 +4,15 @@ Each decision is written to config.toml before it takes effect. The learning rat
 the settings alone, so that a replay needs no clock.
 """
 
+import threading
 import time
+import weakref
 from collections import deque
 from dataclasses import dataclass
 
 from lmp.errors import RunError
 from lmp.experiment.folder import Experiment
+from lmp.terminal import log
 from lmp.training.trainer import Trainer
 
 FEWEST_STEPS = 8
@@ -18,26 +21,59 @@ FEWEST_STEPS = 8
 _WINDOW, _FEWEST_TIMED = 0.15, 2
 # A plan stands while it is off by less than this share of the time left, or that of the whole time.
 _TOLERANCE, _LEAST_TOLERANCE = 0.08, 0.004
-# A step that takes this many seconds, and this many times longer than usual, was asleep.
-_ASLEEP_SECONDS, _ASLEEP_FACTOR = 30, 50
+# One step counts for at most this many usual ones, since a stall says little of the steps to come.
+_MOST_SLOWDOWN = 5
+# A process that has not seen the clock for this many seconds, though it looks often, was asleep.
+_ASLEEP_SECONDS, _LOOK_SECONDS = 10, 1
 
 
 @dataclass(frozen=True)
 class Allowance:
     seconds: float
     """This much time is left for the steps and their pauses."""
+    fewest_steps: int
     most_steps: int
-    """More steps would only repeat the text."""
+    """Fewer steps would be no success, and more would only repeat the text."""
     scoring_steps: float
     saving_seconds: float
     """Until one has been timed, a validation counts as so many steps and so many seconds."""
 
 
+def too_short(step_seconds: float) -> str:
+    return (
+        f"The time is too short to train in: a step takes {step_seconds:.2g} seconds. "
+        "Give a longer --time, or a smaller model or batch, with --replace."
+    )
+
+
+class _WakingClock:
+    """This stands still while the process does, as after Ctrl-Z or in a paused container."""
+
+    def __init__(self) -> None:
+        self._seconds, self._seen = 0.0, time.monotonic()
+        self._lock = threading.Lock()
+        threading.Thread(target=_keep_looking, args=[weakref.ref(self)], daemon=True).start()
+
+    def __call__(self) -> float:
+        with self._lock:
+            before, self._seen = self._seen, time.monotonic()
+            if (gap := self._seen - before) < _ASLEEP_SECONDS:
+                self._seconds += gap
+            return self._seconds
+
+
+def _keep_looking(reference: weakref.ref[_WakingClock]) -> None:
+    """Look at the clock during long steps, for as long as it is in use."""
+    while clock := reference():
+        clock()
+        del clock
+        time.sleep(_LOOK_SECONDS)
+
+
 class Deadline:
     def __init__(self, trainer: Trainer, experiment: Experiment, allowance: Allowance) -> None:
         self._trainer, self._experiment, self._allowance = trainer, experiment, allowance
-        self._since = time.monotonic()
-        self._end = self._since + allowance.seconds
+        self._clock, self._since = _WakingClock(), 0.0
         self._first = trainer.state.step + 1
         self._steps: deque[float] = deque()
         self._timed = 0.0
@@ -45,28 +81,26 @@ class Deadline:
 
     @property
     def seconds_left(self) -> float:
-        return self._end - time.monotonic()
+        return self._allowance.seconds - self._clock()
 
     def note_step(self) -> None:
         """Time the step that has just ended, with any logging and saving before it."""
         seconds = self._lap()
-        if self._steps and seconds > max(_ASLEEP_SECONDS, _ASLEEP_FACTOR * self._step_seconds):
-            self._end += 0 if self._has_just_saved() else seconds
-        elif self._trainer.state.step > self._first:  # The first step allocates and compiles.
-            self._steps.append(seconds)
-            self._timed += seconds
-            while len(self._steps) > _FEWEST_TIMED and self._timed > _WINDOW * self.seconds_left:
-                self._timed -= self._steps.popleft()
+        if self._trainer.state.step == self._first:  # It allocates and compiles.
+            return
+        if len(self._steps) >= _FEWEST_TIMED:
+            seconds = min(seconds, _MOST_SLOWDOWN * self._step_seconds)
+        self._steps.append(seconds)
+        self._timed += seconds
+        while len(self._steps) > _FEWEST_TIMED and self._timed > _WINDOW * self.seconds_left:
+            self._timed -= self._steps.popleft()
 
     def note_validation(self) -> None:
         self._validation_seconds = self._lap()
 
     def _lap(self) -> float:
-        began, self._since = self._since, time.monotonic()
+        began, self._since = self._since, self._clock()
         return self._since - began
-
-    def _has_just_saved(self) -> bool:
-        return (self._trainer.state.step - 1) % self._trainer.settings.train.save_every == 0
 
     def plan_again(self) -> bool:
         """Every process calls this between two steps, and takes the main one's decision.
@@ -78,11 +112,10 @@ class Deadline:
         wanted = self._wanted_steps() if trainer.strategy.is_main else 0
         if not (steps := trainer.strategy.all_reduce_max(wanted)):
             return False
-        if steps < min(FEWEST_STEPS, self._allowance.most_steps):
-            raise RunError(
-                f"The time is too short to train in: a step takes {self._step_seconds:.2g} "
-                "seconds. Give a longer --time, or a smaller model or batch, with --replace."
-            )
+        if steps < self._allowance.fewest_steps:
+            raise RunError(too_short(self._step_seconds))
+        if steps == self._allowance.most_steps:
+            log.info("More epochs would not help, so this may end early.")
         # A run that resumes from an earlier checkpoint drops the plans that came after it.
         earlier = [plan for plan in train.earlier_plans if plan[0] < step]
         train.earlier_plans, train.steps = [*earlier, [step, train.planned_at(step - 1)]], steps

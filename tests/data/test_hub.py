@@ -109,6 +109,20 @@ def test_text_files_give_the_same_documents_as_local_ones(hub, limit):
     assert read("hf:org/books", max_bytes=limit) == [book, "The end.\n"]
 
 
+@pytest.mark.parametrize(("large_from", "is_limited"), [(100_000, True), (10**7, False)])
+def test_a_timed_run_fetches_only_the_start_of_a_large_set(
+    hub, exp, monkeypatch, large_from, is_limited
+):
+    monkeypatch.setattr("lmp.planning.time_budget._SLOWLY_READ_BYTES", large_from)
+    monkeypatch.setattr("lmp.planning.time_budget._LEAST_SAMPLE_BYTES", 30_000)
+    monkeypatch.setattr("lmp.planning.time_budget._SAMPLED_BYTES_PER_TOKEN", 1e-6)
+    texts = [f"Tale number {n} is as long as tale {n * n}." for n in range(5000)]
+    shards = {f"train-{n}.jsonl": json_lines(texts[n::5]).encode() for n in range(5)}
+    hub.repositories["org/large"] = shards
+    run("train", "hf:org/large", "--time=20s", "--dry-run")
+    assert {*hub.downloads} & {*shards} == ({"train-0.jsonl"} if is_limited else {*shards})
+
+
 def test_an_archive_is_left_to_the_library(hub):
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         archive.writestr("tales.jsonl", json_lines(TEXTS))

@@ -11,7 +11,8 @@ from unittest import mock
 import pytest
 
 from lmp.data.readers import sampling
-from lmp.hardware import host
+from lmp.hardware import contention, host
+from lmp.planning.speed import Speed
 from lmp.training.trainer import Trainer
 from tests.data.support import text_dataset
 from tests.distributed.support import train_in
@@ -93,6 +94,39 @@ def test_a_resumed_run_has_the_time_that_was_left_and_sleep_does_not_count(text,
     assert stored("a")["steps"] == pytest.approx(120, abs=4)
 
 
+def test_a_sleep_during_a_validation_does_not_count(text, monkeypatch):
+    clock, evaluate = Clock(monkeypatch, lambda step: 0.5), Trainer.evaluate
+
+    def sleepy(trainer):
+        clock.now += 3600
+        return evaluate(trainer)
+
+    monkeypatch.setattr(Trainer, "evaluate", sleepy)
+    train(text, "a", TIMED | {"train.eval_every": 30}, "--time=60s")
+    assert stored("a")["steps"] == pytest.approx(120, abs=4)
+
+
+def test_a_stall_near_the_end_leaves_the_rate_time_to_decay(text, monkeypatch):
+    clock = Clock(monkeypatch, lambda step: 9 if step == 85 else 0.2)
+    train(text, "a", TIMED, "--time=30s")
+    assert clock.now == pytest.approx(30, rel=0.04)
+    rates = values("a", "train/lr")
+    assert rates[-1] < 0.05 * max(rates)
+
+
+def test_a_branch_needs_a_few_steps_of_its_own(text, monkeypatch):
+    train(text, "a", {"train.steps": 20})
+    Clock(monkeypatch, lambda step: 4.0)
+    refused = run("train", "--branch-from=a", "--name=b", "--time=15s", status=1)
+    assert "too short to train in" in refused.stderr
+
+
+def test_a_sweep_whose_time_allows_only_a_few_steps_is_refused(text, monkeypatch):
+    monkeypatch.setattr(Speed, "step_seconds", lambda *_, **__: 20.0)
+    given = "sweep", text, "--name=s", "--time=60s", "--seeds=2", *flags(TIMED)
+    assert "too short to train in" in run(*given, status=2).stderr
+
+
 def test_a_run_that_plans_again_at_the_same_step_keeps_its_first_plan(text, monkeypatch):
     pace = [0.5]
     Clock(monkeypatch, lambda step: pace[0])
@@ -142,6 +176,29 @@ def test_a_sample_comes_from_all_over_the_text(tmp_path, monkeypatch, name):
     assert {int(line.split()[0]) // 1000 for line in found} == {*range(10)}
 
 
+def test_a_sample_of_many_large_files_has_its_size_and_not_just_their_starts(tmp_path, monkeypatch):
+    monkeypatch.setattr(sampling, "_BLOCK_BYTES", 500)
+    monkeypatch.setattr(sampling, "_WHOLE_FILE_BYTES", 2000)
+    for file in range(300):
+        lines = (f"{file:03} {line:03} text\n" for line in range(300))
+        (tmp_path / f"{file:03}.txt").write_text("".join(lines))
+    corpus = text_dataset(train=[str(tmp_path)], sample_bytes=25_000).train[0]
+    assert corpus.stats.bytes == pytest.approx(25_000, rel=0.1)
+    found = [line.split() for text in corpus.documents() for line in text.splitlines()]
+    assert {int(file) // 100 for file, *_ in found} == {0, 1, 2}
+    assert {int(line) // 50 for _, line, _ in found} == {*range(6)}
+
+
+def test_mixed_sources_share_a_sample_by_their_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(sampling, "_BLOCK_BYTES", 500)
+    monkeypatch.setattr(sampling, "_WHOLE_FILE_BYTES", 2000)
+    paths = [tmp_path / name for name in ("a.txt", "b.txt")]
+    for path in paths:
+        path.write_text("".join(f"Line {n} of {path.name}\n" for n in range(20_000)))
+    dataset = text_dataset(train=[*map(str, paths)], weights=[3, 1], sample_bytes=40_000)
+    assert [one.stats.bytes for one in dataset.train] == pytest.approx([30_000, 10_000], rel=0.1)
+
+
 def test_a_sample_holds_no_part_of_a_key_and_counts_no_binary_file(tmp_path, monkeypatch):
     monkeypatch.setattr(sampling, "_BLOCK_BYTES", 3000)
     monkeypatch.setattr(sampling, "_WHOLE_FILE_BYTES", 5000)
@@ -173,3 +230,11 @@ def test_the_cores_follow_a_containers_quota(tmp_path, monkeypatch, quota, most)
     monkeypatch.setattr(host, "CGROUP", tmp_path)
     (tmp_path / "cpu.max").write_text(quota)
     assert host.cores() == (most or 64)
+
+
+@pytest.mark.parametrize(("cores", "threads"), [(2, 2), (8, 4), (8, 8), (64, 2), (16, 5)])
+def test_the_sleeping_threads_just_outnumber_the_cores(monkeypatch, cores, threads):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
+    monkeypatch.setattr("torch.get_num_threads", lambda: threads)
+    counted_by_openmp = threads + contention._teams_to_outnumber_the_cores() * (threads - 1)
+    assert cores < counted_by_openmp < cores + threads

@@ -16,6 +16,7 @@ from lmp import storage
 from lmp.data.cache import Metadata, cached
 from lmp.data.readers.files import FileSource
 from lmp.data.readers.listing import UNREADABLE, File, format_of, training_split
+from lmp.data.readers.sampling import packing_ratio
 from lmp.data.readers.source import ReadStats
 from lmp.data.readers.table import Record, Table
 from lmp.errors import InputError, LmpError, RunError
@@ -80,6 +81,12 @@ class HubSource(FileSource):
         pairs = zip(names, urls, strict=True)
         return [HubFile(name, 0, format_of(Path(url).name), url, streams) for name, url in pairs]
 
+    @property
+    def text_bytes(self) -> int:
+        """Estimate how much text the split holds, from the size of its first file."""
+        first = replace(self.files[0], size=self._index.get("first_size", 0))
+        return len(self._index["urls"]) * first.size * packing_ratio(first)
+
     def table(self, file: File, stats: ReadStats) -> Table:
         if isinstance(file, HubFile):
             table = super().table(file, stats)
@@ -105,13 +112,18 @@ class HubSource(FileSource):
         """This lists the split's files and features. It is cached, for use without a network."""
 
         def ask(_: Path) -> Metadata:
+            from huggingface_hub import HfFileSystem
+
             with self._opening():
                 builder = self._builder()
             files = {str(split): urls for split, urls in builder.config.data_files.items()}
             prefix = f"hf:{self._name}:{self._config}:"
             split = training_split(list(files), f"hf:{self._name}", prefix, self._split)
             features = builder.info.features and builder.info.features.to_dict()
-            return {"split": split, "urls": list(files[split]), "features": features}
+            urls = list(files[split])
+            with self._opening():
+                size = HfFileSystem().size(urls[0]) if urls[0].startswith("hf://") else 0
+            return {"split": split, "urls": urls, "features": features, "first_size": size}
 
         return cached("hub", self.spec, ask)[1]
 

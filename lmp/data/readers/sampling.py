@@ -3,11 +3,14 @@
 import codecs
 import copy
 import json
+import random
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedReader
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,7 @@ from lmp.data.readers.source import Fragment, ReadStats
 # A resumed run reads its sample again, so these are part of the stored format.
 _BLOCK_BYTES, _WHOLE_FILE_BYTES = 2**16, 2**21
 _COMPRESSION_RATIO = 3
+_BLOCKS_AHEAD = 8
 # A compressed file has no places to jump to. At most this many times its sample is unpacked.
 _MOST_SKIPPED = 16
 _BY_LINES = ("text", "unknown", "jsonl")
@@ -30,10 +34,13 @@ _CHARACTER_START = re.compile(rb"[^\x80-\xbf]")
 
 def text_bytes(file: File) -> int:
     """Estimate how much text a file holds."""
-    is_packed = is_compressed(file.path) or file.format == "parquet"
     if file.format == "unknown" and file.size > _WHOLE_FILE_BYTES and is_binary(_head(file)):
         return 0
-    return file.size * (_COMPRESSION_RATIO if is_packed else 1)
+    return file.size * packing_ratio(file)
+
+
+def packing_ratio(file: File) -> int:
+    return _COMPRESSION_RATIO if is_compressed(file.path) or file.format == "parquet" else 1
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class Excerpts(File):
 
     share: float
     may_cut_lines: bool
+    start: int
+    """The first block begins at the line after this byte, unless the file is compressed."""
 
     @property
     def name(self) -> str:
@@ -49,20 +58,23 @@ class Excerpts(File):
 
     @contextmanager
     def open(self) -> Iterator[BufferedReader]:
-        with super().open() as stored:
-            yield as_file(self._blocks(stored))
+        with super().open() as stored, ThreadPoolExecutor(1) as reader:
+            yield as_file(_read_ahead(self._blocks(stored), reader))
 
     def _blocks(self, stored: BufferedReader) -> Iterator[bytes]:
         can_jump = compression_of(stored) is None
         stream = decompressed(stored)
         share = self.share if can_jump else max(self.share, 1 / _MOST_SKIPPED)
         most = self.share * text_bytes(self) if share > self.share else float("inf")
-        taken = 0
+        start, taken = self.start * can_jump, 0
+        if start:
+            stream.seek(start)
+            self._rest_of_line(stream)
         while taken < most and (block := stream.read(_BLOCK_BYTES)):
             block += self._rest_of_line(stream)
             yield _after_key(block)
             taken += len(block)
-            skipped = round(taken / share) - stream.tell()
+            skipped = start + round(taken / share) - stream.tell()
             if skipped > 0:
                 stream.seek(skipped, 1) if can_jump else stream.read(skipped)
                 self._rest_of_line(stream)
@@ -86,12 +98,19 @@ class SampledSource(LocalSource):
         sample: Any = copy.copy(source)
         sample.__class__, sample.share = cls, share
         files, owed = [], 0.0
+        # The blocks are evenly spaced over all the large files, of which some may get none.
+        due, period, draw = 0, round(_BLOCK_BYTES / share), random.Random(0).random
         for file in source.files:
-            if file.size > _WHOLE_FILE_BYTES:
-                files.append(_excerpts(file, share, source.settings.encoding) or file)
-            elif (owed := owed + share * file.size) > 0:
+            if file.size <= _WHOLE_FILE_BYTES:
+                if (owed := owed + share * file.size) > 0:
+                    files.append(file)
+                    owed -= file.size
+            elif excerpts := _excerpts(file, share, source.settings.encoding, draw()):
+                size = text_bytes(file)
+                files += [excerpts] * (due < size)
+                due = (due - size) % period
+            else:
                 files.append(file)
-                owed -= file.size
         large = (file for file in files if file.size > _WHOLE_FILE_BYTES and text_bytes(file))
         sample.from_start = [file.name for file in large if not isinstance(file, Excerpts)]
         sample.is_slow = any(is_compressed(file.path) for file in files)
@@ -115,8 +134,11 @@ class SampledSource(LocalSource):
                 return
 
 
-def _excerpts(file: File, share: float, encoding: str | None) -> Excerpts | None:
-    """Return None for a file that cannot be read from the start of any line."""
+def _excerpts(file: File, share: float, encoding: str | None, phase: float) -> Excerpts | None:
+    """Return None for a file that cannot be read from the start of any line.
+
+    `phase`, from 0 to 1, places the first block. Or all files might give only their openings.
+    """
     head = _head(file)
     if file.format not in _BY_LINES or not json.detect_encoding(head).startswith("utf-8"):
         return None
@@ -125,7 +147,20 @@ def _excerpts(file: File, share: float, encoding: str | None) -> Excerpts | None
     line, has_end, _ = first.partition(b"\n")
     if not head or (is_json and has_end and not line.rstrip().endswith(b"}")):
         return None
-    return Excerpts(file.path, file.size, file.format, share, not (is_json or encoding))
+    start = int(phase * (min(_BLOCK_BYTES / share, file.size) - _BLOCK_BYTES))
+    return Excerpts(file.path, file.size, file.format, share, not (is_json or encoding), start)
+
+
+def _read_ahead(blocks: Iterator[bytes], reader: ThreadPoolExecutor) -> Iterator[bytes]:
+    """Seek and unpack in another thread, while this one parses the blocks before."""
+
+    def read() -> bytes:
+        return b"".join(islice(filter(None, blocks), _BLOCKS_AHEAD))
+
+    coming = reader.submit(read)
+    while joined := coming.result():
+        coming = reader.submit(read)
+        yield joined
 
 
 def _after_key(block: bytes) -> bytes:

@@ -19,6 +19,8 @@ __all__ = ["Tokenizer", "default_vocab_size", "load_tokenizer", "save_tokenizer"
 
 FORMAT = 1
 MAX_VOCAB_SIZE = 32768
+# This is part of the cache's key. Raise it when the same text could give another tokenizer.
+_LEARNING = 2
 KINDS = {
     "bpe": "lmp.data.tokenizers.subword:SubwordTokenizer",
     "unigram": "lmp.data.tokenizers.subword:SubwordTokenizer",
@@ -71,7 +73,7 @@ def train_tokenizer(corpora: Sequence[Corpus], settings: TokenizerSettings) -> T
         return {}
 
     limited = settings.model_copy(update={"vocab_size": limit})
-    key = [corpus.stats.text_sha256 for corpus in corpora], limited.model_dump()
+    key = [corpus.stats.text_sha256 for corpus in corpora], limited.model_dump(), _LEARNING
     folder, _ = cached("tokenizers", key, learn)
     tokenizer = kind(limited, (folder / kind.filename).read_bytes())
     if settings.vocab_size and tokenizer.vocab_size < limit:

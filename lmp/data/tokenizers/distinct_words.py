@@ -17,17 +17,23 @@ from lmp.hardware.host import on_all_cores
 _BATCH_CHARACTERS = 4_000_000
 # Every batch looks through all the remembered words, so more would slow it down.
 _MOST_BYTES = 32_000_000
-# Dashes and curly quotes begin with this byte, and no letter of a living Latin alphabet does.
-_CURLY_QUOTE = 0xE2
+_LETTER, _MARK = 1, 2
+_KINDS = bytes(
+    _LETTER * (character in ascii_letters) + _MARK * (character in f"{punctuation}{digits}\n")
+    for character in map(chr, range(256))
+)
+
+Cuts = Callable[[bytes], np.ndarray]
+"""This says for each two neighbouring bytes of a text whether a word ends between them."""
 
 
-def count_words(texts: Iterable[str]) -> Counter[str]:
+def count_words(texts: Iterable[str], cut_at_marks: bool) -> Counter[str]:
     """Count the words, in the order of their first occurrence.
 
-    They are also cut between a letter and a mark, which sentencepiece would never join. That leaves
-    it far fewer distinct words to learn from.
+    sentencepiece never joins a letter and a mark. Cuts between them change no count of the pairs
+    that BPE merges, and leave it far fewer distinct words to learn from.
     """
-    cuts, counts = _letter_edges(), Counter[bytes]()
+    cuts, counts = _at_marks if cut_at_marks else None, Counter[bytes]()
 
     def count(batch: list[str]) -> tuple[list[bytes], list[int]]:
         words, _ = _split(batch, cuts)
@@ -49,8 +55,8 @@ class WordMemo:
     def __init__(
         self, encode_words: Callable[[list[str]], list[list[int]]], tokens: list[bytes] | None
     ) -> None:
-        self._encode_words, self._cuts = encode_words, _cuts(tokens) if tokens else None
-        self._words = self._ids = _slices(b"", np.zeros(1, np.int64))
+        self._encode_words, self._cuts = encode_words, _between_tokens(tokens) if tokens else None
+        self._words = self._ids = slices(b"", np.zeros(1, np.int64))
 
     def __call__(self, texts: list[str]) -> Encoded:
         words, text_ends = _split(texts, self._cuts)
@@ -69,7 +75,7 @@ class WordMemo:
         new = words.filter(pyarrow.compute.invert(pyarrow.compute.is_in(words, known)))
         encoded = self._encode_words([*map(bytes.decode, new.to_pylist())])
         packed = np.fromiter(chain.from_iterable(encoded), np.uint32).tobytes()
-        new_ids = _slices(packed, 4 * np.cumsum([0, *map(len, encoded)], dtype=np.int64))
+        new_ids = slices(packed, 4 * np.cumsum([0, *map(len, encoded)], dtype=np.int64))
 
         join = pyarrow.concat_arrays
         self._words, self._ids = join([self._words, new]), join([self._ids, new_ids])
@@ -86,45 +92,55 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
     yield batch
 
 
-def _letter_edges() -> np.ndarray:
-    """Return as `_cuts` does whether two bytes are an ASCII letter and a mark, in either order."""
-    letters, marks = [*ascii_letters.encode()], [*f"{punctuation}{digits}\n".encode()]
-    cuts = np.zeros((256, 256), bool)
-    cuts[np.ix_(letters, marks)] = cuts[np.ix_(marks, letters)] = True
-    cuts[_CURLY_QUOTE, letters] = True
-    return cuts.ravel()
+def _at_marks(utf8: bytes) -> np.ndarray:
+    """Cut between an ASCII letter and a digit, a line end or punctuation."""
+    kinds = np.frombuffer(utf8.translate(_KINDS), np.uint8)
+    codes = np.frombuffer(utf8, np.uint8)
+    cuts = kinds[:-1] + kinds[1:] == _LETTER + _MARK
+    # Curly quotes and dashes begin with these two bytes.
+    cuts[:-1] |= (kinds[:-2] == _LETTER) & (codes[1:-1] == 0xE2) & (codes[2:] == 0x80)
+    return cuts
 
 
-def _cuts(tokens: list[bytes]) -> np.ndarray:
-    """Return whether a text may be cut between two bytes, for each pair as a 16-bit number."""
-    cuts = np.ones((256, 256), bool)
-    cuts[0x80:0xC0] = False  # These bytes continue a character.
+def _between_tokens(tokens: list[bytes]) -> Cuts:
+    """Cut between two bytes that no token joins."""
+    allowed = np.ones((256, 256), bool)
+    allowed[0x80:0xC0] = False  # These bytes continue a character.
     ids = np.frombuffer(b"\xff".join(tokens), np.uint8)  # UTF-8 never uses that byte.
-    cuts[ids[1:], ids[:-1]] = False
-    return cuts.ravel()
+    allowed[ids[1:], ids[:-1]] = False
+    # Each pair of bytes is read as one 16-bit number.
+    return lambda utf8: allowed.ravel()[np.ndarray(len(utf8) - 1, "<u2", utf8, strides=(1,))]
 
 
-def _split(texts: list[str], cuts: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
+def _split(texts: list[str], cuts: Cuts | None) -> tuple[Any, np.ndarray]:
     """Return all the words as a dictionary array, and how many there are up to each text's end."""
     parts = [text.encode() for text in texts]
     utf8, text_ends = b"".join(parts), np.cumsum([*map(len, parts)], dtype=np.int64)
     is_space = np.frombuffer(utf8, np.uint8) == ord(" ")
     is_edge = np.ones(len(utf8) + 1, bool)
     is_edge[1:-1] = is_space[1:] > is_space[:-1]
-    if cuts is not None and utf8:
-        pairs = np.ndarray(len(utf8) - 1, "<u2", utf8, strides=(1,))
-        is_edge[1:-1] |= cuts[pairs]
+    if cuts and utf8:
+        is_edge[1:-1] |= cuts(utf8)
     is_edge[text_ends] = True
     edges = np.flatnonzero(is_edge)
-    return _slices(utf8, edges).dictionary_encode(), edges.searchsorted(text_ends)
+    return slices(utf8, edges).dictionary_encode(), edges.searchsorted(text_ends)
 
 
-def _slices(data: bytes, edges: np.ndarray) -> Any:
+def slices(data: bytes, edges: np.ndarray) -> Any:
     """Return an Arrow array of the slices of `data` between the edges, without a copy."""
     import pyarrow
 
     buffers = [None, pyarrow.py_buffer(edges), pyarrow.py_buffer(data)]
     return pyarrow.Array.from_buffers(pyarrow.large_binary(), len(edges) - 1, buffers)
+
+
+def joined(pieces: Any, numbers: np.ndarray) -> np.ndarray:
+    """Return the bytes of these `slices`, end to end."""
+    import pyarrow
+
+    buffers = [None, pyarrow.py_buffer(numbers.astype(np.int32))]
+    taken = pieces.take(pyarrow.Array.from_buffers(pyarrow.int32(), len(numbers), buffers))
+    return np.frombuffer(taken.buffers()[2], np.uint8)
 
 
 def _as_numpy(indices: Any) -> np.ndarray:

@@ -56,11 +56,12 @@ class SubwordTokenizer(Trainable):
     @classmethod
     def learn(cls, texts: Iterable[str], vocab_size: int, settings: TokenizerSettings) -> bytes:
         most = room(vocab_size, RESERVED, minimum=RESERVED + 4)
-        counts = _learnable(_affordable(count_words(texts)), most * 3 // 4, settings.min_count)
+        counts = count_words(texts, cut_at_marks=settings.kind == "bpe")
+        counts = _learnable(_affordable(counts), most * 3 // 4, settings.min_count)
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=(f"{word}\t{count}" for word, count in sorted(counts.items())),
+                sentence_iterator=(f"{word}\t{counts[word]}" for word in sorted(counts)),
                 input_format="tsv",
                 model_writer=model,
                 model_type=settings.kind,

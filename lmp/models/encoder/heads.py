@@ -182,14 +182,19 @@ class MaskedHead(Module):
 
         The bias becomes the weight of one more feature, which is always 1.
         """
-        features = F.pad(self._features(hidden, positions, ops).flatten(0, 1), (0, 1), value=1)
-        weight = torch.cat((tokens, self.bias[:, None]), 1)
-        features, weight = (F.pad(x, (0, PANEL - 1)) for x in (features, weight))
+        features = self._features(hidden, positions, ops).flatten(0, 1)
+        features = _with_column(features, features.new_ones(len(features)))
+        weight = _with_column(tokens, self.bias)
         return summed_loss(ops, features, weight, targets.flatten(), self.vocab_size)
 
     def _features(self, hidden: Tensor, positions: Tensor, ops: Ops) -> Tensor:
         picked = hidden.take_along_dim(positions[..., None], 1)
         return self.norm(ops.gelu(self.dense(picked, ops)))
+
+
+def _with_column(matrix: Tensor, column: Tensor) -> Tensor:
+    """Append a column, and zeros after it up to a width that the kernels take."""
+    return torch.cat((matrix, F.pad(column[:, None], (0, PANEL - 1))), 1)
 
 
 class MaskedModel(Headed):

@@ -24,7 +24,8 @@ _MIN_SEQUENCES = 5
 class MaskedAndPaired(EncoderObjective):
     def finish(self, hidden: Tensor, batch: Batch) -> dict[str, Tensor]:
         model, positions = self.model, batch["positions"]
-        if self.training and isinstance(model, Bert):
+        # A frozen table is in 16 bits, and would have to be widened to hold the bias.
+        if self.training and type(model) is Bert and model.tables()[0].requires_grad:
             sums = {"mlm_loss": model.token_loss(hidden, positions, batch["targets"])}
         else:
             sums = mlm_sums(model.token_logits(hidden, positions), batch, scoring=not self.training)
