@@ -205,9 +205,13 @@ def continued_settings(given: Overrides, experiment: Experiment) -> Settings:
     if task_spec(settings.task.kind).running_text:
         same["train.batch_tokens"] = stored["train.batch_size"] * settings.model.context
     new = {k: v for k, v in given.items() if v not in (stored.get(k), same.get(k), "auto")}
-    if lines := differences(first | stored, new, fixed):
+    if lines := differences(_as_typed(first | stored), _as_typed(new), fixed):
         raise _another_run(experiment, "other settings", lines)
     return draft(merge(stored, new))
+
+
+def _as_typed(settings: Overrides) -> Overrides:
+    return settings | ({TIME: f"{settings[TIME]:g}s"} if settings.get(TIME) else {})
 
 
 def refuse_changed_text(dataset: Dataset, settings: Settings, experiment: Experiment) -> None:

@@ -134,7 +134,7 @@ class TimeBudget:
             spent = duration(time.monotonic() - self._end + self._seconds)
             raise InputError(
                 f"{duration(self._seconds)} is too short to train in, since starting took {spent}. "
-                "Give a longer --time. The text is now in the cache, so the next start is faster."
+                "Give a --time of several times that. What has been read stays in the cache."
             )
         scoring, saving = validation_seconds(*given)
         steps = self._fewest_steps, self._most_steps

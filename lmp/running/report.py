@@ -46,7 +46,7 @@ def announce(plan: Plan, given: Overrides, layout: Layout) -> None:
         f"Tokens: {human(corpus)} to train on, {human(plan.data.valid_tokens)} to validate"
         f"{held_out}; {settings.tokenizer.kind} with a vocabulary of {vocab_size:,}\n"
         f"Model: {human(parameters)} parameters; {settings.task.kind} {model.kind}; {shape}\n"
-        f"Budget: {train.steps:,} steps of {batch}, {human(tokens)} tokens, "
+        f"Budget: {'at a first guess, ' * bool(plan.budget)}{train.steps:,} steps of {batch}, {human(tokens)} tokens, "
         f"{tokens / corpus:,.2f} epochs; {settings.optim.kind} at {settings.optim.lr}, "
         f"{schedule.kind} schedule{sampled}\n"
         f"Device: {train.device}, {train.precision}, {method}{spread}"

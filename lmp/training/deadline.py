@@ -114,7 +114,8 @@ class Deadline:
             return False
         if steps < self._allowance.fewest_steps:
             raise RunError(too_short(self._step_seconds))
-        if steps == self._allowance.most_steps:
+        most = self._allowance.most_steps
+        if steps == most and all(planned < most for _, planned in train.earlier_plans):
             log.info("More epochs would not help, so this may end early.")
         # A run that resumes from an earlier checkpoint drops the plans that came after it.
         earlier = [plan for plan in train.earlier_plans if plan[0] < step]

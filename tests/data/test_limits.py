@@ -56,7 +56,7 @@ def test_nesting_within_the_limit_is_read(tmp_path):
 def test_a_longer_line_needs_no_more_memory(tmp_path, monkeypatch, cache, tokenizers, unit, word):
     monkeypatch.setattr(tokens, "_BATCH_CHARACTERS", 100_000)
     # With more threads, the peak depends on how many batches happen to be encoded at once.
-    monkeypatch.setattr(tokens, "_MOST_THREADS", 1)
+    monkeypatch.setattr("lmp.hardware.host._MOST_THREADS", 1)
 
     def prepare(size):
         corpus = corpus_of(write(tmp_path / "a.txt", word * (size // 5)), document=unit)
