@@ -23,7 +23,7 @@ from lmp.terminal import human, log, progress
 
 _ALPHABET_CHARACTERS = 1_000_000
 _OPENING_CHARACTERS = 300
-_DOWNLOAD = "download.jsonl"
+_DOWNLOAD, _BUFFER_BYTES = "download.jsonl", 2**20
 _COMPARED_DOCUMENTS = 200_000
 # Shorter documents, such as lines of dialogue, may well be equal without being copies.
 _COPY_CHARACTERS = 100
@@ -185,14 +185,14 @@ class Corpus:
 
 def _record(stream: Iterator[Passage], path: Path) -> Iterator[Passage]:
     """Copy the stream to `path` as it is read, so that text is downloaded only once."""
-    with path.open("wb") as file:
+    with path.open("wb", _BUFFER_BYTES) as file:
         for passage in stream:
             file.write(to_json(passage) + b"\n")
             yield passage
 
 
 def _replay(path: Path) -> Iterator[Passage]:
-    with path.open("rb") as file:
+    with path.open("rb", _BUFFER_BYTES) as file:
         for line in file:
             text, ends = from_json(line)
             yield text, ends

@@ -42,11 +42,12 @@ def announce(plan: Plan, given: Overrides, layout: Layout) -> None:
     method = "compiled" if train.compile else "with kernels" if train.kernels else "eager"
     processes = f"{layout.processes} process{'es' * (layout.processes > 1)}"
     spread = "" if layout.strategy == "single" else f"; {layout} on {processes}"
+    guess = "at a first guess, " if plan.budget else ""
     log.info(
         f"Tokens: {human(corpus)} to train on, {human(plan.data.valid_tokens)} to validate"
         f"{held_out}; {settings.tokenizer.kind} with a vocabulary of {vocab_size:,}\n"
         f"Model: {human(parameters)} parameters; {settings.task.kind} {model.kind}; {shape}\n"
-        f"Budget: {'at a first guess, ' * bool(plan.budget)}{train.steps:,} steps of {batch}, {human(tokens)} tokens, "
+        f"Budget: {guess}{train.steps:,} steps of {batch}, {human(tokens)} tokens, "
         f"{tokens / corpus:,.2f} epochs; {settings.optim.kind} at {settings.optim.lr}, "
         f"{schedule.kind} schedule{sampled}\n"
         f"Device: {train.device}, {train.precision}, {method}{spread}"
