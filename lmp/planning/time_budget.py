@@ -174,7 +174,7 @@ def _size_of(data: DataSettings) -> tuple[int, int, bool]:
 
 def _most_tokens(draft: Draft, stats: DataStats) -> float:
     useful = max(_MOST_EPOCHS * stats.train_tokens, _CHEAP_TOKENS)
-    return min(useful, sizing_for(draft, stats).max_epochs * stats.train_tokens)
+    return min(useful, sizing_for(draft, stats).max_epochs() * stats.train_tokens)
 
 
 def _with_shape_of(timed: Settings, draft: Draft) -> Draft:

@@ -62,8 +62,6 @@ class Sizing:
     """Scoring a token takes this share of the time that training on it with a full softmax does."""
     lr_share = 1.0
     """From another task's model, the default learning rates are this share of the usual ones."""
-    max_epochs = math.inf
-    """A time budget never repeats the data more often than this."""
 
     def __init__(self, draft: Draft, stats: DataStats, model_spec: ModelSpec) -> None:
         self.draft = draft
@@ -74,6 +72,10 @@ class Sizing:
     def is_fresh_muon_run(self) -> bool:
         """The methods for a large vocabulary are measured, and so chosen, only for such runs."""
         return self.draft.optim.kind == "muon" and not self.draft.train.init_from
+
+    def max_epochs(self) -> float:
+        """A time budget never repeats the data more often than this."""
+        return math.inf
 
     def fill(self) -> BatchShape:
         """This is the whole rule. Each step fills in only what the user has left open."""

@@ -114,6 +114,20 @@ def test_a_stall_near_the_end_leaves_the_rate_time_to_decay(text, monkeypatch):
     assert rates[-1] < 0.05 * max(rates)
 
 
+@pytest.mark.parametrize("has_parent", [False, True])
+def test_chat_ends_after_four_epochs_only_from_a_trained_model(
+    text, tmp_path, monkeypatch, has_parent
+):
+    turns = ({"prompt": f"What is {n}?", "completion": f"It is {n}."} for n in range(100))
+    (talks := tmp_path / "talks.jsonl").write_text("\n".join(map(json.dumps, turns)))
+    train(text, "parent", {"train.steps": 2})
+    clock = Clock(monkeypatch, lambda step: 0.5)
+    start = ["--init-from=parent"] if has_parent else []
+    done = run("train", talks, "--task=chat", "--name=a", "--time=100s", *start)
+    assert ("More than 4 epochs would not help" in done.stderr) == has_parent
+    assert (clock.now > 95) != has_parent
+
+
 def test_a_branch_needs_a_few_steps_of_its_own(text, monkeypatch):
     train(text, "a", {"train.steps": 20})
     Clock(monkeypatch, lambda step: 4.0)

@@ -23,7 +23,10 @@ class ChatSizing(ExampleSizing):
     """A budget counts every token that the model reads, whether it is scored or not."""
 
     usual_batching = "tokens"
-    max_epochs = 4
+
+    def max_epochs(self) -> float:
+        """A trained model soon learns the replies by heart. A new one has the language to learn."""
+        return 4 if self.draft.train.init_from else math.inf
 
     def recitals(self, epochs: float) -> float:
         data: Any = self.stats.data

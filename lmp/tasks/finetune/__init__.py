@@ -63,7 +63,9 @@ def labels_of(task: TaskSettings) -> list[str]:
 
 class FineTuningSizing(ExampleSizing):
     usual_batching = "shards"
-    max_epochs = 10
+
+    def max_epochs(self) -> float:
+        return 10
 
     def default_tokens(self) -> int:
         return 3 * self.stats.train_tokens

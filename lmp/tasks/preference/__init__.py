@@ -26,7 +26,9 @@ class PreferenceSettings(BatchingSettings):
 class PreferenceSizing(ChatSizing):
     scoring_cost = 1 / 2
     lr_share = 0.04
-    max_epochs = 3
+
+    def max_epochs(self) -> float:
+        return 3
 
     def recitals(self, epochs: float) -> float:
         return 0
