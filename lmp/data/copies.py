@@ -56,7 +56,7 @@ class _Letters:
         self.sums = np.array([sum(weights[b] for b in own) % 2**64 for own in spelled], np.uint64)
         spelled[tokenizer.start_id] = spelled[tokenizer.end_id] = _EDGE
         self.sizes = np.array([len(own) for own in spelled], np.int32)
-        self._spelled = slices(b"".join(spelled), np.append(0, self.sizes.cumsum()))
+        self._spelled = slices(b"".join(spelled), np.append(0, self.sizes).cumsum(dtype=np.int64))
 
     def __call__(self, ids: np.ndarray) -> np.ndarray:
         return joined(self._spelled, ids)

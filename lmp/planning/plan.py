@@ -211,7 +211,7 @@ def continued_settings(given: Overrides, experiment: Experiment) -> Settings:
 
 
 def _as_typed(settings: Overrides) -> Overrides:
-    return settings | ({TIME: f"{settings[TIME]:g}s"} if settings.get(TIME) else {})
+    return settings | ({TIME: f"{settings[TIME]:.12g}s"} if settings.get(TIME) else {})
 
 
 def refuse_changed_text(dataset: Dataset, settings: Settings, experiment: Experiment) -> None:

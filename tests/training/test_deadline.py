@@ -203,6 +203,14 @@ def test_a_sample_of_many_large_files_has_its_size_and_not_just_their_starts(tmp
     assert {int(line) // 50 for _, line, _ in found} == {*range(6)}
 
 
+def test_a_sample_of_one_long_line_is_not_empty(tmp_path, monkeypatch):
+    monkeypatch.setattr(sampling, "_BLOCK_BYTES", 500)
+    monkeypatch.setattr(sampling, "_WHOLE_FILE_BYTES", 2000)
+    (path := tmp_path / "a.txt").write_text("naïve " * 5000, encoding="cp1252")
+    corpus = text_dataset(train=[str(path)], encoding="cp1252", sample_bytes=3000).train[0]
+    assert {*"".join(corpus.documents()).split()} == {"naïve"}
+
+
 def test_mixed_sources_share_a_sample_by_their_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(sampling, "_BLOCK_BYTES", 500)
     monkeypatch.setattr(sampling, "_WHOLE_FILE_BYTES", 2000)

@@ -24,12 +24,12 @@ from lmp.data.readers.source import Fragment, ReadStats
 # A resumed run reads its sample again, so these are part of the stored format.
 _BLOCK_BYTES, _WHOLE_FILE_BYTES = 2**16, 2**21
 _COMPRESSION_RATIO = 3
-_BLOCKS_AHEAD = 8
 # A compressed file has no places to jump to. At most this many times its sample is unpacked.
 _MOST_SKIPPED = 16
 _BY_LINES = ("text", "unknown", "jsonl")
 _KEY_MARKER = re.compile(rb"----[- ](BEGIN|END) [A-Z0-9 ]{0,40}PRIVATE KEY.*\n?")
 _CHARACTER_START = re.compile(rb"[^\x80-\xbf]")
+_BLOCKS_AHEAD = 8
 
 
 def text_bytes(file: File) -> int:
@@ -70,6 +70,8 @@ class Excerpts(File):
         if start:
             stream.seek(start)
             self._rest_of_line(stream)
+            if not stream.peek(1):  # That was the last line.
+                start = stream.seek(0)
         while taken < most and (block := stream.read(_BLOCK_BYTES)):
             block += self._rest_of_line(stream)
             yield _after_key(block)
