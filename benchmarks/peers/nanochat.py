@@ -24,8 +24,8 @@ from benchmarks.setting import (
 
 # It crops each document to one sequence, so it gets the text in shuffled passages that long.
 _PASSAGE = re.compile(r".{1,1000}\S*", re.DOTALL)
-# A longer run is sized from a longer trial, since the speed of a few steps is no sure guide.
-_TIMED_STEPS_PER_SECOND = 0.06
+# A run is sized from a trial of this many steps. The first few dozen are slower than the rest.
+_TIMED_STEPS = 200
 
 
 class Nanochat:
@@ -45,10 +45,9 @@ class Nanochat:
 
     def train_for(self, depth: int, seconds: float) -> tuple[Finished, float]:
         """A run that takes about that long with its tokenizer, and its bits per byte."""
-        timed_steps = max(2 * STEPS, round(_TIMED_STEPS_PER_SECOND * seconds))
-        trial = self._train(depth, timed_steps)
+        trial = self._train(depth, _TIMED_STEPS)
         spare = seconds - self.tokenizer_seconds - trial.seconds
-        steps = timed_steps + max(0, round(spare / statistics.mean(_step_seconds(trial))))
+        steps = _TIMED_STEPS + max(0, round(spare / statistics.mean(_step_seconds(trial))))
         run = self._train(depth, steps)
         saved = f"d{depth}", steps, self._valid
         return run, python("-m", __name__, "score", self._checkout, *saved, env=self._env).result
