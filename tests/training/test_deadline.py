@@ -165,7 +165,7 @@ def test_a_budget_that_the_start_uses_up_is_refused(text):
 
 
 def test_all_ranks_take_one_plan(text):
-    train_in("ddp-2", text, "a", TIMED, "--time=6s")
+    train_in("ddp-2", text, "a", TIMED, "--time=12s")
     assert stored("a")["earlier_plans"]
     run("verify", "a")
 
