@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from statistics import median
+from typing import TypeVar
 
-from benchmarks.processes import Lmp
+from benchmarks.processes import ROOT, Lmp
 from benchmarks.setting import WARM_STEPS, Setting, row
+
+Version = TypeVar("Version")
 
 _TURNS = 5
 _CAUSAL = {"task.kind": "causal", "tokenizer.vocab_size": 32768}
@@ -28,10 +32,10 @@ def first_step(setting: Setting) -> None:
         return row("Skipped", "it needs --earlier")
     data = setting.novels("train"), "--valid", setting.novels("valid")
 
-    def seconds(lmp: Lmp) -> float:
-        return Lmp(setting.work, lmp.code).seconds_to_first_step(*data, "--time=20s")
+    def seconds(code: Path) -> float:
+        return Lmp(setting.work, code).seconds_to_first_step(*data, "--time=20s")
 
-    now, before = _in_turns(seconds, Lmp(setting.work), Lmp(setting.work, setting.earlier))
+    now, before = _in_turns(seconds, ROOT, setting.earlier)
     return row("the first step", f"{now:.2f} against {before:.2f}", f"{now / before:.2f}×")
 
 
@@ -56,7 +60,7 @@ def _rate(arguments: list[object], lmp: Lmp) -> float:
     return max(lmp.metric("train/tokens_per_second")[WARM_STEPS:])
 
 
-def _in_turns(measure: Callable[[Lmp], float], *versions: Lmp) -> list[float]:
+def _in_turns(measure: Callable[[Version], float], *versions: Version) -> list[float]:
     """Return the median of each version. They take turns, since the machine's speed drifts."""
-    turns = [[measure(lmp) for lmp in versions] for _ in range(_TURNS)]
+    turns = [[*map(measure, versions)] for _ in range(_TURNS)]
     return [median(own) for own in zip(*turns, strict=True)]

@@ -28,6 +28,10 @@ class Finished:
         return json.loads(self.output)
 
 
+def _environment(added: Mapping[str, Any]) -> dict[str, str]:
+    return os.environ | {key: str(value) for key, value in added.items()}
+
+
 def python(
     *arguments: Any,
     cwd: Path = ROOT,
@@ -36,7 +40,7 @@ def python(
 ) -> Finished:
     """Run Python. Keep the caller small: a child starts at its parent's peak memory."""
     command = [str(interpreter), *map(str, arguments)]
-    variables = os.environ | {key: str(value) for key, value in (env or {}).items()}
+    variables = _environment(env or {})
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.perf_counter()
         child = subprocess.Popen(command, cwd=cwd, env=variables, stdout=output, stderr=errors)
@@ -66,7 +70,7 @@ class Lmp:
     def seconds_to_first_step(self, *arguments: Any) -> float:
         """Start a run, and end it at the last line that it prints before its first step."""
         command = [sys.executable, "-m", "lmp", "train", *map(str, arguments)]
-        variables = os.environ | {key: str(value) for key, value in self.env.items()}
+        variables = _environment(self.env)
         began = time.perf_counter()
         with subprocess.Popen(command, cwd=self.code, env=variables, stderr=subprocess.PIPE) as run:
             has_begun = any(line.startswith(b"Device:") for line in run.stderr or ())

@@ -24,7 +24,7 @@ from benchmarks.setting import (
 
 # It crops each document to one sequence, so it gets the text in shuffled passages that long.
 _PASSAGE = re.compile(r".{1,1000}\S*", re.DOTALL)
-# A run is sized from a trial of this many steps. The first few dozen are slower than the rest.
+# A run is sized from a trial of this many steps. A few dozen are no sure guide to its speed.
 _TIMED_STEPS = 200
 
 
